@@ -1,0 +1,115 @@
+"""Runs rank 0 of a job alone on one GPU, over collectives that move no data, and prints its figures as JSON.
+
+Memory and compute time are that rank's real ones. Wire time is left out, and the loss means nothing.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from importlib import import_module
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from works import MODELS, RANKS, WORKS, Setup, Work
+
+WARM_UP_STEPS, TIMED_STEPS = 2, 7
+
+
+class WireCounter(TorchDispatchMode):
+    """Adds up what this rank would send under ring algorithms."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sent = self.collectives = 0
+
+    def __torch_dispatch__(self, op: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if str(op).startswith("c10d.") and any(kind in str(op) for kind in ("reduce", "allgather")):
+            tensors = [leaf for leaf in torch.utils._pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+            ranks = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject))).size()
+            # An all-reduce sends its tensor twice. The others list one whole tensor and one share of it.
+            whole = sum(tensor.nbytes for tensor in tensors) * (2 if "allreduce" in str(op) else ranks / (ranks + 1))
+            if tensors[0].is_cuda and ranks > 1:
+                self.sent += round(whole * (ranks - 1) / ranks)
+                self.collectives += 1
+        return op(*args, **(kwargs or {}))
+
+
+class Meter(transformers.TrainerCallback):
+    """Times the steps after the warm-up, and then counts the traffic of one more, since counting slows it."""
+
+    def __init__(self) -> None:
+        self.ends: list[float] = []
+        self.peak_bytes = 0
+        self.wire = WireCounter()
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
+        # DeepSpeed's comparison of the first batch waits for answers from the other ranks.
+        for key, hook in list(model._forward_pre_hooks.items()):
+            if "check_dataloader" in getattr(hook, "__name__", ""):
+                del model._forward_pre_hooks[key]
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        torch.cuda.synchronize()
+        if state.global_step == WARM_UP_STEPS:
+            torch.cuda.reset_peak_memory_stats()
+        if WARM_UP_STEPS <= state.global_step <= WARM_UP_STEPS + TIMED_STEPS:
+            self.ends.append(time.perf_counter())
+        if state.global_step == WARM_UP_STEPS + TIMED_STEPS:
+            self.peak_bytes = torch.cuda.max_memory_allocated()
+            self.wire.__enter__()
+        elif state.global_step == state.max_steps:
+            self.wire.__exit__(None, None, None)
+
+
+def measure(work: Work, setup: Setup) -> dict[str, float]:
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(RANKS))
+    dist.init_process_group("fake", rank=0, world_size=RANKS, store=FakeStore())
+    library = import_module(setup.library)
+    config = transformers.AutoConfig.for_model(**MODELS[work.model], max_position_embeddings=work.length)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    accumulation = work.rows * setup.tp_size // (RANKS * work.micro_batch)
+    ids = torch.randint(config.vocab_size, (work.length,))
+    meter = Meter()
+    with tempfile.TemporaryDirectory() as folder:
+        args = library.TrainingArguments(
+            folder,
+            per_device_train_batch_size=work.micro_batch,
+            gradient_accumulation_steps=accumulation,
+            max_steps=WARM_UP_STEPS + TIMED_STEPS + 1,
+            learning_rate=1e-6,
+            bf16=True,
+            save_strategy="no",
+            logging_strategy="no",
+            disable_tqdm=True,
+            **setup.arguments(),
+        )
+        rows = [{"input_ids": ids, "labels": ids}] * 1024
+        trainer = library.Trainer(model=model, args=args, train_dataset=rows, callbacks=[meter])
+        trainer.train()
+    if trainer.model_wrapped.skipped_steps:
+        raise RuntimeError("The engine skipped optimizer steps, so the timing is not that of training.")
+    seconds = statistics.median(end - start for start, end in pairwise(meter.ends))
+    return {
+        "peak_gib": meter.peak_bytes / 2**30,
+        "tokens_per_second": work.rows * work.length / RANKS / seconds,
+        "sent_gib": meter.wire.sent / 2**30,
+        "collectives": meter.wire.collectives,
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", choices=WORKS)
+    parser.add_argument("setup")
+    chosen = parser.parse_args()
+    print(json.dumps(measure(WORKS[chosen.work], WORKS[chosen.work].setups[chosen.setup])))

@@ -1,0 +1,8 @@
+"""Tensor parallelism for the HuggingFace Trainer: change one import and set `autotp_size`."""
+
+from hf_autotp import _upstream  # noqa: F401  First, so that an unsuitable dependency is named before it breaks.
+from hf_autotp.training.arguments import Seq2SeqTrainingArguments, TrainingArguments
+from hf_autotp.training.mixin import AutoTPMixin
+from hf_autotp.training.trainers import Seq2SeqTrainer, Trainer
+
+__all__ = ["AutoTPMixin", "Seq2SeqTrainer", "Seq2SeqTrainingArguments", "Trainer", "TrainingArguments"]

@@ -1,0 +1,110 @@
+"""Adds speed and memory to the training log."""
+
+import resource
+import time
+from typing import Any
+
+import torch
+from deepspeed.module_inject.layers import VocabParallelEmbedding
+from torch import Tensor, nn
+from transformers import TrainerCallback
+
+from hf_autotp.mesh import Mesh, engine_mesh
+from hf_autotp.parallel.collectives import all_reduce
+
+# Dense 16-bit TFLOP/s. The first name that the GPU's name contains counts.
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
+
+
+class ThroughputCallback(TrainerCallback):
+    """Logs `tokens_per_second_per_gpu`, `mfu` and `peak_memory_gib` with each training loss.
+
+    Tokens include padding, and time leaves out evaluation and saving. MFU counts 6 operations for each token and
+    matrix weight, plus causal attention, and no recomputation. Memory is the logging rank's.
+
+    Args:
+        peak_flops: The device's peak operations a second. Without it, `mfu` is logged only on GPUs that we know.
+    """
+
+    def __init__(self, peak_flops: float | None = None) -> None:
+        self.peak_flops = peak_flops
+        self._mesh: Mesh | None = None
+        self._hook: Any = None
+        self._weights = self._attention_width = 0
+        self._tokens = self._flops = self._seconds = self._clock = 0.0
+        self._unlogged: dict[str, float] = {}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
+        self._mesh = engine_mesh(args.ddp_timeout)
+        self._weights = _matrix_weights(model, self._mesh)
+        config = getattr(model, "config", None)
+        self._attention_width = getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0)
+        self.on_train_end(args, state, control)  # in case an earlier run ended with an error
+        self._hook = model.register_forward_pre_hook(self._count, with_kwargs=True)
+        self._tokens = self._flops = self._seconds = 0.0
+        self._restart_clock()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._seconds += time.perf_counter() - self._clock
+        self._restart_clock()
+        self.on_epoch_end(args, state, control)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # Not in on_log, which a script may call on one rank alone.
+        if control.should_log and self._seconds:
+            self._unlogged = self._measure(args.device)
+            self._tokens = self._flops = self._seconds = 0.0
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
+        if "loss" in logs:
+            logs.update(self._unlogged)
+            state.log_history[-1].update(self._unlogged)
+            self._unlogged = {}
+
+    def _restart_clock(self, *args: Any, **kwargs: Any) -> None:
+        self._clock = time.perf_counter()
+
+    on_evaluate = on_save = _restart_clock
+
+    @torch.compiler.disable
+    def _count(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        ids = args[0] if args else kwargs.get("input_ids")
+        if model.training and torch.is_grad_enabled() and isinstance(ids, Tensor):
+            self._tokens += ids.numel()
+            self._flops += 6 * ids.numel() * (self._weights + self._attention_width * ids.size(-1))
+
+    def _measure(self, device: torch.device) -> dict[str, float]:
+        work = torch.tensor([self._tokens, self._flops], device=device)
+        if self._mesh is not None:
+            self._mesh.meet("measure throughput")
+            work = all_reduce(work, self._mesh.dp) / (self._mesh.dp.size * self._mesh.tp.size)
+        tokens_per_second, flops_per_second = (work / self._seconds).tolist()
+        figures = {"tokens_per_second_per_gpu": tokens_per_second, "peak_memory_gib": _peak_bytes(device) / 2**30}
+        if peak := self.peak_flops or _known_peak_flops(device):
+            figures["mfu"] = flops_per_second / peak
+        return figures
+
+
+def _matrix_weights(model: Any, mesh: Mesh | None) -> int:
+    """In the whole model. Like ZeRO's gradient norm, it counts a split weight where it is marked, and others once."""
+    lookups = nn.Embedding, VocabParallelEmbedding  # a tied head still counts, as a module of its own
+    modules = (module for module in model.modules() if not isinstance(module, lookups))
+    matrices = {weight for module in modules for weight in module.parameters(recurse=False) if weight.ndim > 1}
+    is_first = mesh is None or mesh.tp.rank == 0
+    mine = sum(weight.numel() for weight in matrices if getattr(weight, "tensor_model_parallel", is_first))
+    return mine if mesh is None else int(all_reduce(torch.tensor(mine, device=mesh.device), mesh.tp))
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def _known_peak_flops(device: torch.device) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((tflops * 1e12 for gpu, tflops in _PEAK_TFLOPS.items() if gpu in name), None)

@@ -1,0 +1,120 @@
+"""Merges the flag, the user's config and the launcher's settings into the one config that the engine gets."""
+
+import warnings
+from typing import Any
+
+from hf_autotp.config.files import Source, load
+from hf_autotp.config.launcher import launcher_sources
+from hf_autotp.config.normalise import TP_SIZE, Config, normalise
+from hf_autotp.config.schema import join
+
+DEFAULTS: Config = {
+    "tensor_parallel": {"autotp_size": 1},
+    # Stage 1 sends gradients once a step where stage 2 does so for each micro-batch, and TP has divided them already.
+    "zero_optimization": {"stage": 1, "reduce_bucket_size": 100_000_000},
+    "train_batch_size": "auto",
+    "train_micro_batch_size_per_gpu": "auto",
+    "gradient_accumulation_steps": "auto",
+    "gradient_clipping": "auto",  # DeepSpeed's own default would drop max_grad_norm
+}
+
+# Each key with the values under which a run still equals one process, and the way out.
+_LIMITS: dict[str, tuple[tuple[Any, ...], str]] = {
+    "zero_optimization.stage": ((0, 1, 2), "Use stage 1 or 2, and a larger autotp_size to divide the weights."),
+    "zero_optimization.zenflow": ((), "Delete it: its delayed updates differ from those of one process."),
+    "tensor_parallel.partition_config": ((), "Delete it: the split comes from the model's structure."),
+    "tensor_parallel.preset_model": ((), "Delete it: the split comes from the model's structure."),
+    "sequence_parallel_size": ((1,), "Delete it: autotp_size already splits the sequence."),
+    "expert_parallel.enabled": ((False,), "Delete it: DeepSpeed's expert parallelism has its own groups."),
+    "compile.deepcompile": ((False,), "Delete it; torch_compile=True works."),
+    "hybrid_engine.enabled": ((False,), "Delete it; model.generate works on the split model."),
+    "gradient_allreduce_op": (("mean",), "Delete it: a sum would multiply the gradient by the DP size."),
+    "managed_gradient_accumulation": ((True,), "Delete it: the Trainer sets the accumulation."),
+}
+
+
+def resolve_config(deepspeed: Source | None, autotp_size: int | None, ranks: int) -> Config | None:
+    """The config for a job of `ranks` processes, or None if nothing asks for DeepSpeed."""
+    sources = launcher_sources()
+    if deepspeed or deepspeed == {}:
+        is_file = not isinstance(deepspeed, dict) and "{" not in str(deepspeed)
+        sources[f"DeepSpeed config {deepspeed!s:.200}" if is_file else "DeepSpeed config"] = deepspeed
+    if autotp_size is not None:
+        sources["the autotp_size argument"] = {"tensor_parallel": {"autotp_size": autotp_size}}
+    if not sources:
+        return None
+
+    config: Config = {}
+    origins: dict[str, str] = {}
+    for origin, source in sources.items():
+        _merge(config, read_config(source, origin), origin, origins)
+    _fill(config, DEFAULTS)
+    _check_limits(config)
+    _check_tp_size(tp_size_of(config), ranks)
+    if config["zero_optimization"]["stage"] == 0:
+        warnings.warn(
+            "ZeRO stage 0 runs as stage 1, which makes the same updates in no more memory. At stage 0 DeepSpeed "
+            "reports a wrong gradient norm, or none.",
+            stacklevel=2,
+        )
+        config["zero_optimization"]["stage"] = 1
+    return config
+
+
+def read_config(source: Source, origin: str = "DeepSpeed config") -> Config:
+    try:
+        return normalise(load(source))
+    except ValueError as error:
+        raise ValueError(f"In {origin}: {error}") from None
+
+
+def tp_size_of(config: Config) -> int:
+    return lookup(config, TP_SIZE)
+
+
+def lookup(config: Config, path: str) -> Any:
+    value: Any = config
+    for key in path.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _merge(config: Config, addition: Config, origin: str, origins: dict[str, str], path: str = "") -> None:
+    for key, value in addition.items():
+        where = join(path, key)
+        if isinstance(value, dict):
+            _merge(config.setdefault(key, {}), value, origin, origins, where)
+        elif config.get(key, "auto") == "auto":
+            config[key], origins[where] = value, origin
+        elif value not in ("auto", config[key]):
+            raise ValueError(
+                f"{where} is {config[key]!r} in {origins[where]}, but {value!r} in {origin}. Set it in one place, or "
+                "to the same value in both."
+            )
+
+
+def _fill(config: Config, defaults: Config) -> None:
+    for key, value in defaults.items():
+        if isinstance(value, dict):
+            _fill(config.setdefault(key, {}), value)
+        else:
+            config.setdefault(key, value)
+
+
+def _check_limits(config: Config) -> None:
+    for path, (allowed, way_out) in _LIMITS.items():
+        if (value := lookup(config, path)) is not None and value not in allowed:
+            raise ValueError(f"hf_autotp does not support {path} = {value!r:.60} in the DeepSpeed config. {way_out}")
+
+
+def _check_tp_size(tp_size: int, ranks: int) -> None:
+    if ranks % tp_size == 0:
+        return
+    if ranks == 1:
+        raise ValueError(
+            f"autotp_size={tp_size} needs {tp_size} processes or a multiple of that, but this is the only one. Start "
+            f"the script with `accelerate launch --use_deepspeed --num_processes {tp_size}` (on CPU, accelerate starts "
+            f"one process without --use_deepspeed) or `torchrun --nproc_per_node {tp_size}`."
+        )
+    divisors = ", ".join(str(size) for size in range(1, ranks + 1) if ranks % size == 0)
+    raise ValueError(f"autotp_size={tp_size} does not divide the {ranks} processes of this job. Use one of {divisors}.")

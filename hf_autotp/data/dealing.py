@@ -1,0 +1,87 @@
+"""Deals the batches that one process would see to the DP replicas, in turn. Only each replica's first rank reads.
+
+The job's first rank fixes the order, so each row is seen once an epoch whatever the ranks' seeds. Where the last
+round is short, the remaining replicas get a filler: they must run a step for its collectives, but it counts for nothing.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple, Protocol
+
+from torch.utils.data import DataLoader, IterableDataset
+from transformers.trainer_pt_utils import find_batch_size
+
+from hf_autotp.mesh import Group
+
+
+class Dealt(NamedTuple):
+    batch: Any
+    rows: int  # 0 for a filler
+
+
+class Dealer(Protocol):
+    def epoch(self, skip: int) -> Iterator[Dealt]:
+        """This replica's batches for one epoch, without the first `skip` rounds."""
+
+
+def make_dealer(loader: Iterable[Any], dp: Group) -> Dealer:
+    is_indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    if isinstance(loader, DataLoader) and is_indexed and hasattr(loader.batch_sampler, "__len__"):
+        return _IndexDealer(loader, dp)
+    return _StreamDealer(loader, dp)
+
+
+def _fill(round_: list[Dealt], replicas: int) -> list[Dealt]:
+    return round_ + [Dealt(round_[0].batch, 0)] * (replicas - len(round_))
+
+
+class _IndexDealer:
+    """Deals lists of row numbers once an epoch; each replica loads and collates its own rows."""
+
+    def __init__(self, loader: DataLoader[Any], dp: Group) -> None:
+        self.sampler: Any = loader.batch_sampler
+        self.dp = dp
+        self.my_rows: list[list[int]] = []  # refilled in place, so that persistent workers stay alive
+        self.loader = DataLoader(
+            loader.dataset,
+            batch_sampler=self.my_rows,
+            collate_fn=loader.collate_fn,
+            generator=loader.generator,
+            multiprocessing_context=loader.multiprocessing_context,
+            num_workers=loader.num_workers,
+            persistent_workers=loader.persistent_workers,
+            pin_memory=loader.pin_memory,
+            prefetch_factor=loader.prefetch_factor,
+            timeout=loader.timeout,
+            worker_init_fn=loader.worker_init_fn,
+        )
+
+    def epoch(self, skip: int) -> Iterator[Dealt]:
+        mine = self.dp.hand_out(self._hands)[skip:]
+        self.my_rows[:] = [dealt.batch for dealt in mine]
+        for batch, dealt in zip(self.loader, mine, strict=True):
+            yield Dealt(batch, dealt.rows)
+
+    def _hands(self) -> list[list[Dealt]]:
+        batches = [Dealt(list(rows), len(rows)) for rows in self.sampler]
+        if short := len(batches) % self.dp.size:
+            batches[-short:] = _fill(batches[-short:], self.dp.size)
+        return [batches[replica :: self.dp.size] for replica in range(self.dp.size)]
+
+
+class _StreamDealer:
+    """A stream can be read only in order, so the job's first rank reads all of it and deals collated batches."""
+
+    def __init__(self, loader: Iterable[Any], dp: Group) -> None:
+        self.loader, self.dp = loader, dp
+
+    def epoch(self, skip: int) -> Iterator[Dealt]:
+        rounds = islice(self._rounds(), skip, None)
+        ended: list[Dealt | None] = [None] * self.dp.size
+        while (dealt := self.dp.hand_out(lambda: next(rounds, ended))) is not None:
+            yield dealt
+
+    def _rounds(self) -> Iterator[list[Any]]:
+        batches = (Dealt(batch, find_batch_size(batch) or 1) for batch in self.loader)
+        while round_ := list(islice(batches, self.dp.size)):
+            yield _fill(round_, self.dp.size)

@@ -1,0 +1,92 @@
+"""The data loader of a rank: the same batches on all ranks of a TP group, because only the first one makes them."""
+
+from collections.abc import Iterator
+from copy import copy
+from math import ceil
+from typing import Any, Self
+
+from accelerate.data_loader import DataLoaderShard, prepare_data_loader
+from accelerate.utils import DataLoaderConfiguration, send_to_device
+from torch.utils.data import DataLoader, DistributedSampler
+from transformers.trainer_utils import has_length
+
+from hf_autotp import _upstream
+from hf_autotp.data.dealing import Dealt, make_dealer
+from hf_autotp.mesh import Mesh
+
+
+class GroupLoader:
+    """Wraps the loader that one process would use. All ranks must make it, and iterate over it, together."""
+
+    rows = 0  # real rows in the batch last given; none in a filler
+    rows_seen = 0  # by this replica, since iteration began
+    end_of_dataloader = False
+
+    def __init__(self, loader: Any, mesh: Mesh, settings: DataLoaderConfiguration) -> None:
+        _refuse_sharded_sampler(loader)
+        self._mesh, self._non_blocking, self._skip = mesh, settings.non_blocking, 0
+        if isinstance(loader, DataLoader) and not isinstance(loader, DataLoaderShard):
+            # Gives the sampler the seeding and `set_epoch` that it has under the plain Trainer.
+            loader = prepare_data_loader(
+                loader,
+                num_processes=1,
+                process_index=0,
+                use_seedable_sampler=settings.use_seedable_sampler,
+                data_seed=settings.data_seed,
+            )
+        self._loader = loader
+        self._dealer = make_dealer(getattr(loader, "base_dataloader", loader), mesh.dp)
+        self._next_epoch = 0
+        mesh.meet("make a data loader")
+        self._rounds = mesh.share(lambda: ceil(len(loader) / mesh.dp.size) if has_length(loader) else None)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        if self._rounds is None:
+            raise TypeError("A stream has no length.")
+        return max(0, self._rounds - self._skip)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._next_epoch = epoch
+
+    def without_first(self, batches: int) -> Self:
+        resumed = copy(self)
+        resumed._skip = batches
+        return resumed
+
+    def __iter__(self) -> Iterator[Any]:
+        if hasattr(self._loader, "set_epoch"):
+            self._loader.set_epoch(self._next_epoch)
+        self.rows_seen, self.end_of_dataloader = 0, False
+        batches = _mark_last(self._dealer.epoch(self._skip))  # lazy, so it never starts on the other ranks
+        with _upstream.as_running_loader(self):
+            while not self.end_of_dataloader:
+                self._mesh.meet("load a batch")
+                dealt, self.end_of_dataloader = self._mesh.tp.share(lambda: next(batches, (None, True)))
+                if dealt is not None:
+                    self.rows = dealt.rows
+                    self.rows_seen += dealt.rows
+                    yield send_to_device(dealt.batch, self._mesh.device, non_blocking=self._non_blocking)
+        self._next_epoch += 1
+
+
+def _mark_last(batches: Iterator[Dealt]) -> Iterator[tuple[Dealt | None, bool]]:
+    current = next(batches, None)
+    while current is not None:
+        following = next(batches, None)
+        # A pickled GPU tensor would land on the sender's GPU.
+        yield current._replace(batch=send_to_device(current.batch, "cpu")), following is None
+        current = following
+
+
+def _refuse_sharded_sampler(loader: Any) -> None:
+    samplers = getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    if any(isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1 for sampler in samplers):
+        raise ValueError(
+            "The data loader has a DistributedSampler, which would hide rows from the rank that deals the batches. "
+            "Use the sampler that one process would, such as a RandomSampler."
+        )

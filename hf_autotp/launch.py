@@ -1,0 +1,59 @@
+"""Joins the ranks of a job, whichever launcher started them, on GPUs or on CPU."""
+
+import os
+from datetime import timedelta
+
+import deepspeed
+import psutil
+import torch
+import torch.distributed as dist
+from accelerate.utils import get_int_from_env
+from deepspeed.accelerator import get_accelerator
+
+from hf_autotp import _upstream
+
+
+def on_cpu() -> bool:
+    return get_accelerator().device_name() == "cpu"
+
+
+def rank_count() -> int:
+    """The size of the job. It is known before the ranks have joined, so bad settings can be refused at once."""
+    if dist.is_initialized():
+        return dist.get_world_size()
+    return get_int_from_env(["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"], 1)
+
+
+def local_rank() -> int:
+    return int(os.environ["LOCAL_RANK"])
+
+
+def join_ranks(timeout: timedelta) -> torch.device:
+    """Start torch's and DeepSpeed's communication, unless they run already, and give this rank's device."""
+    _complete_environment()
+    get_accelerator().set_device(local_rank())
+    if on_cpu() and "OMP_NUM_THREADS" not in os.environ:
+        neighbours = get_int_from_env(["LOCAL_WORLD_SIZE", "LOCAL_SIZE"], rank_count())
+        torch.set_num_threads(max(1, (psutil.cpu_count(logical=False) or 1) // neighbours))
+    with _upstream.without_shared_memory_op():
+        deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False, timeout=timeout)
+    return torch.device(get_accelerator().current_device_name())
+
+
+def _complete_environment() -> None:
+    """DeepSpeed wants all five of torchrun's variables. Those that are missing are filled in for one machine."""
+    ranks = rank_count()
+    rank_variables = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"]
+    rank = dist.get_rank() if dist.is_initialized() else get_int_from_env(rank_variables, 0 if ranks == 1 else -1)
+    if not 0 <= rank < ranks:
+        raise ValueError(f"WORLD_SIZE is {ranks}, so each process needs its own RANK from 0 to {ranks - 1}.")
+    devices = ranks if on_cpu() else get_accelerator().device_count()
+    defaults = {
+        "RANK": rank,
+        "WORLD_SIZE": ranks,
+        "LOCAL_RANK": get_int_from_env(["OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"], rank % devices),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": 29500 if ranks > 1 else 0,  # a lone process takes any free port
+    }
+    for name, value in defaults.items():
+        os.environ.setdefault(name, str(value))

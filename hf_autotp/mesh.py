@@ -1,0 +1,169 @@
+"""The TP and DP groups of a rank, and what their members tell each other outside the model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from hf_autotp import _upstream
+from hf_autotp.launch import join_ranks
+
+T = TypeVar("T")
+
+_OPERATION_BYTES = 96
+_CALL_EVERYWHERE = (
+    "All ranks must call train, evaluate, predict, save_model, generate and the model itself together, with the same "
+    "inputs. Move the call out of any `if rank == 0`, and guard only what you do with its result."
+)
+
+
+@dataclass(frozen=True)
+class _Failure:
+    """Sent in place of a value that could not be made, so that its receivers stop too."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Group:
+    """Ranks that work together. Messages between their hosts go over `host`, so they never wait for the GPU."""
+
+    ranks: range  # in the whole job
+    rank: int  # in this group
+    devices: dist.ProcessGroup | None = None
+    host: dist.ProcessGroup | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    @torch.compiler.disable
+    def meet(self, operation: str) -> None:
+        """Wait until all ranks are about to start an operation, and raise on each unless it is the same one.
+
+        Collectives of different operations would hang or mix unrelated data. A slow rank is simply waited for.
+        """
+        if self.size == 1:
+            return
+        name = bytearray(operation.encode()[:_OPERATION_BYTES].ljust(_OPERATION_BYTES))
+        mine = torch.frombuffer(name, dtype=torch.uint8)
+        everyone = mine.repeat(self.size)
+        try:
+            _upstream.all_gather_into(everyone, mine, group=self.host)
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"Rank {self.ranks[self.rank]} is about to {operation}, but another rank has ended or did not come "
+                f"within ddp_timeout. If that rank failed, its own error says why. {_CALL_EVERYWHERE}"
+            ) from error
+        operations = [row.tobytes().decode().strip() for row in everyone.view(self.size, -1).numpy()]
+        if len(set(operations)) > 1:
+            places = "; ".join(
+                f"rank {self.ranks[operations.index(o)]} is about to {o}" for o in dict.fromkeys(operations)
+            )
+            raise RuntimeError(f"The ranks are in different operations: {places}. {_CALL_EVERYWHERE}")
+
+    def share(self, make: Callable[[], T]) -> T:
+        """Call `make` on the first rank, and give its result, or its failure, to all."""
+        return self.hand_out(lambda: [make()] * self.size)
+
+    def hand_out(self, make: Callable[[], Sequence[T]]) -> T:
+        """Call `make` on the first rank, and give each rank its item of the result, or the failure."""
+        if self.rank > 0:
+            received: list[Any] = [None]
+            dist.recv_object_list(received, src=self.ranks[0], group=self.host)
+            if isinstance(received[0], _Failure):
+                raise RuntimeError(f"Rank {self.ranks[0]} failed with {received[0].reason}")
+            return received[0]
+        try:
+            items = make()
+        except Exception as error:
+            self._send([_Failure(f"{type(error).__name__}: {error}")] * self.size)
+            raise
+        self._send(items)
+        return items[0]
+
+    def collect(self, item: T) -> list[T]:
+        """Every rank's item, in rank order."""
+        items = [item] * self.size
+        if self.size > 1:
+            dist.all_gather_object(items, item, group=self.host)
+        return items
+
+    def _send(self, items: Sequence[Any]) -> None:
+        for peer, item in zip(self.ranks[1:], items[1:], strict=True):
+            dist.send_object_list([item], dst=peer, group=self.host)
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """A TP group is a run of consecutive ranks that hold one replica; a DP group holds one shard of each replica."""
+
+    tp: Group
+    dp: Group
+    device: torch.device
+
+    def meet(self, operation: str) -> None:
+        """`Group.meet` for the whole job. TP comes first, because a TP group may also work on its own."""
+        self.tp.meet(operation)
+        self.dp.meet(operation)
+
+    def share(self, make: Callable[[], T]) -> T:
+        """`Group.share` for the whole job."""
+        return self.tp.share(lambda: self.dp.share(make))
+
+    def collect(self, item: T) -> list[T]:
+        """`Group.collect` for the whole job."""
+        return [each for replica in self.dp.collect(self.tp.collect(item)) for each in replica]
+
+
+_meshes: list[Mesh] = []  # at most one: DeepSpeed keeps its groups for the life of the process
+
+
+def get_mesh(tp_size: int, timeout: timedelta) -> Mesh:
+    """The mesh of this process. The first call joins the ranks, and all of them must make it."""
+    if not _meshes:
+        _meshes.append(_build_mesh(tp_size, timeout))
+    (mesh,) = _meshes
+    if mesh.tp.size != tp_size:
+        raise ValueError(
+            f"autotp_size={tp_size} cannot follow autotp_size={mesh.tp.size} in one process, because DeepSpeed keeps "
+            "its first groups. Use one size, or launch the script once for each."
+        )
+    return mesh
+
+
+def engine_mesh(timeout_seconds: int) -> Mesh | None:
+    """The mesh of a running job, also if the stock Trainer made its groups; None if it has no TP groups or mesh."""
+    if _meshes:
+        return _meshes[0]
+    tp_size = _upstream.deepspeed_tp_size()
+    return get_mesh(tp_size, timedelta(seconds=timeout_seconds)) if tp_size > 1 else None
+
+
+def _build_mesh(tp_size: int, timeout: timedelta) -> Mesh:
+    device = join_ranks(timeout)
+    rank, ranks = dist.get_rank(), range(dist.get_world_size())
+    # Only NCCL and its kin cannot carry host tensors. Gloo and the benchmarks' fake backend serve for both.
+    host_backend = dist.get_backend() if dist.get_backend() in ("gloo", "fake") else "gloo"
+
+    def group(partition: list[range], devices: dist.ProcessGroup | None) -> Group:
+        mine = next(members for members in partition if rank in members)
+        if len(mine) == 1:
+            return Group(mine, 0)
+        host, _ = dist.new_subgroups_by_enumeration([list(members) for members in partition], timeout, host_backend)
+        if devices is not None and host_backend != "fake":
+            _upstream.set_timeout(devices, timeout)
+        return Group(mine, mine.index(rank), devices, host)
+
+    tp_devices, dp_devices = _upstream.deepspeed_groups(tp_size) if tp_size > 1 else (None, dist.group.WORLD)
+    return Mesh(
+        tp=group([ranks[first : first + tp_size] for first in ranks[::tp_size]], tp_devices),
+        dp=group([ranks[first::tp_size] for first in range(tp_size)], dp_devices),
+        device=device,
+    )

@@ -1,0 +1,1 @@
+"""Carries out a plan: the split layers, and the collectives that make them compute what the whole model does."""

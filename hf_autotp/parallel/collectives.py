@@ -1,0 +1,132 @@
+"""All communication inside the model. T tokens and H features, over a TP group of n ranks.
+
+| Function         | Forward                           | Backward                          |
+|------------------|-----------------------------------|-----------------------------------|
+| `split_tokens`   | whole [T, H] -> shard [T/n, H]    | all-gather                        |
+| `join_tokens`    | all-gather                        | own shard                         |
+| `enter_block`    | all-gather                        | reduce-scatter                    |
+| `leave_block`    | reduce-scatter of partial [T, H]  | all-gather                        |
+| `sum_parts`      | all-reduce                        | unchanged                         |
+| `sum_gradient`   | unchanged                         | all-reduce                        |
+| `join_features`  | all-gather along a layout         | own part                          |
+
+Rows and positions are flattened into one token axis, so a shard is contiguous and any batch shape will do. Zero
+tokens pad that axis to a multiple of n; they are dropped again before attention and so get no gradient.
+Nothing here writes to its input, which another branch of the graph may share.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import pad
+
+from hf_autotp import _upstream
+from hf_autotp.mesh import Group
+from hf_autotp.plan.layout import Layout
+
+
+def all_reduce(tensor: Tensor, group: Group) -> Tensor:
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    if group.size > 1:
+        dist.all_reduce(total, group=group.devices)
+    return total
+
+
+def all_gather(tensor: Tensor, group: Group) -> Tensor:
+    """[...] on each rank -> [n, ...]"""
+    gathered = tensor.new_empty(group.size, *tensor.shape)
+    _upstream.all_gather_into(gathered.view(-1), tensor.contiguous().view(-1), group=group.devices)
+    return gathered
+
+
+def all_gather_uneven(shard: Tensor, dim: int, sizes: Sequence[int], group: Group) -> list[Tensor]:
+    """Every rank's shard, where rank `r` has `sizes[r]` entries along `dim`."""
+    if missing := max(sizes) - shard.size(dim):
+        shard = pad(shard.movedim(dim, -1), (0, missing)).movedim(-1, dim)
+    return [part.narrow(dim, 0, size) for part, size in zip(all_gather(shard, group), sizes, strict=True)]
+
+
+def gather_whole(shard: Tensor, layout: Layout, group: Group) -> Tensor:
+    return layout.join(all_gather_uneven(shard, layout.dim, layout.sizes, group))
+
+
+def _padded_tokens(whole: Tensor, group: Group) -> Tensor:
+    tokens = whole.reshape(-1, whole.size(-1))
+    missing = -len(tokens) % group.size
+    return pad(tokens, (0, 0, 0, missing)) if missing else tokens.contiguous()
+
+
+def _own_tokens(whole: Tensor, group: Group) -> Tensor:
+    # A copy, because a view would keep the whole tensor alive.
+    return _padded_tokens(whole, group).chunk(group.size)[group.rank][None].clone()
+
+
+def _reduce_scatter_tokens(whole: Tensor, group: Group) -> Tensor:
+    tokens = _padded_tokens(whole, group)
+    shard = tokens.new_empty(len(tokens) // group.size, tokens.size(1))
+    _upstream.reduce_scatter_into(shard, tokens, group=group.devices)
+    return shard[None]
+
+
+def all_gather_tokens(shard: Tensor, shape: Sequence[int], group: Group) -> Tensor:
+    """[1, T/n, H] on each rank -> `shape`, without the padding."""
+    return all_gather(shard, group).view(-1)[: prod(shape)].view(*shape)
+
+
+class _Exchange(torch.autograd.Function):
+    """Applies one function to a tensor and another to its gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, tensor: Tensor, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        ctx.exchange_gradient = backward
+        return forward(tensor).detach()  # detached, or autograd would forbid later in-place changes to a view
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.exchange_gradient(gradient), None, None
+
+
+_exchange = torch.compiler.disable(_Exchange.apply)
+
+
+def _unchanged(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def split_tokens(whole: Tensor, group: Group) -> Tensor:
+    return _exchange(
+        whole, partial(_own_tokens, group=group), partial(all_gather_tokens, shape=whole.shape, group=group)
+    )
+
+
+def join_tokens(shard: Tensor, shape: Sequence[int], group: Group) -> Tensor:
+    return _exchange(shard, partial(all_gather_tokens, shape=shape, group=group), partial(_own_tokens, group=group))
+
+
+def enter_block(shard: Tensor, shape: Sequence[int], group: Group) -> Tensor:
+    gather = partial(all_gather_tokens, shape=shape, group=group)
+    return _exchange(shard, gather, partial(_reduce_scatter_tokens, group=group))
+
+
+def leave_block(part: Tensor, group: Group) -> Tensor:
+    gather = partial(all_gather_tokens, shape=part.shape, group=group)
+    return _exchange(part, partial(_reduce_scatter_tokens, group=group), gather)
+
+
+def sum_parts(part: Tensor, group: Group) -> Tensor:
+    return _exchange(part, partial(all_reduce, group=group), _unchanged)
+
+
+def sum_gradient(whole: Tensor, group: Group) -> Tensor:
+    return _exchange(whole, _unchanged, partial(all_reduce, group=group))
+
+
+def join_features(shard: Tensor, layout: Layout, group: Group) -> Tensor:
+    return _exchange(shard, partial(gather_whole, layout=layout, group=group), partial(layout.cut, rank=group.rank))

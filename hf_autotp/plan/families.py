@@ -1,0 +1,61 @@
+"""The architectures whose split is proven equal to one process, and the check that a model really is one."""
+
+from torch import nn
+
+# Pre-norm decoders that share Llama's module names and differ in biases, q/k norms and attention windows.
+FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+
+_UNSPLIT = "To train it with ZeRO alone, set autotp_size=1."
+
+
+def find_backbone(model: nn.Module) -> str:
+    """The name of the model's decoder stack. Raises unless that stack is a supported family's own code."""
+    if hasattr(model, "peft_config"):
+        raise ValueError(f"PEFT adapters cannot be split with autotp_size above 1. {_UNSPLIT}")
+    stacks = [name for name, module in model.named_modules() if _is_family_class(module, "Model")]
+    if len(stacks) != 1 or model.get_submodule(stacks[0]) is not getattr(model, "base_model", None):
+        raise ValueError(
+            f"{type(model).__name__} cannot be split: autotp_size above 1 supports transformers' own "
+            f"{', '.join(FAMILIES.values())} models. {_UNSPLIT}"
+        )
+    layers = model.get_submodule(stacks[0]).get_submodule("layers")
+    for layer in layers.children():
+        for part, kind in (("", "DecoderLayer"), ("self_attn", "Attention"), ("mlp", "MLP")):
+            if not _is_family_class(module := layer.get_submodule(part), kind):
+                raise ValueError(
+                    f"The model has a {type(module).__name__} in place of transformers' own {kind}, so its split is "
+                    f"unknown. Load the model without patches (for Liger, set use_liger_kernel=True). {_UNSPLIT}"
+                )
+    return stacks[0]
+
+
+def require_plain(model: nn.Module, name: str, kind: type[nn.Module]) -> None:
+    """A quantised, wrapped or already distributed layer has more to it than the weight that we would cut."""
+    module = model.get_submodule(name)
+    if type(module) is not kind or type(module.weight) is not nn.Parameter:
+        raise ValueError(
+            f"{name} is a {type(module).__name__}, not a plain {kind.__name__}, so it cannot be split. Load the model "
+            f"without quantization_config, distributed_config or adapters. {_UNSPLIT}"
+        )
+
+
+def has_stock_forward(model: nn.Module) -> bool:
+    """Whether the head's output goes straight to the loss, as it does in the families' causal-LM classes."""
+    return any(
+        getattr(model.forward, "__func__", None) is cls.forward
+        and cls.forward.__module__ == cls.__module__
+        and _is_family_type(cls, "ForCausalLM")
+        for cls in type(model).__mro__
+        if issubclass(cls, nn.Module)
+    )
+
+
+def _is_family_class(module: nn.Module, kind: str) -> bool:
+    return _is_family_type(type(module), kind)
+
+
+def _is_family_type(cls: type, kind: str) -> bool:
+    return any(
+        (cls.__module__, cls.__name__) == (f"transformers.models.{model_type}.modeling_{model_type}", prefix + kind)
+        for model_type, prefix in FAMILIES.items()
+    )

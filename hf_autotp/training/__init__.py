@@ -1,0 +1,1 @@
+"""The drop-in arguments and trainers. They order the work; the packages below them do it."""

@@ -1,0 +1,87 @@
+"""The trainer's Accelerator, taught that the ranks of a TP group are one replica and not several."""
+
+from typing import Any
+
+from accelerate import Accelerator, DeepSpeedPlugin
+from accelerate.utils import is_torch_tensor, recursively_apply
+from torch import Tensor, cat, nn
+from torch.utils.data import DataLoader
+
+from hf_autotp import _upstream
+from hf_autotp.data.loader import GroupLoader
+from hf_autotp.mesh import Mesh
+from hf_autotp.parallel.collectives import all_gather_uneven
+from hf_autotp.weights.export import whole_state_dict
+
+
+class MeshAccelerator(Accelerator):
+    mesh: Mesh
+    loss_weight: Tensor | float = 1.0
+
+    @classmethod
+    def adopt(cls, accelerator: Any, mesh: Mesh) -> None:
+        """Trainer offers no way to choose the class of its accelerator, so the one that it made is converted."""
+        accelerator.__class__ = cls
+        accelerator.mesh = mesh
+        accelerator._own_states = [dict(state) for state in _upstream.accelerate_states()]
+
+    def activate(self) -> None:
+        """Restore accelerate's process-wide state, which making other arguments or another trainer overwrites."""
+        for state, own in zip(_upstream.accelerate_states(), self._own_states, strict=True):
+            state.clear()
+            state.update(own)
+
+    def use_config(self, plugin: DeepSpeedPlugin) -> None:
+        self._own_states[1]["deepspeed_plugins"] = plugin
+        self.activate()
+        plugin.select(_from_accelerator_state=True)
+        self.gradient_accumulation_steps = plugin.gradient_accumulation_steps  # or accelerate warns, and then sets it
+
+    def prepare(self, *objects: Any, **options: Any) -> Any:
+        # For a loader alone, accelerate would make a new set of process groups at every call.
+        if len(objects) == 1 and isinstance(objects[0], DataLoader | GroupLoader):
+            return self.prepare_data_loader(objects[0])
+        return super().prepare(*objects, **options)
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> GroupLoader:
+        if isinstance(data_loader, GroupLoader):
+            return data_loader
+        return GroupLoader(data_loader, self.mesh, self.dataloader_config)
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        # The engine would otherwise divide by the accumulation steps, which the weight has done.
+        super().backward(loss * self.loss_weight, **{**kwargs, "scale_wrt_gas": False})
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """Each replica's rows once, in the order of the data, without fillers."""
+        self.mesh.meet("gather metrics")
+        rows = self._rows_to_keep()
+        if use_gather_object or not _holds_only_tensors(input_data):
+            return [item for items in self.mesh.dp.collect(input_data[:rows]) for item in items]
+        return recursively_apply(lambda tensor: self._gather_rows(tensor, rows), input_data)
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Tensor]:
+        self.mesh.tp.meet("gather the weights")
+        return whole_state_dict(self.unwrap_model(model), self.mesh.tp, keep=True)
+
+    def wait_for_everyone(self) -> None:
+        self.mesh.meet("wait for everyone")
+
+    def _rows_to_keep(self) -> int | None:
+        """The Trainer repeats a batch's loss for a full batch of rows, so a short batch is cut back."""
+        loader = self.gradient_state.active_dataloader
+        return loader.rows if isinstance(loader, GroupLoader) and loader.end_of_dataloader else None
+
+    def _gather_rows(self, tensor: Tensor, rows: int | None) -> Tensor:
+        mine = (tensor[None] if tensor.ndim == 0 else tensor)[:rows]
+        if self.mesh.dp.size == 1:
+            return mine
+        return cat(all_gather_uneven(mine, 0, self.mesh.dp.collect(len(mine)), self.mesh.dp))
+
+
+def _holds_only_tensors(data: Any) -> bool:
+    try:
+        recursively_apply(lambda tensor: tensor, data, test_type=is_torch_tensor, error_on_other_type=True)
+    except TypeError:
+        return False
+    return True

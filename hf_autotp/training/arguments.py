@@ -1,0 +1,38 @@
+"""transformers' arguments classes, with `autotp_size`."""
+
+from dataclasses import dataclass, field
+
+import transformers
+
+from hf_autotp.training.engine_setup import accelerate_environment, install_config, start_engine_job
+
+
+@dataclass
+class TrainingArguments(transformers.TrainingArguments):
+    """`transformers.TrainingArguments` with tensor parallelism.
+
+    With `autotp_size` or a DeepSpeed config, making them checks the config and joins the job's ranks, before any
+    model is loaded. Afterwards `deepspeed` holds the config as it was understood, and `autotp_size` its TP size.
+    """
+
+    autotp_size: int | None = field(
+        default=None,
+        metadata={
+            "help": "How many ranks share each layer. It must divide the number of processes; the quotient is the "
+            "data-parallel size. 1 keeps DeepSpeed and splits nothing."
+        },
+    )
+
+    def __post_init__(self) -> None:
+        if (mesh := start_engine_job(self)) is None:
+            super().__post_init__()
+            return
+        self.autotp_size = mesh.tp.size
+        with accelerate_environment():
+            super().__post_init__()
+        install_config(self, mesh)
+
+
+@dataclass
+class Seq2SeqTrainingArguments(TrainingArguments, transformers.Seq2SeqTrainingArguments):
+    """`transformers.Seq2SeqTrainingArguments` with tensor parallelism."""

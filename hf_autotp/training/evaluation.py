@@ -1,0 +1,57 @@
+"""Evaluation at any time: it needs no engine, gives each row once, and computes logits only if they are read."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import transformers
+from torch import nn
+from transformers.trainer_utils import has_length
+
+from hf_autotp.parallel.vocabulary import loss_only
+from hf_autotp.training.base import MeshTrainer, temporarily, with_engine
+
+
+class Evaluation(MeshTrainer):
+    _filters_eval_losses: bool
+    _drops_logits = False
+
+    @with_engine
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        self.accelerator.activate()
+        self._mesh.meet("evaluate")
+        loader = self.accelerator.prepare_data_loader(dataloader)
+        self.gather_function = lambda data: self.accelerator.gather_for_metrics(data, self.args.eval_use_gather_object)
+        with (
+            # Unless it finds an engine and a prepared model, transformers builds an engine for ZeRO-3 inference.
+            temporarily(self, deepspeed=self.deepspeed or self.model),
+            temporarily(self.accelerator, _models=[self.model]),
+            temporarily(self.args, logging_nan_inf_filter=self._filters_eval_losses),
+        ):
+            output = super().evaluation_loop(loader, *args, **kwargs)
+        if has_length(getattr(loader, "dataset", None)):
+            return output
+        return output._replace(num_samples=sum(self._mesh.dp.collect(loader.rows_seen)))
+
+    @with_engine
+    def prediction_step(
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        # A subclass's compute_loss comes before ours, and may read the outputs that it asks for.
+        is_ours = type(self).compute_loss is Evaluation.compute_loss
+        with temporarily(self, _drops_logits=prediction_loss_only and is_ours):
+            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+
+    @with_engine
+    def compute_loss(
+        self, model: nn.Module, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any
+    ) -> Any:
+        compute_loss = super().compute_loss
+        logits_are_read = (
+            (return_outputs and not self._drops_logits)
+            or inputs.get("labels") is None
+            or self.label_smoother is not None
+            or self.compute_loss_func is not None
+            or compute_loss.__func__ is not transformers.Trainer.compute_loss
+        )
+        with nullcontext() if logits_are_read else loss_only(self.model):
+            return compute_loss(model, inputs, return_outputs, *args, **kwargs)

@@ -1,0 +1,147 @@
+"""Orders a run: config, ranks, split, engine. Callbacks fire too late for any of these."""
+
+from functools import partial, wraps
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+import torch
+import transformers
+from torch import nn
+from transformers import DefaultFlowCallback
+
+from hf_autotp import _upstream
+from hf_autotp.callbacks import ReplicaCheckCallback, ThroughputCallback
+from hf_autotp.parallel.apply import distribute
+from hf_autotp.training.accelerator import MeshAccelerator
+from hf_autotp.training.base import temporarily, with_engine
+from hf_autotp.training.engine_setup import accelerate_environment, install_config, start_engine_job
+from hf_autotp.training.evaluation import Evaluation
+from hf_autotp.training.limits import check_optimizer
+from hf_autotp.training.reporting import TrueCounts
+from hf_autotp.training.saving import Saving, check_layout
+from hf_autotp.weights.census import take_census
+
+DEFAULT_CALLBACKS = ReplicaCheckCallback, ThroughputCallback
+
+# An engine hooks into its model's gradients, so it has to go before the model gets another.
+_engines: WeakKeyDictionary[nn.Module, ref[Any]] = WeakKeyDictionary()
+
+
+class AutoTPMixin(TrueCounts, Evaluation, Saving):
+    """Tensor parallelism for a `Trainer` subclass: `class MyTrainer(AutoTPMixin, TheirTrainer)`.
+
+    With neither `autotp_size` nor a DeepSpeed config, it changes nothing.
+    """
+
+    model: Any
+    model_wrapped: Any
+    optimizer: Any
+    lr_scheduler: Any
+    training_step: Any
+    _has_trained = False
+
+    @wraps(transformers.Trainer.__init__, assigned=())
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self._uses_engine:
+            self._given_optimizer, self._given_scheduler = self.optimizer, self.lr_scheduler
+            self.training_step = partial(self._weighted_step, self.training_step)
+            self._filters_eval_losses = self.args.logging_nan_inf_filter
+            self._add_default_callbacks()
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """The model is split here: after a subclass has had its chance to wrap it, and before any optimizer."""
+        if (mesh := start_engine_job(self.args)) is None:
+            super().create_accelerator_and_postprocess()
+            return
+        self._uses_engine, self._mesh = True, mesh
+        self.args.average_tokens_across_devices = False  # the steps weigh each micro-batch themselves
+        if self.args.use_liger_kernel and mesh.tp.size > 1:
+            # Liger's losses read the head's weight as if it were whole.
+            losses_off = {"cross_entropy": False, "fused_linear_cross_entropy": False}
+            self.args.liger_kernel_config = (self.args.liger_kernel_config or {}) | losses_off
+        install_config(self.args, mesh)
+        _upstream.accelerate_states()[1].clear()  # accelerate would refuse a second trainer's DeepSpeed config
+        with accelerate_environment():
+            super().create_accelerator_and_postprocess()
+        MeshAccelerator.adopt(self.accelerator, mesh)
+        if self.model is not None:
+            self._distribute(self.model)
+
+    @with_engine
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        self.accelerator.free_memory()
+        self.deepspeed, self._has_trained = None, False
+        model = super().call_model_init(trial)
+        self._distribute(model)
+        return model
+
+    def _distribute(self, model: nn.Module) -> None:
+        if isinstance(model, str):
+            raise TypeError(f"model is the name {model!r}. Load it first, with AutoModelForCausalLM.from_pretrained.")
+        distribute(model, self._mesh, self._configure_for(model))
+        self._census = take_census(model, self._mesh.tp.size)
+
+    def _configure_for(self, model: nn.Module) -> torch.dtype:
+        """Put the config in force, filled in from the arguments as they are now, and give the dtype to train in."""
+        install_config(self.args, self._mesh, getattr(model, "dtype", None))
+        self.accelerator.use_config(self.args.deepspeed_plugin)
+        return self.args.hf_deepspeed_config.dtype()
+
+    @with_engine
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        self.accelerator.activate()
+        self._mesh.meet("start training")
+        if self._has_trained and self.model_init is None:
+            raise RuntimeError(
+                "train() has already run on this trainer, and its engine cannot be restarted. Make a new Trainer for "
+                "the same model, and pass resume_from_checkpoint to its train() if it should keep the optimizer state."
+            )
+        # The filter would log a non-finite loss as the mean so far, which is 0 at the first step after each log.
+        with temporarily(self.args, logging_nan_inf_filter=False):
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    @with_engine
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        # A subclass's get_train_dataloader may not have passed its loader through the accelerator.
+        return super().set_initial_training_values(args, self.accelerator.prepare_data_loader(dataloader))
+
+    @with_engine
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return dataloader.without_first(num_batches)
+
+    @with_engine
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
+        if resume_from_checkpoint is not None:
+            check_layout(resume_from_checkpoint, self._mesh)
+        dtype = self._configure_for(self.model)  # the script or a search may have changed the arguments since
+        if self.model in _engines and (previous := _engines[self.model]()) is not None:
+            previous.destroy()
+        loader = self.accelerator.prepare_data_loader(train_dataloader)
+        with _upstream.building_engine():
+            engine, loader = super()._prepare_for_training(max_steps, loader, resume_from_checkpoint)
+        _engines[self.model], self._has_trained = ref(engine), True
+        if self.is_world_process_zero():
+            print(self._summary(dtype), flush=True)
+        return engine, loader
+
+    @with_engine
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        # Under DeepSpeed, transformers drops an optimizer and a scheduler that were passed to the trainer.
+        self.optimizer = self.optimizer or self._given_optimizer
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if isinstance(optimizer, torch.optim.Optimizer):
+            check_optimizer(optimizer)
+        return optimizer
+
+    @with_engine
+    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
+        self.lr_scheduler = self.lr_scheduler or self._given_scheduler
+        return super().create_scheduler(*args, **kwargs)
+
+    def _add_default_callbacks(self) -> None:
+        callbacks = self.callback_handler.callbacks
+        missing = [kind() for kind in DEFAULT_CALLBACKS if not any(isinstance(given, kind) for given in callbacks)]
+        callbacks += missing
+        # After the flow callback, which marks the log steps, and before those that print or report the logs.
+        callbacks.sort(key=lambda c: (not isinstance(c, DefaultFlowCallback), not isinstance(c, DEFAULT_CALLBACKS)))

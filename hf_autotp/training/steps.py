@@ -1,0 +1,85 @@
+"""Training steps whose loss is the mean over the global batch, however that batch is cut up.
+
+Each micro-batch is run as if it were the whole batch, so any loss gives that micro-batch's mean, whether or not it
+heeds `num_items_in_batch`. The mean is then weighted by the micro-batch's share of the step's targets.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.trainer_pt_utils import find_batch_size
+
+from hf_autotp.parallel.collectives import all_reduce
+from hf_autotp.parallel.random import stream
+from hf_autotp.training.base import MeshTrainer, temporarily, with_engine
+
+
+class _MicroBatch(NamedTuple):
+    number: int  # among all replicas' micro-batches of the step
+    is_filler: bool
+    targets: Tensor  # what the loss divides by
+    weight: Tensor
+
+
+class TrueMeanSteps(MeshTrainer):
+    _upcoming: Iterator[_MicroBatch] = iter(())
+    _is_filler = False
+
+    @with_engine
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        are_fillers = []
+
+        def noting_fillers() -> Iterator[Any]:
+            for batch in epoch_iterator:
+                are_fillers.append(self.accelerator.gradient_state.active_dataloader.rows == 0)
+                yield batch
+
+        batches, num_items = super().get_batch_samples(noting_fillers(), num_batches, device)
+        if batches:
+            self._upcoming = self._weigh(batches, are_fillers)
+        return batches, num_items
+
+    @with_engine
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Tensor | int | None:
+        # The count is this replica's own, yet transformers divides it by the TP size.
+        count = super()._get_num_items_in_batch(batch_samples, device)
+        return (count * self.get_tp_size()).round().long() if isinstance(count, Tensor) else count
+
+    def _weighted_step(
+        self, step: Callable[..., Tensor], model: nn.Module, inputs: Any, num_items_in_batch: Any = None
+    ) -> Tensor:
+        """Wraps the outermost `training_step`, so that a subclass's own is weighted too."""
+        self._mesh.tp.meet("train a step")
+        if (micro := next(self._upcoming, None)) is None:  # a call from outside the training loop
+            return step(model, inputs, num_items_in_batch)
+        self._is_filler = micro.is_filler
+        self.current_gradient_accumulation_steps = 1
+        with (
+            temporarily(self.accelerator, loss_weight=micro.weight),
+            stream(self._mesh.device, self.args.seed, self.state.global_step, micro.number),
+        ):
+            loss = step(model, inputs, None if num_items_in_batch is None else micro.targets)
+        return torch.where(micro.weight > 0, loss * micro.weight, 0)  # the mean of no targets is NaN
+
+    def _weigh(self, batches: list[Any], are_fillers: list[bool]) -> Iterator[_MicroBatch]:
+        dp = self._mesh.dp
+        counts = [self._count_targets(batch) * (not filler) for batch, filler in zip(batches, are_fillers, strict=True)]
+        mine = torch.stack(counts).sum()
+        total = all_reduce(mine, dp).clamp(min=1)
+        micro_batches = []
+        for index, (count, is_filler) in enumerate(zip(counts, are_fillers, strict=True)):
+            # A subclass may declare that its loss is already divided over the replica's whole accumulation.
+            targets = mine * (not is_filler) if self.loss_is_scaled_for_ga else count
+            weight = dp.size * targets / total  # ZeRO averages over the replicas
+            divisor = torch.where(targets > 0, targets, 1)
+            micro_batches.append(_MicroBatch(index * dp.size + dp.rank, is_filler, divisor, weight))
+        return iter(micro_batches)
+
+    def _count_targets(self, batch: Mapping[str, Any]) -> Tensor:
+        """As transformers counts; for the models that it does not count for, the labels, or else the rows."""
+        count = self._get_num_items_in_batch([batch], self._mesh.device)
+        if count is None and isinstance(labels := batch.get("labels"), Tensor):
+            count = (labels[..., 1:] if self._loss_shifts_labels else labels).ne(-100).sum()
+        return torch.as_tensor((find_batch_size(batch) or 1) if count is None else count, device=self._mesh.device)

@@ -1,0 +1,196 @@
+"""One table of models and one runner, for the ranks and for the one process that they must equal."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import hf_autotp
+
+TOLERANCE = 1e-3
+VOCABULARY = 67  # no TP size divides it, nor the MLP width
+GLOBAL_BATCH = 8
+
+_DECODER = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 50,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 4,
+    "tie_word_embeddings": False,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "initializer_range": 0.1,
+}
+FAMILIES = {
+    "llama": {**_DECODER, "model_type": "llama", "attention_bias": True, "mlp_bias": True},
+    "mistral": {**_DECODER, "model_type": "mistral", "sliding_window": 5},
+    "qwen2": {**_DECODER, "model_type": "qwen2", "tie_word_embeddings": True, "num_key_value_heads": 2},
+    "qwen3": {**_DECODER, "model_type": "qwen3", "head_dim": 8},
+    # SmolLM2's heads: uneven at TP 2, and fewer key-value heads than ranks at TP 4.
+    "smol": {
+        **_DECODER,
+        "model_type": "llama",
+        "hidden_size": 36,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "tie_word_embeddings": True,
+    },
+}
+_SEQ2SEQ = {"vocab_size": VOCABULARY, "d_model": 16, "decoder_start_token_id": 0, "pad_token_id": 0}
+MODELS = {
+    **FAMILIES,
+    "t5": {**_SEQ2SEQ, "model_type": "t5", "d_kv": 4, "d_ff": 24, "num_layers": 1, "num_heads": 4, "dropout_rate": 0.0},
+    "bart": {
+        **_SEQ2SEQ,
+        "model_type": "bart",
+        "dropout": 0.0,
+        "max_position_embeddings": 32,
+        **{f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("layers", "attention_heads", "ffn_dim")},
+    },
+    "gpt2": {"model_type": "gpt2", "vocab_size": VOCABULARY, "n_embd": 16, "n_layer": 1, "n_head": 2},
+}
+
+
+def rank():
+    return int(os.environ.get("RANK", 0))
+
+
+def make_model(name="llama", kind="CausalLM", seed=0, **changes):
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(**{**MODELS[name], **changes})
+    model = getattr(transformers, f"AutoModelFor{kind}").from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # zeros and ones would hide a wrong cut
+                parameter.add_(0.2 * torch.randn_like(parameter))
+    return model
+
+
+def make_rows(count=3 * GLOBAL_BATCH, lengths=(11,), seed=1):
+    """Rows with different numbers of label tokens. No TP size divides the default length."""
+    generator = torch.Generator().manual_seed(seed)
+    rows = []
+    for index in range(count):
+        ids = torch.randint(3, VOCABULARY, (lengths[index % len(lengths)],), generator=generator).tolist()
+        prompt = index % (len(ids) - 1)
+        rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
+    return rows
+
+
+def pad_rows(rows, side="right"):
+    def padded(lists, filler):
+        tensors = [torch.tensor(values) for values in lists]
+        return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=filler, padding_side=side)
+
+    ids, labels = [row["input_ids"] for row in rows], [row["labels"] for row in rows]
+    return {
+        "input_ids": padded(ids, 0),
+        "attention_mask": padded([[1] * len(row) for row in ids], 0),
+        "labels": padded(labels, -100) if isinstance(labels[0], list) else torch.tensor(labels),
+    }
+
+
+@dataclass(frozen=True)
+class Case:
+    """A training job. `engine` holds the arguments that only the ranks get."""
+
+    model: Callable = make_model
+    data: Callable = make_rows
+    arguments: dict = field(default_factory=dict)
+    engine: dict = field(default_factory=dict)
+    micro_batch: int = 1
+    trainer: Callable = lambda library: library.Trainer
+    options: Callable = lambda model: {}  # more for the trainer's constructor
+
+
+def make_trainer(case, folder, tp=None):
+    """Ours if `tp` is given. Otherwise the plain one, which takes each global batch in one piece."""
+    library = transformers if tp is None else hf_autotp
+    arguments = {
+        "output_dir": str(folder),
+        "per_device_train_batch_size": GLOBAL_BATCH,
+        "per_device_eval_batch_size": 2,
+        "num_train_epochs": 1,
+        "optim": "sgd",  # Adam would hide a wrong gradient scale
+        "learning_rate": 0.5,
+        "max_grad_norm": 0.5,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "dataloader_pin_memory": False,
+    }
+    if tp is not None:
+        replicas = int(os.environ["WORLD_SIZE"]) // tp
+        accumulation = GLOBAL_BATCH // (case.micro_batch * replicas)
+        arguments.update(per_device_train_batch_size=case.micro_batch, gradient_accumulation_steps=accumulation)
+        arguments.update({"autotp_size": tp, **case.engine})
+    trainer_class = case.trainer(library)
+    is_seq2seq = issubclass(trainer_class, transformers.Seq2SeqTrainer)
+    arguments_class = library.Seq2SeqTrainingArguments if is_seq2seq else library.TrainingArguments
+    args = arguments_class(**{**arguments, **case.arguments})
+    model = case.model()
+    options = {"model": model, "train_dataset": case.data(), "data_collator": pad_rows, **case.options(model)}
+    trainer = trainer_class(args=args, **options)
+    trainer.remove_callback(transformers.PrinterCallback)
+    return trainer
+
+
+@dataclass
+class Run:
+    logs: list
+    held: int  # parameters on this rank
+    folder: Path
+
+    def series(self, key):
+        return [entry[key] for entry in self.logs if key in entry]
+
+    @property
+    def weights(self):
+        (file,) = self.folder.glob("*model.safetensors")
+        return load_file(file)
+
+
+def finish(trainer, folder, **train_options):
+    trainer.train(**train_options)
+    trainer.save_model(str(folder / "export"))
+    held = sum(parameter.numel() for parameter in trainer.model.parameters())
+    return Run(trainer.state.log_history, held, folder / "export")
+
+
+def train(case, folder, tp=None):
+    return finish(make_trainer(case, folder, tp), folder)
+
+
+def assert_same_run(runs, reference, start, tolerance=TOLERANCE):
+    """Each rank's losses and gradient norms, and the update of each exported weight since the model `start`."""
+    assert reference.series("loss")
+    for run in runs:
+        for key in ("loss", "grad_norm", "eval_loss"):
+            assert run.series(key) == pytest.approx(reference.series(key), rel=tolerance), key
+    before, ours, theirs = start.state_dict(), runs[0].weights, reference.weights
+    assert ours.keys() == theirs.keys()
+    for name, weight in theirs.items():
+        assert (ours[name].shape, ours[name].dtype) == (weight.shape, weight.dtype), name
+        update, error = (weight - before[name]).norm(), (ours[name] - weight).norm()
+        # The floor is fp32's rounding of the weight itself, for those whose true gradient is zero.
+        assert error <= tolerance * update + 1e-7 * weight.norm(), f"{name}: off by {error / update:.2e} of its update"
+
+
+def assert_equals_one_process(ranks, case, folder):
+    runs = ranks.run(train, case, folder / "ranks", ranks.tp)
+    reference = train(case, folder / "one")
+    assert_same_run(runs, reference, case.model())
+    return runs, reference
+
+
+def zero(stage, **settings):
+    return {"deepspeed": {"zero_optimization": {"stage": stage, **settings}}}

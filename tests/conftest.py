@@ -1,0 +1,47 @@
+import os
+
+# Before torch is imported: all but the GPU tests run on CPU ranks that talk over loopback, on any machine.
+VISIBLE_GPUS = os.environ.setdefault("HF_AUTOTP_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
+os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+
+import pytest  # noqa: E402
+
+pytest.register_assert_rewrite("cases", "ranks")
+
+from ranks import Ranks  # noqa: E402
+
+LAYOUTS = {"tp2": (2, 1), "tp2xdp2": (2, 2), "tp4": (4, 1), "dp2": (1, 2)}
+
+
+@pytest.fixture(scope="session")
+def layouts():
+    pools = {name: Ranks(tp, dp) for name, (tp, dp) in LAYOUTS.items()}
+    yield pools
+    for pool in pools.values():
+        pool.stop()
+
+
+@pytest.fixture(params=["tp2", "tp2xdp2", "tp4"])
+def ranks(request, layouts):
+    """Each layout with tensor parallelism."""
+    return layouts[request.param]
+
+
+@pytest.fixture
+def tp2(layouts):
+    return layouts["tp2"]
+
+
+@pytest.fixture
+def tp2xdp2(layouts):
+    return layouts["tp2xdp2"]
+
+
+@pytest.fixture
+def tp4(layouts):
+    return layouts["tp4"]
+
+
+@pytest.fixture
+def dp2(layouts):
+    return layouts["dp2"]

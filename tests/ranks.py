@@ -1,0 +1,118 @@
+"""Real ranks for tests: processes that stay up between calls, so that one launch serves many cases."""
+
+import multiprocessing
+import os
+import socket
+import time
+import traceback
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+
+import cloudpickle
+
+TIME_LIMIT = 240  # seconds for one call
+
+# Ranks fork from a server that has done the slow imports once.
+multiprocessing.set_forkserver_preload(["cases", "hf_autotp", "deepspeed.runtime.zero.muon.muon_optimizer"])
+
+
+@dataclass(frozen=True)
+class Raised:
+    """What a rank gives in place of a result when its call raises."""
+
+    kind: str
+    message: str
+    trace: str
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _serve(environment, pipe):
+    os.environ.update(environment)
+    while True:
+        function, args, kwargs = cloudpickle.loads(pipe.recv_bytes())
+        try:
+            result = function(*args, **kwargs)
+        except Exception as error:
+            result = Raised(type(error).__name__, str(error), traceback.format_exc())
+        pipe.send_bytes(cloudpickle.dumps(result))
+
+
+class Ranks:
+    """`tp` x `dp` processes that have only RANK, WORLD_SIZE and a port, as a user's own launcher would give them."""
+
+    def __init__(self, tp, dp=1, environment=lambda rank: {}, start_method="forkserver"):
+        self.tp, self.dp, self.size = tp, dp, tp * dp
+        self._environment, self._context = environment, multiprocessing.get_context(start_method)
+        self._processes, self._pipes = [], []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
+
+    def run(self, function, *args, **kwargs):
+        """Each rank's result. A failure on any rank fails the test."""
+        results = self._call(function, args, kwargs, stop_at_failure=True)
+        failures = [
+            f"rank {rank}:\n{result.trace}" for rank, result in enumerate(results) if isinstance(result, Raised)
+        ]
+        assert not failures, "\n".join(failures)
+        return results
+
+    def errors(self, function, *args, **kwargs):
+        """Each rank's error message. All ranks must raise."""
+        results = self.outcomes(function, *args, **kwargs)
+        assert all(isinstance(result, Raised) for result in results), results
+        return [result.message for result in results]
+
+    def outcomes(self, function, *args, **kwargs):
+        return self._call(function, args, kwargs, stop_at_failure=False)
+
+    def stop(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._processes, self._pipes = [], []
+
+    def _start(self):
+        shared = {"WORLD_SIZE": str(self.size), "MASTER_PORT": str(free_port())}
+        for rank in range(self.size):
+            ours, theirs = self._context.Pipe()
+            environment = {**shared, "RANK": str(rank), **self._environment(rank)}
+            self._processes.append(self._context.Process(target=_serve, args=(environment, theirs)))
+            self._processes[-1].start()
+            self._pipes.append(ours)
+            theirs.close()
+
+    def _call(self, function, args, kwargs, stop_at_failure):
+        if not self._processes:
+            self._start()
+        for pipe in self._pipes:
+            pipe.send_bytes(cloudpickle.dumps((function, args, kwargs)))
+        results, waiting, failed = [None] * self.size, list(self._pipes), False
+        deadline = time.monotonic() + TIME_LIMIT
+        while waiting and not (failed and stop_at_failure):
+            if not (ready := wait(waiting, deadline - time.monotonic())):
+                stuck = [self._pipes.index(pipe) for pipe in waiting]
+                self.stop()
+                raise TimeoutError(f"Ranks {stuck} did not finish in {TIME_LIMIT} s. The others gave {results}")
+            for pipe in ready:
+                waiting.remove(pipe)
+                rank = self._pipes.index(pipe)
+                try:
+                    results[rank] = cloudpickle.loads(pipe.recv_bytes())
+                except EOFError:
+                    results[rank] = Raised("SystemExit", "the process ended", "the process ended")
+                if isinstance(results[rank], Raised):
+                    failed = True
+                    if not stop_at_failure:
+                        self._processes[rank].kill()  # as a script with an uncaught error would end
+        if failed:
+            self.stop()
+        return results
