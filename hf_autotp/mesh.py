@@ -35,6 +35,9 @@ class Group:
     rank: int  # in this group
     devices: dist.ProcessGroup | None = None
     host: dist.ProcessGroup | None = None
+    # Under torch's fake backend, which benchmarks use, nothing is summed. What stands in for a sum must still be
+    # ordinary numbers, or the engine would find an overflow and skip the optimizer step that is being measured.
+    is_simulated: bool = False
 
     @property
     def size(self) -> int:
@@ -149,17 +152,17 @@ def engine_mesh(timeout_seconds: int) -> Mesh | None:
 def _build_mesh(tp_size: int, timeout: timedelta) -> Mesh:
     device = join_ranks(timeout)
     rank, ranks = dist.get_rank(), range(dist.get_world_size())
-    # Only NCCL and its kin cannot carry host tensors. Gloo and the benchmarks' fake backend serve for both.
-    host_backend = dist.get_backend() if dist.get_backend() in ("gloo", "fake") else "gloo"
+    is_simulated = dist.get_backend() == "fake"
+    host_backend = "fake" if is_simulated else "gloo"
 
     def group(partition: list[range], devices: dist.ProcessGroup | None) -> Group:
         mine = next(members for members in partition if rank in members)
         if len(mine) == 1:
             return Group(mine, 0)
         host, _ = dist.new_subgroups_by_enumeration([list(members) for members in partition], timeout, host_backend)
-        if devices is not None and host_backend != "fake":
+        if devices is not None and not is_simulated:
             _upstream.set_timeout(devices, timeout)
-        return Group(mine, mine.index(rank), devices, host)
+        return Group(mine, mine.index(rank), devices, host, is_simulated)
 
     tp_devices, dp_devices = _upstream.deepspeed_groups(tp_size) if tp_size > 1 else (None, dist.group.WORLD)
     return Mesh(

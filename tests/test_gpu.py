@@ -38,7 +38,8 @@ def one():
 def smol_sized():
     """SmolLM2-135M's width and heads, with 6 of its layers and a vocabulary of bytes."""
     sizes = {"hidden_size": 576, "head_dim": 64, "intermediate_size": 1536, "num_hidden_layers": 6, "vocab_size": 256}
-    return make_model("smol", **sizes, initializer_range=0.02)
+    # Rounded, as a released checkpoint is. The engine rounds its start to bf16 and the plain Trainer does not.
+    return make_model("smol", **sizes, initializer_range=0.02).bfloat16().float()
 
 
 def real_text(length=255, count=400):

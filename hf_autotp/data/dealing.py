@@ -1,7 +1,7 @@
 """Deals the batches that one process would see to the DP replicas, in turn. Only each replica's first rank reads.
 
 The job's first rank fixes the order, so each row is seen once an epoch whatever the ranks' seeds. Where the last
-round is short, the remaining replicas get a filler: they must run a step for its collectives, but it counts for nothing.
+round is short, the remaining replicas get a filler: they must run it for the collectives, but it counts for nothing.
 """
 
 from collections.abc import Iterable, Iterator

@@ -15,6 +15,7 @@ from hf_autotp.parallel.gradients import on_gradient
 from hf_autotp.parallel.layer import PlannedLayer, split_layers
 from hf_autotp.parallel.linear import ColumnLinear, RowLinear
 from hf_autotp.parallel.methods import guard_methods
+from hf_autotp.parallel.norm import fuse_norms
 from hf_autotp.parallel.sequence import BlockBoundary, StackBoundary
 from hf_autotp.parallel.vocabulary import SplitEmbedding, SplitHead
 from hf_autotp.plan.build import Plan, build_plan
@@ -79,9 +80,8 @@ def _split(model: Any, plan: Plan, placer: _Placer) -> None:
     for name, blocks in plan.layers.items():
         for block in blocks:
             module = model.get_submodule(block.name)
-            for column in block.columns:
-                replace(column, ColumnLinear)
-            BlockBoundary(model.get_submodule(name), module, replace(block.row, RowLinear), group)
+            columns = [replace(column, ColumnLinear) for column in block.columns]
+            BlockBoundary(model.get_submodule(name), module, columns, replace(block.row, RowLinear), group)
             if block.heads is not None:
                 heads = block.heads
                 module.num_key_value_groups = heads.queries_per_key_value(group.rank)
@@ -95,6 +95,7 @@ def _split(model: Any, plan: Plan, placer: _Placer) -> None:
             if parameter not in split:
                 on_gradient(parameter, partial(all_reduce, group=group))
 
+    fuse_norms(model)
     guard_methods(model, group)
     model.ds_autotp_parsed = True  # or the engine would split the shards again
     setattr(model, UNIVERSAL_CHECKPOINT_INFO, collect_autotp_universal_checkpoint_info(model))

@@ -1,10 +1,11 @@
 """All communication inside the model. T tokens and H features, over a TP group of n ranks.
 
+`enter_block`, in entry.py, is the mirror image of `leave_block`.
+
 | Function         | Forward                           | Backward                          |
 |------------------|-----------------------------------|-----------------------------------|
 | `split_tokens`   | whole [T, H] -> shard [T/n, H]    | all-gather                        |
 | `join_tokens`    | all-gather                        | own shard                         |
-| `enter_block`    | all-gather                        | reduce-scatter                    |
 | `leave_block`    | reduce-scatter of partial [T, H]  | all-gather                        |
 | `sum_parts`      | all-reduce                        | unchanged                         |
 | `sum_gradient`   | unchanged                         | all-reduce                        |
@@ -55,27 +56,32 @@ def gather_whole(shard: Tensor, layout: Layout, group: Group) -> Tensor:
     return layout.join(all_gather_uneven(shard, layout.dim, layout.sizes, group))
 
 
-def _padded_tokens(whole: Tensor, group: Group) -> Tensor:
-    tokens = whole.reshape(-1, whole.size(-1))
-    missing = -len(tokens) % group.size
-    return pad(tokens, (0, 0, 0, missing)) if missing else tokens.contiguous()
+def _padded_shards(whole: Tensor, group: Group) -> Tensor:
+    """[..., H] -> [n, T/n, H]"""
+    width = whole.size(-1)
+    if missing := -(whole.numel() // width) % group.size:
+        whole = pad(whole.reshape(-1, width), (0, 0, 0, missing))
+    return whole.contiguous().view(group.size, -1, width)
 
 
 def _own_tokens(whole: Tensor, group: Group) -> Tensor:
     # A copy, because a view would keep the whole tensor alive.
-    return _padded_tokens(whole, group).chunk(group.size)[group.rank][None].clone()
+    return _padded_shards(whole, group)[group.rank : group.rank + 1].clone()
 
 
-def _reduce_scatter_tokens(whole: Tensor, group: Group) -> Tensor:
-    tokens = _padded_tokens(whole, group)
-    shard = tokens.new_empty(len(tokens) // group.size, tokens.size(1))
-    _upstream.reduce_scatter_into(shard, tokens, group=group.devices)
-    return shard[None]
+def reduce_scatter_tokens(part: Tensor, group: Group) -> Tensor:
+    """[..., H] on each rank -> this rank's tokens of their sum, [1, T/n, H]"""
+    shards = _padded_shards(part, group)
+    shard = _own_tokens(shards, group) if group.is_simulated else shards.new_empty(1, *shards.shape[1:])
+    _upstream.reduce_scatter_into(shard, shards, group=group.devices)
+    return shard
 
 
 def all_gather_tokens(shard: Tensor, shape: Sequence[int], group: Group) -> Tensor:
-    """[1, T/n, H] on each rank -> `shape`, without the padding."""
-    return all_gather(shard, group).view(-1)[: prod(shape)].view(*shape)
+    """[1, T/n, H] on each rank -> `shape`, without the padding"""
+    shards = shard.new_empty(group.size, *shard.shape[1:])
+    _upstream.all_gather_into(shards, shard.contiguous(), group=group.devices)
+    return (shards if shards.numel() == prod(shape) else shards.view(-1)[: prod(shape)]).view(shape)
 
 
 class _Exchange(torch.autograd.Function):
@@ -110,14 +116,9 @@ def join_tokens(shard: Tensor, shape: Sequence[int], group: Group) -> Tensor:
     return _exchange(shard, partial(all_gather_tokens, shape=shape, group=group), partial(_own_tokens, group=group))
 
 
-def enter_block(shard: Tensor, shape: Sequence[int], group: Group) -> Tensor:
-    gather = partial(all_gather_tokens, shape=shape, group=group)
-    return _exchange(shard, gather, partial(_reduce_scatter_tokens, group=group))
-
-
 def leave_block(part: Tensor, group: Group) -> Tensor:
     gather = partial(all_gather_tokens, shape=part.shape, group=group)
-    return _exchange(part, partial(_reduce_scatter_tokens, group=group), gather)
+    return _exchange(part, partial(reduce_scatter_tokens, group=group), gather)
 
 
 def sum_parts(part: Tensor, group: Group) -> Tensor:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from hf_autotp.mesh import Group
-from hf_autotp.parallel.collectives import enter_block, join_features, join_tokens, leave_block, split_tokens
-from hf_autotp.parallel.linear import RowLinear, gather_again_in_backward
+from hf_autotp.parallel.collectives import join_features, join_tokens, leave_block, split_tokens
+from hf_autotp.parallel.entry import enter_block
+from hf_autotp.parallel.linear import ColumnLinear, RowLinear
 from hf_autotp.parallel.random import draw_key, torch_stream
 from hf_autotp.plan.heads import Heads
 
@@ -26,20 +27,20 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 class BlockBoundary:
     """Hooks that give an attention or MLP block all the tokens, and give each rank its share of the block's sum."""
 
-    def __init__(self, layer: nn.Module, block: nn.Module, row: RowLinear, group: Group) -> None:
-        self.layer, self.row, self.group = layer, row, group
+    def __init__(
+        self, layer: nn.Module, block: nn.Module, columns: list[ColumnLinear], row: RowLinear, group: Group
+    ) -> None:
+        self.layer, self.columns, self.row, self.group = layer, columns, row, group
         block.register_forward_pre_hook(self.enter, with_kwargs=True)
         block.register_forward_hook(self.leave)
 
     def enter(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         shard = args[0] if args else kwargs.pop("hidden_states")
         # An MLP treats each token alike, so one long row with the padding left in will do.
-        shape = kwargs.pop(_WHOLE_SHAPE, (1, shard.size(1) * self.group.size, shard.size(2)))
-        whole = enter_block(shard, shape, self.group)
-        # A checkpointed layer keeps nothing anyway, and has just gathered when its backward pass starts.
-        if torch.is_grad_enabled() and not self.layer.gradient_checkpointing:
-            gather_again_in_backward(whole, shard, self.group)
-        return (whole, *args[1:]), kwargs
+        shape = kwargs.pop(_WHOLE_SHAPE, None) or (1, shard.size(1) * self.group.size, shard.size(2))
+        # A checkpointed layer keeps its activations only from its replay to its backward pass.
+        keep_whole = bool(self.layer.gradient_checkpointing)
+        return (enter_block(shard, shape, self.columns, self.group, keep_whole), *args[1:]), kwargs
 
     def leave(self, block: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         is_tuple = isinstance(output, tuple)

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from deepspeed.module_inject.layers import VocabParallelEmbedding, VocabParallelLinear
 from torch import Tensor, nn
 from torch.nn.functional import embedding, linear, pad
@@ -40,8 +39,8 @@ class SplitEmbedding(PlannedLayer, VocabParallelEmbedding):
     def forward(self, input_ids: Tensor) -> Tensor:
         _require_in_vocabulary(input_ids, self.vocab_size, "input_ids")
         is_mine = (input_ids >= self.vocab_start_index) & (input_ids < self.vocab_end_index)
-        rows = torch.where(is_mine, input_ids - self.vocab_start_index, 0)
-        return sum_parts(embedding(rows, self.weight, self.padding_idx) * is_mine[..., None], self.group)
+        rows = embedding((input_ids - self.vocab_start_index) % len(self.weight), self.weight, self.padding_idx)
+        return sum_parts(rows * (is_mine | self.group.is_simulated)[..., None], self.group)
 
 
 class SplitHead(PlannedLayer, VocabParallelLinear):

@@ -50,6 +50,10 @@ def has_stock_forward(model: nn.Module) -> bool:
     )
 
 
+def is_stock_norm(module: nn.Module) -> bool:
+    return _is_family_class(module, "RMSNorm") and "forward" not in vars(module)
+
+
 def _is_family_class(module: nn.Module, kind: str) -> bool:
     return _is_family_type(type(module), kind)
 

@@ -22,7 +22,7 @@ _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def start_engine_job(args: Any) -> Mesh | None:
-    """Resolve `args.deepspeed` and join the ranks. Gives None, and changes nothing, if no setting asks for DeepSpeed."""
+    """Resolve `args.deepspeed` and join the ranks. Gives None, and changes nothing, if nothing asks for DeepSpeed."""
     config = resolve_config(args.deepspeed, getattr(args, "autotp_size", None), launch.rank_count())
     if config is None:
         return None

@@ -64,7 +64,7 @@ def _is_elementwise(optimizer: torch.optim.Optimizer) -> bool:
         parameters = [torch.nn.Parameter(part.clone()) for part in parts]
         twin = object.__new__(type(optimizer))
         vars(twin).update({name: value for name, value in vars(optimizer).items() if name != "step"})
-        twin.state = type(optimizer.state)(dict)  # type: ignore[call-overload]
+        twin.state = type(optimizer.state)(dict)
         twin.param_groups = [{**deepcopy(settings), "params": parameters, "lr": 0.1}]
         for step in (1, 2):
             for parameter, part in zip(parameters, parts, strict=True):

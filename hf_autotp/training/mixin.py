@@ -40,7 +40,7 @@ class AutoTPMixin(TrueCounts, Evaluation, Saving):
     training_step: Any
     _has_trained = False
 
-    @wraps(transformers.Trainer.__init__, assigned=())
+    @wraps(transformers.Trainer.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self._uses_engine:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hf_autotp.training.base import with_engine
 from hf_autotp.training.steps import TrueMeanSteps

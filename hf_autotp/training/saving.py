@@ -30,7 +30,7 @@ class Saving(MeshTrainer):
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _write(self, folder: str, weights: dict[str, Any]) -> None:
-        guard = vars(self.model).pop("save_pretrained", None)  # it refuses shards, and these weights are whole
+        guard = self.model.__dict__.pop("save_pretrained", None)  # it refuses shards, and these weights are whole
         try:
             self._save(folder, state_dict=weights)
         finally:

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: setup test lint demo benchmark
+
+setup: $(READY)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --upgrade pip
+	@# With no GPU, take PyTorch's CPU build, which is gigabytes smaller, if pip has a source for it.
+	nvidia-smi -L >/dev/null 2>&1 || $(BIN)/pip install --quiet torch==2.13.0+cpu || true
+	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[dev]'
+	touch $@
+
+test: $(READY)
+	$(BIN)/pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Two GPUs if there are two; otherwise two CPU ranks.
+TWO_GPUS = $(shell $(BIN)/python -c 'import torch; print("yes" * (torch.cuda.device_count() >= 2))')
+
+demo: $(READY)
+	$(if $(TWO_GPUS),,CUDA_VISIBLE_DEVICES= DS_ACCELERATOR=cpu) \
+	$(BIN)/accelerate launch --use_deepspeed --num_processes 2 --num_machines 1 --mixed_precision no --dynamo_backend no \
+		examples/finetune.py --autotp_size 2 --model HuggingFaceTB/SmolLM2-135M-Instruct --output_dir out/demo \
+		--length 128 --held_out_rows 16 --per_device_train_batch_size 4 --max_steps 16 --learning_rate 1e-4 \
+		--logging_steps 4 --eval_strategy steps --eval_steps 8 --save_strategy no --disable_tqdm true
+	$(BIN)/python examples/generate.py out/demo
+
+benchmark: $(READY)
+	$(BIN)/pip install --quiet --editable '.[liger]'
+	$(BIN)/python benchmarks/compare.py
