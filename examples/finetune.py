@@ -13,7 +13,13 @@ from itertools import chain
 import torch
 from datasets import Dataset
 from text_files import read_documents
-from transformers import AutoModelForCausalLM, AutoTokenizer, HfArgumentParser, PreTrainedTokenizerBase
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    HfArgumentParser,
+    PreTrainedTokenizerBase,
+    default_data_collator,
+)
 
 from hf_autotp import Trainer, TrainingArguments  # in place of transformers' own
 
@@ -56,7 +62,8 @@ def main() -> None:
     split = rows.train_test_split(min(job.held_out_rows, max(1, len(rows) // 10)), seed=args.seed)
 
     model = AutoModelForCausalLM.from_pretrained(job.model, dtype="auto" if args.bf16 else torch.float32)
-    trainer = Trainer(model, args, train_dataset=split["train"], eval_dataset=split["test"], processing_class=tokenizer)
+    # The rows are full, so the collator need not pad, which many tokenizers cannot.
+    trainer = Trainer(model, args, default_data_collator, split["train"], split["test"], processing_class=tokenizer)
     before = trainer.evaluate()["eval_loss"]
     trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
     after = trainer.evaluate()["eval_loss"]

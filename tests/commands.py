@@ -1,0 +1,40 @@
+"""Runs launchers and scripts as a user would, with a time limit."""
+
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from ranks import TIME_LIMIT, free_port
+
+ROOT = Path(__file__).parents[1]
+
+
+def accelerate(*flags):
+    return ["accelerate", "launch", "--main_process_port", free_port(), *flags]
+
+
+def torchrun(ranks):
+    return ["torchrun", "--nproc_per_node", ranks, "--master_addr", "127.0.0.1", "--master_port", free_port()]
+
+
+def start(command, **environment):
+    programs = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = {**os.environ, "PATH": programs, **{name: str(value) for name, value in environment.items()}}
+    words = [str(word) for word in command]
+    return subprocess.Popen(words, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def output_of(process, succeeds=True):
+    try:
+        output, _ = process.communicate(timeout=TIME_LIMIT)
+    except subprocess.TimeoutExpired:
+        parent = psutil.Process(process.pid)
+        for member in [*parent.children(recursive=True), parent]:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+        raise
+    assert (process.returncode == 0) == succeeds, output
+    return output

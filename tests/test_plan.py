@@ -1,0 +1,78 @@
+"""Layouts and plans, which need no ranks."""
+
+import peft
+import pytest
+import torch
+from cases import make_model
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hf_autotp.plan.build import build_plan
+from hf_autotp.plan.heads import split_heads
+
+
+@st.composite
+def head_counts(draw):
+    key_value = draw(st.integers(1, 8))
+    query = key_value * draw(st.integers(1, 8))
+    return query, key_value, draw(st.integers(1, query))
+
+
+@settings(derandomize=True, deadline=None)
+@given(head_counts())
+def test_each_query_head_is_on_one_rank_with_the_key_value_head_that_it_reads(counts):
+    query, key_value, tp = counts
+    heads = split_heads(query, key_value, tp)
+
+    assert [head for span in heads.query.spans for head in span] == list(range(query))
+    for rank in range(tp):
+        mine, read = heads.query.spans[rank], heads.key_value.spans[rank]
+        local_reads = [read[index // heads.queries_per_key_value(rank)] for index in range(len(mine))]
+        assert local_reads == [head // (query // key_value) for head in mine] != []
+
+
+@settings(derandomize=True, deadline=None)
+@given(head_counts(), st.sampled_from([0, 1]))
+def test_cutting_joining_and_deepspeeds_map_agree(counts, dim):
+    layout = split_heads(*counts).key_value.scaled(2).along(dim)
+    whole = torch.randn(layout.shape_with((3, 3), layout.total))
+    shards = [layout.cut(whole, rank).contiguous() for rank in range(counts[2])]
+
+    assert torch.equal(layout.join(shards), whole)
+    assert torch.equal(layout.affine_map(whole.shape).rebuild(dict(enumerate(shards))), whole)
+
+
+def test_a_large_model_is_planned_without_weights_and_its_shards_suit_tensor_cores():
+    with torch.device("meta"):
+        model = make_model(
+            "qwen2", vocab_size=152064, intermediate_size=18944, num_attention_heads=28, num_key_value_heads=4
+        )
+    layouts = build_plan(model, 6).layouts
+
+    assert layouts["model.layers.0.mlp.down_proj"].sizes == (3160, 3160, 3160, 3160, 3152, 3152)
+    assert layouts["model.layers.0.self_attn.q_proj"].sizes == (16, 12, 16, 12, 28, 28)
+
+
+def with_module(name, module):
+    model = make_model()
+    model.set_submodule(name, module)
+    return model
+
+
+class OtherLinear(torch.nn.Linear):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("model", "tp", "message"),
+    [
+        (lambda: make_model("gpt2"), 2, "GPT2LMHeadModel cannot be split.*Llama.*autotp_size=1"),
+        (lambda: peft.get_peft_model(make_model(), peft.LoraConfig()), 2, "PEFT adapters.*autotp_size=1"),
+        (lambda: with_module("model.layers.1.mlp", torch.nn.Identity()), 2, "Identity in place of .* MLP"),
+        (lambda: with_module("lm_head", OtherLinear(32, 67)), 2, "lm_head is a OtherLinear, not a plain Linear"),
+        (make_model, 16, "autotp_size=16 is more than the model's 8 attention heads"),
+    ],
+)
+def test_a_model_that_cannot_be_split_is_refused_with_the_reason(model, tp, message):
+    with pytest.raises(ValueError, match=message):
+        build_plan(model(), tp)

@@ -1,0 +1,122 @@
+"""What the tuned path saves, seen in the tensors that autograd keeps and the operations that run."""
+
+from collections import Counter
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+from cases import Case, assert_same_run, make_model, make_rows, make_trainer, pad_rows, train
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.collectives, self.shapes = Counter(), set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        self.shapes.update(tuple(tensor.shape) for tensor in tensors)
+        if str(op).startswith("c10d.") and tensors[0].numel() > 100 and tensors[0].is_floating_point():
+            self.collectives[next(k for k in ("allgather", "reduce_scatter", "allreduce") if k in str(op))] += 1
+        return result
+
+
+def prepared(folder, tp, checkpointing=False, **changes):
+    trainer = make_trainer(Case(partial(make_model, "mistral", sliding_window=None, **changes)), folder, tp)
+    if checkpointing:
+        trainer.model.activation_checkpointing_enable()
+    trainer.model.train()
+    return trainer, pad_rows(make_rows(3, lengths=(171,)))
+
+
+def bytes_kept_by_a_layer(folder, tp, checkpointing):
+    def kept(layers):
+        trainer, batch = prepared(folder, tp, checkpointing, num_hidden_layers=layers)
+        weights = {weight.untyped_storage().data_ptr() for weight in trainer.model.parameters()}
+        storages = {}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            loss = trainer.compute_loss(trainer.model, batch)
+        assert loss.requires_grad
+        return sum(size for address, size in storages.items() if address not in weights)
+
+    return kept(3) - kept(2)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_layers_activations_fall_with_one_over_tp(ranks, checkpointing, tmp_path):
+    whole = bytes_kept_by_a_layer(tmp_path, None, checkpointing)
+    for kept in ranks.run(bytes_kept_by_a_layer, tmp_path, ranks.tp, checkpointing):
+        assert 0 < kept <= 1.01 * whole / ranks.tp  # 1%: the padding of 513 tokens
+
+
+def record_step(folder, tp, evaluate=False, **changes):
+    trainer, batch = prepared(folder, tp, **changes)
+    with Recorder() as recorder, patch("hf_autotp.parallel.loss.CHUNK_LOGITS", 100 * 512):
+        if evaluate:
+            trainer.prediction_step(trainer.model, batch, prediction_loss_only=True)
+        else:
+            trainer.compute_loss(trainer.model, batch).backward()
+    return recorder.collectives, recorder.shapes
+
+
+@pytest.mark.parametrize("evaluate", [False, True])
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_loss_holds_only_a_chunk_of_one_ranks_logits(tp2, tied, evaluate, tmp_path):
+    for _, shapes in tp2.run(record_step, tmp_path, 2, evaluate, vocab_size=1024, tie_word_embeddings=tied):
+        logits = {shape for shape in shapes if {512, 1024} & set(shape) and 32 not in shape}
+        assert max(torch.Size(shape).numel() for shape in logits) == 100 * 512
+
+
+def test_a_layer_communicates_only_at_its_two_blocks(tp2, tmp_path):
+    (two, _), (three, _) = (tp2.run(record_step, tmp_path, 2, num_hidden_layers=n)[0] for n in (2, 3))
+    # Each block: gather and scatter forward, the same backward, and its input gathered again.
+    assert three - two == {"allgather": 6, "reduce_scatter": 4}
+
+
+def with_head_bias():
+    model = make_model()
+    model.lm_head.bias = torch.nn.Parameter(torch.randn(len(model.lm_head.weight)))
+    return model
+
+
+def train_in_small_chunks(case, folder, tp):
+    with patch("hf_autotp.parallel.loss.CHUNK_LOGITS", 100):
+        return train(case, folder, tp)
+
+
+def test_the_loss_in_many_chunks_equals_one_process(tp4, tmp_path):
+    case = Case(with_head_bias, micro_batch=4)
+    runs = tp4.run(train_in_small_chunks, case, tmp_path / "ranks", 4)
+    assert_same_run(runs, train(case, tmp_path / "one"), case.model())
+
+
+@pytest.mark.parametrize("key", ["input_ids", "labels"])
+def test_a_token_outside_the_vocabulary_is_an_error(tp2, key, tmp_path):
+    rows = [{**row, key: [*row[key][:-1], 67]} for row in make_rows()]
+    for message in tp2.errors(train, Case(data=lambda: rows), tmp_path, 2):
+        assert f"{key} has a token outside the model's vocabulary of 67" in message
+
+
+def with_fused_head():
+    model = make_model()
+
+    def forward(input_ids, labels, **kwargs):
+        logits = model.model(input_ids).last_hidden_state @ model.lm_head.weight.T
+        return {"loss": logits.logsumexp(-1).mean()}
+
+    model.forward = forward
+    return model
+
+
+def test_a_forward_that_multiplies_by_the_heads_weight_itself_is_refused(tp2, tmp_path):
+    for message in tp2.errors(train, Case(with_fused_head), tmp_path, 2):
+        assert "did not call lm_head" in message
