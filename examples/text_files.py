@@ -37,7 +37,9 @@ def read_documents(file: str | None, column: str = "text") -> Dataset:
     texts = table.select_columns(names).filter(lambda text: bool(text and text.strip()), input_columns=names)
     if not len(texts):
         raise ValueError(f"{path} has no text in column {names[0]!r}. Set --text_column.")
-    return texts.map(lambda text: {"text": text.replace("\r\n", "\n")}, input_columns=names, remove_columns=names)
+    return texts.map(
+        lambda text: {"text": text.replace("\r\n", "\n").strip()}, input_columns=names, remove_columns=names
+    )
 
 
 def _read_table(path: Path, column: str) -> Dataset:
@@ -46,7 +48,7 @@ def _read_table(path: Path, column: str) -> Dataset:
         case ".parquet":
             return Dataset.from_parquet(pattern)
         case ".jsonl" | ".ndjson" | ".json":
-            return Dataset.from_json(pattern, encoding=_encoding(path))
+            return _read_json(path, pattern)
         case ".csv" | ".tsv":
             return _read_csv(path, pattern, column)
         case ".txt" | ".md" | ".text" | "":
@@ -67,13 +69,30 @@ def _encoding(path: Path) -> str:
     return encoding
 
 
+def _read_json(path: Path, pattern: str) -> Dataset:
+    encoding = _encoding(path)
+    if path.suffix.lower() != ".json":  # Arrow's own error would not say which line is wrong
+        with path.open(encoding=encoding) as file:
+            for number, line in enumerate(file, start=1):
+                if line.strip() and not _is_json_object(line):
+                    raise ValueError(f"line {number} is not one whole JSON object: {line.strip()!r:.80}")
+    return Dataset.from_json(pattern, encoding=encoding)
+
+
+def _is_json_object(line: str) -> bool:
+    try:
+        return isinstance(json.loads(line), dict)
+    except json.JSONDecodeError:
+        return False
+
+
 def _read_csv(path: Path, pattern: str, column: str) -> Dataset:
     encoding = _encoding(path)
     csv.field_size_limit(2**31 - 1)
 
     def rows(delimiter: str) -> Iterator[list[str]]:
         with path.open(encoding=encoding, newline="") as file:
-            yield from csv.reader(file, delimiter=delimiter)
+            yield from csv.reader(file, delimiter=delimiter, skipinitialspace=True)
 
     for delimiter in DELIMITERS:
         for above, header in enumerate(islice(rows(delimiter), HEADER_SEARCH_ROWS)):
@@ -84,9 +103,13 @@ def _read_csv(path: Path, pattern: str, column: str) -> Dataset:
             for number, row in enumerate(rows(delimiter), start=1):
                 if number > above and any(row[len(header) :]):
                     raise ValueError(f"row {number} has more cells than the header. Put quotes around its text.")
+            if not any(any(row) for row in islice(rows(delimiter), above + 1, None)):
+                raise ValueError("it has a header but no rows.")
             # Without `converters`, a text such as "007" or "NA" would become a number or be lost.
             options = {"skiprows": above, "usecols": places, "index_col": False, "converters": {header[places[0]]: str}}
-            return Dataset.from_csv(pattern, sep=delimiter, encoding=encoding, na_filter=False, **options)
+            return Dataset.from_csv(
+                pattern, sep=delimiter, encoding=encoding, na_filter=False, skipinitialspace=True, **options
+            )
     raise ValueError(f"it has no column {column!r}; its first row is {next(rows(','), [])}. Set --text_column.")
 
 

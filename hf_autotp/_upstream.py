@@ -5,7 +5,8 @@ only here; private methods are overridden where their class is subclassed.
 """
 
 import logging
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import reduce
@@ -81,6 +82,16 @@ check()
 all_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 assert_on_device = torch._assert_async
+
+
+def hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return [hook for table in tables for hook in table.values()]
+
+
+def move_hooks(old: torch.nn.Module, new: torch.nn.Module) -> None:
+    """The tables themselves move, so that the hooks' handles still remove them."""
+    vars(new).update({name: value for name, value in vars(old).items() if re.search("(for|back)ward.*hook", name)})
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:

@@ -4,7 +4,6 @@ import os
 from datetime import timedelta
 
 import deepspeed
-import psutil
 import torch
 import torch.distributed as dist
 from accelerate.utils import get_int_from_env
@@ -32,16 +31,13 @@ def join_ranks(timeout: timedelta) -> torch.device:
     """Start torch's and DeepSpeed's communication, unless they run already, and give this rank's device."""
     _complete_environment()
     get_accelerator().set_device(local_rank())
-    if on_cpu() and "OMP_NUM_THREADS" not in os.environ:
-        neighbours = get_int_from_env(["LOCAL_WORLD_SIZE", "LOCAL_SIZE"], rank_count())
-        torch.set_num_threads(max(1, (psutil.cpu_count(logical=False) or 1) // neighbours))
     with _upstream.without_shared_memory_op():
         deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False, timeout=timeout)
     return torch.device(get_accelerator().current_device_name())
 
 
 def _complete_environment() -> None:
-    """DeepSpeed wants all five of torchrun's variables. Those that are missing are filled in for one machine."""
+    """DeepSpeed wants torchrun's variables. Those that are missing are filled in for one machine."""
     ranks = rank_count()
     rank_variables = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"]
     rank = dist.get_rank() if dist.is_initialized() else get_int_from_env(rank_variables, 0 if ranks == 1 else -1)
@@ -52,6 +48,8 @@ def _complete_environment() -> None:
         "RANK": rank,
         "WORLD_SIZE": ranks,
         "LOCAL_RANK": get_int_from_env(["OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"], rank % devices),
+        # accelerate shares the cores by this.
+        "LOCAL_WORLD_SIZE": get_int_from_env(["LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"], min(ranks, devices)),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": 29500 if ranks > 1 else 0,  # a lone process takes any free port
     }

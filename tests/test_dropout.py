@@ -21,9 +21,7 @@ def draws(folder):
     drawn = {"copied": [], "split": []}
 
     def draw(region, *_):
-        drawn[region].append(
-            (torch.rand(()).item(), random.random(), np.random.rand())[: 1 if region == "split" else 3]
-        )
+        drawn[region] += [torch.rand(()).item(), random.random(), np.random.rand()]
 
     trainer.model.score.register_forward_pre_hook(partial(draw, "copied"))
     trainer.model.model.layers[1].mlp.register_forward_pre_hook(partial(draw, "split"))
@@ -36,18 +34,18 @@ def test_which_ranks_share_a_stream(tp2xdp2, tmp_path):
     copied, split = ([each[region] for each in drawn] for region in ("copied", "split"))
 
     assert (copied[0], copied[2]) == (copied[1], copied[3])
-    assert len({*copied[0], *copied[2]}) == 2 * 6  # replicas x micro-batches
-    assert len({value for values in split for value in values}) == 4 * 6
+    assert len({*copied[0], *copied[2]}) == 2 * 6 * 3  # replicas x micro-batches x libraries
+    assert len({value for values in split for value in values}) == 4 * 6 * 3
 
 
 @pytest.mark.parametrize("drawing_rank", [0, 1])
 def test_what_a_callback_draws_on_one_rank_changes_nothing(tp2xdp2, drawing_rank, tmp_path):
+    def draw():
+        if rank() == drawing_rank:
+            torch.rand(9)
+
     def callbacks(model):
-        return {
-            "callbacks": [
-                on("on_step_begin", lambda: None if rank() != drawing_rank or torch.rand(9) is None else None)
-            ]
-        }
+        return {"callbacks": [on("on_step_begin", draw)]}
 
     case = Case(TAGGER, micro_batch=2)
     quiet = tp2xdp2.run(train, case, tmp_path / "quiet", 2)[0]

@@ -122,7 +122,10 @@ def test_optimizers_that_need_whole_tensors_are_refused_by_name(kind):
         check_optimizer(kind([torch.nn.Parameter(torch.ones(2, 2))]))
 
 
-@pytest.mark.parametrize("name", "SGD Adam AdamW Adagrad Adadelta Adamax NAdam RAdam RMSprop Rprop ASGD own".split())
+@pytest.mark.parametrize(
+    "name",
+    ["SGD", "Adam", "AdamW", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD", "own"],
+)
 def test_elementwise_optimizers_pass_untouched(name):
     weight = torch.nn.Parameter(torch.ones(2, 2))
     optimizer = getattr(torch.optim, name, SignSGD)([weight])
@@ -138,6 +141,13 @@ def test_elementwise_optimizers_pass_untouched(name):
         (Case(engine={"optim": "galore_adamw"}), "optim='galore_adamw' needs whole"),
         (Case(engine={"deepspeed": {"optimizer": {"type": "Lamb"}}}), "optimizer.type 'Lamb'"),
         (Case(options=lambda model: {"optimizers": (NormalisedSGD(model.parameters()), None)}), "NormalisedSGD"),
+        (
+            Case(
+                engine={"deepspeed": {"optimizer": {"type": "AdamW"}}},
+                options=lambda model: {"optimizers": (SignSGD(model.parameters()), None)},
+            ),
+            "given its own optimizer",
+        ),
         (Case(engine={"auto_find_batch_size": True}), "auto_find_batch_size"),
         (Case(engine={"train_sampling_strategy": "batch_rebalance"}), "batch_rebalance"),
         (Case(engine={"accelerator_config": {"split_batches": True}}), "split_batches"),

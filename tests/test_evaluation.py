@@ -103,6 +103,19 @@ def test_a_batch_without_labels_is_left_out_of_the_loss_as_in_one_process(tp2, t
     assert_same_metrics(tp2.run(evaluate, Case(), tmp_path, rows, 2)[0], evaluate(Case(), tmp_path, rows))
 
 
+def test_a_loss_that_draws_random_inputs_draws_the_first_ranks(tp2, tmp_path):
+    def trainer(library):
+        class Noisy(library.Trainer):
+            def compute_loss(self, model, inputs, *args, **kwargs):
+                inputs["input_ids"][torch.rand(inputs["input_ids"].shape) < 0.5] = 1
+                return super().compute_loss(model, inputs, *args, **kwargs)
+
+        return Noisy
+
+    for ours in tp2.run(evaluate, Case(trainer=trainer), tmp_path, ROWS, 2):
+        assert_same_metrics(ours, evaluate(Case(trainer=trainer), tmp_path, ROWS))
+
+
 def own_loop(folder, tp=None):
     trainer = make_trainer(Case(), folder, tp)
     gather, sums, lengths = trainer.accelerator.gather_for_metrics, [], []

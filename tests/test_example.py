@@ -12,6 +12,7 @@ from commands import ROOT, accelerate, output_of, start
 from examples.text_files import read_documents
 
 TEXTS = ['A comma, a "quote"; and\na second line', "NA", "007", "caf\u00e9 au lait"]
+QUOTED = [text.replace('"', '""') for text in TEXTS]
 TABLE = pd.DataFrame({"id": range(5), "text": [*TEXTS[:2], None, *TEXTS[2:]]})
 
 WRITERS = {
@@ -20,6 +21,7 @@ WRITERS = {
     "windows.csv": lambda path: TABLE.rename(columns={"text": " Text"}).to_csv(path, encoding="cp1252"),
     "unicode.tsv": lambda path: TABLE.to_csv(path, sep="\t", encoding="utf-16"),
     "titled.csv": lambda path: path.write_text("My notes\n\n" + TABLE.to_csv(index=False)),
+    "spaced.csv": lambda path: path.write_text("id, text\n" + "".join(f'1, "{quoted}"\n' for quoted in QUOTED)),
     "plain.jsonl": lambda path: TABLE.to_json(path, orient="records", lines=True),
     "notepad.jsonl": lambda path: path.write_text(TABLE.to_json(orient="records", lines=True), encoding="utf-8-sig"),
     "plain.parquet": TABLE.to_parquet,
@@ -45,7 +47,8 @@ def test_a_text_file_is_one_document(encoding, tmp_path):
         ("a.csv", "text\nhello, world\n", "row 2 has more cells"),
         ("a.jsonl", '{"body": "hello"}\n', "needs one column 'text'.*--text_column"),
         ("a.jsonl", '{"text": ["hello"]}\n', "does not hold plain text"),
-        ("a.jsonl", '{"text": "hello"}\n{"text": "cut sho', "cannot be read"),
+        ("a.jsonl", '{"text": "hello"}\n{"text": "cut sho', "line 2 is not one whole JSON object"),
+        ("a.csv", "text\n", "a header but no rows"),
         ("a.txt", "", "missing or empty"),
         ("a.xlsx", "x", "must end in"),
     ],
@@ -60,7 +63,7 @@ def test_the_example_trains_exports_and_generates(tmp_path):
     tokenizer = transformers.GPT2Tokenizer().train_new_from_iterator(topics.values(), 400)
     tokenizer.save_pretrained(tmp_path / "base")
     make_model("smol", vocab_size=len(tokenizer)).save_pretrained(tmp_path / "base")
-    flags = "--autotp_size 2 --length 33 --max_steps 20 --learning_rate 1e-2".split()
+    flags = ["--autotp_size", "2", "--length", "33", "--max_steps", "20", "--learning_rate", "1e-2"]
     script = [ROOT / "examples/finetune.py", "--model", tmp_path / "base", "--output_dir", tmp_path / "out", *flags]
 
     output = output_of(start([*accelerate("--use_deepspeed", "--num_processes", 2), *script]))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from cases import Case, make_model, make_rows, make_trainer, pad_rows, rank
+from cases import Case, make_model, make_rows, make_trainer, pad_rows
 
 PROMPTS = {key: value for key, value in pad_rows(make_rows(3, lengths=(3, 6)), side="left").items() if key != "labels"}
 MODES = {
@@ -21,13 +21,9 @@ MODES = {
 def generate_in_all_modes(model):
     tokens = {}
     for mode, options in MODES.items():
-        torch.manual_seed(7 + rank() % 4 % model_tp(model))  # only the first rank of a group has the reference's seed
+        torch.manual_seed(7 + getattr(model.lm_head, "tp_index", 0))  # only a first rank has the reference's seed
         tokens[mode] = model.generate(**PROMPTS, max_new_tokens=6, **options).tolist()
     return tokens
-
-
-def model_tp(model):
-    return getattr(model.lm_head, "tp_world_size", 1)
 
 
 class Generating(transformers.TrainerCallback):

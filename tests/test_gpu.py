@@ -48,7 +48,14 @@ def real_text(length=255, count=400):
     return [{"input_ids": ids, "labels": ids} for ids in rows]
 
 
-BF16 = {"bf16": True, "optim": "adamw_torch_fused", "learning_rate": 2e-4, "warmup_steps": 5, "max_grad_norm": 1.0}
+BF16 = {
+    "bf16": True,
+    "eval_strategy": "epoch",
+    "optim": "adamw_torch_fused",
+    "learning_rate": 2e-4,
+    "warmup_steps": 5,
+    "max_grad_norm": 1.0,
+}
 VARIANTS = {
     "zero1": {},
     "zero2_checkpointed": {**zero(2), "activation_checkpointing": True},
@@ -65,8 +72,9 @@ def test_fp32_equals_one_process(two, one, family, tmp_path):
 
 def sample(folder, tp=None):
     model = make_trainer(Case(), folder, tp).model
+    cache = {} if tp is None else {"use_cache": True, "cache_implementation": "static"}
     torch.manual_seed(5 + rank())
-    return model.generate(torch.tensor([[5, 6, 7]], device="cuda"), do_sample=True, max_new_tokens=12).tolist()
+    return model.generate(torch.tensor([[5, 6, 7]], device="cuda"), do_sample=True, max_new_tokens=12, **cache).tolist()
 
 
 def test_sampling_gives_the_tokens_of_one_process(two, one, tmp_path):
@@ -94,11 +102,12 @@ def test_fp16_and_offload_follow_one_process(two, one, tmp_path):
 def test_bf16_follows_the_loss_curve_of_one_process(two, one, variant, tmp_path):
     if variant == "liger":
         pytest.importorskip("liger_kernel")
-    case = Case(smol_sized, real_text, BF16, VARIANTS[variant], micro_batch=4)
-    ours = two.run(train, case, tmp_path / "ranks", 2)[0].series("loss")
-    theirs = one.run(train, case, tmp_path / "one")[0].series("loss")
+    held_out = {"eval_dataset": real_text(count=404)[400:]}
+    case = Case(smol_sized, real_text, BF16, VARIANTS[variant], micro_batch=8, options=lambda model: held_out)
+    runs = two.run(train, case, tmp_path / "ranks", 2)[0], one.run(train, case, tmp_path / "one")[0]
+    ours, theirs = (run.series("loss") + run.series("eval_loss") for run in runs)
 
     gap = max(abs(a / b - 1) for a, b in zip(ours, theirs, strict=True))
-    print(f"{variant}: {len(ours)} steps, {ours[0]:.3f} -> {ours[-1]:.3f}, one process {theirs[-1]:.3f}, gap {gap:.2%}")
+    print(f"{variant}: {ours[0]:.3f} -> {ours[-1]:.3f}, one process {theirs[-1]:.3f}, gap {gap:.2%}")
     assert ours[-1] < 0.7 * ours[0]
     assert gap < 0.01  # about one rounding step of bf16

@@ -88,7 +88,8 @@ def test_an_overridden_training_step(tp2xdp2, case, tmp_path):
     def trainer(library):
         class OwnStep(library.Trainer):
             def training_step(self, model, inputs, num_items_in_batch=None):
-                loss = model.train()(**inputs).loss
+                model.train()
+                loss = model(**inputs).loss
                 self.accelerator.backward(loss)
                 return loss.detach()
 
@@ -101,6 +102,16 @@ def test_a_models_own_loss_function(tp2xdp2, case, tmp_path):
     def model():
         model = case.model()
         model.loss_function = lambda logits, labels, **_: next_token_loss(logits.tanh(), labels, "mean")
+        return model
+
+    assert_equals_one_process(tp2xdp2, replace(case, model=model), tmp_path)
+
+
+def test_hooks_on_the_embedding_and_the_head_still_see_whole_tensors(tp2xdp2, case, tmp_path):
+    def model():
+        model = case.model()
+        model.model.embed_tokens.register_forward_hook(lambda module, args, output: output.roll(1, -1))
+        model.lm_head.register_forward_hook(lambda module, args, output: output.roll(1, -1))
         return model
 
     assert_equals_one_process(tp2xdp2, replace(case, model=model), tmp_path)

@@ -59,6 +59,18 @@ def with_module(name, module):
     return model
 
 
+def with_repeated_layer():
+    model = make_model()
+    model.model.layers[1] = model.model.layers[0]
+    return model
+
+
+def with_hook():
+    model = make_model()
+    model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: output - output.mean(1, keepdim=True))
+    return model
+
+
 class OtherLinear(torch.nn.Linear):
     pass
 
@@ -70,6 +82,8 @@ class OtherLinear(torch.nn.Linear):
         (lambda: peft.get_peft_model(make_model(), peft.LoraConfig()), 2, "PEFT adapters.*autotp_size=1"),
         (lambda: with_module("model.layers.1.mlp", torch.nn.Identity()), 2, "Identity in place of .* MLP"),
         (lambda: with_module("lm_head", OtherLinear(32, 67)), 2, "lm_head is a OtherLinear, not a plain Linear"),
+        (with_repeated_layer, 2, "model.layers.1.self_attn.q_proj.weight and .* are one weight"),
+        (with_hook, 2, "model.layers.1.mlp has a hook"),
         (make_model, 16, "autotp_size=16 is more than the model's 8 attention heads"),
     ],
 )

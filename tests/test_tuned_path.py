@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from cases import Case, assert_same_run, make_model, make_rows, make_trainer, pad_rows, train
+from cases import Case, assert_equals_one_process, assert_same_run, make_model, make_rows, make_trainer, pad_rows, train
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -20,7 +20,7 @@ class Recorder(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
         self.shapes.update(tuple(tensor.shape) for tensor in tensors)
-        if str(op).startswith("c10d.") and tensors[0].numel() > 100 and tensors[0].is_floating_point():
+        if str(op).startswith("c10d.") and any(t.numel() > 100 and t.is_floating_point() for t in tensors):
             self.collectives[next(k for k in ("allgather", "reduce_scatter", "allreduce") if k in str(op))] += 1
         return result
 
@@ -35,7 +35,7 @@ def prepared(folder, tp, checkpointing=False, **changes):
 
 def bytes_kept_by_a_layer(folder, tp, checkpointing):
     def kept(layers):
-        trainer, batch = prepared(folder, tp, checkpointing, num_hidden_layers=layers)
+        trainer, batch = prepared(folder, tp, checkpointing, num_hidden_layers=layers, intermediate_size=48)
         weights = {weight.untyped_storage().data_ptr() for weight in trainer.model.parameters()}
         storages = {}
 
@@ -80,6 +80,19 @@ def test_a_layer_communicates_only_at_its_two_blocks(tp2, tmp_path):
     (two, _), (three, _) = (tp2.run(record_step, tmp_path, 2, num_hidden_layers=n)[0] for n in (2, 3))
     # Each block: gather and scatter forward, the same backward, and its input gathered again.
     assert three - two == {"allgather": 6, "reduce_scatter": 4}
+
+
+def test_two_forward_passes_of_other_lengths_before_one_checkpointed_backward(tp4, tmp_path):
+    def trainer(library):
+        class Paired(library.Trainer):
+            def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+                shorter = {key: value[:, :6] for key, value in inputs.items()}
+                return model(**inputs).loss + model(**shorter).logits.square().mean()
+
+        return Paired
+
+    case = Case(arguments={"activation_checkpointing": True}, trainer=trainer, micro_batch=8)
+    assert_equals_one_process(tp4, case, tmp_path)
 
 
 def with_head_bias():

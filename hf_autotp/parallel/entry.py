@@ -47,7 +47,7 @@ class _GatherAndProject(torch.autograd.Function):
         if any(needs_weight):
             whole = (kept if ctx.kept_whole else all_gather_tokens(kept, ctx.shape, ctx.group)).view(-1, width)
         input_gradient = None if whole_gradient is None else whole_gradient.reshape(-1, width).clone()  # [T, H]
-        parameter_gradients: list[Tensor | None] = [None] * 2 * len(weights)
+        parameter_gradients: list[Tensor | None] = [None] * (2 * len(weights))
         for index, (weight, gradient) in enumerate(zip(weights, gradients, strict=True)):
             if gradient is None:
                 continue

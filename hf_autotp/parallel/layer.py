@@ -7,6 +7,7 @@ from deepspeed.module_inject.layers import TensorParallel_Layer
 from deepspeed.module_inject.tp_shard import AutoTPMeta
 from torch import Tensor, nn
 
+from hf_autotp import _upstream
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import all_reduce, gather_whole
 from hf_autotp.parallel.gradients import on_gradient
@@ -20,6 +21,7 @@ class PlannedLayer(TensorParallel_Layer):
         self.layout, self.group = layout, group
         super().__init__(module, group.devices, tp_meta=AutoTPMeta(training=True), **options)
         self.train(module.training)
+        _upstream.move_hooks(module, self)
         if layout.has_copies:
             for parameter in self.split_parameters():
                 on_gradient(parameter, self._sum_over_copies)

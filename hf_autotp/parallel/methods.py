@@ -23,6 +23,7 @@ def guard_methods(model: Any, group: Group) -> None:
         setattr(model, method, partial(_refuse, method))
     if hasattr(model, "generate"):
         model.generate = partial(_generate, model, group)
+        model.get_compiled_call = lambda config: model.__call__  # a static cache would put collectives in CUDA graphs
 
 
 def _refuse(method: str, *args: Any, **kwargs: Any) -> NoReturn:

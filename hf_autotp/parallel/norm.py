@@ -12,7 +12,7 @@ from hf_autotp.plan.families import is_stock_norm
 def fuse_norms(model: nn.Module) -> None:
     for module in model.modules():
         if is_stock_norm(module):
-            module.forward = partial(_fused_forward, module)  # type: ignore[method-assign]
+            module.forward = partial(_fused_forward, module)
 
 
 def _fused_forward(norm: Any, hidden_states: Tensor) -> Tensor:

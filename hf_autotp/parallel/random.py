@@ -1,4 +1,4 @@
-"""Random streams that do not depend on what a script has drawn on one rank or another.
+"""Random streams for torch, Python and NumPy that do not depend on what a script has drawn on one rank or another.
 
 Code that a TP group runs in copies (NEFTune, a classifier's dropout, sampling) must draw the same numbers on all its
 ranks; code that runs on shards (the decoder layers) must not.
@@ -6,7 +6,8 @@ ranks; code that runs on shards (the decoder layers) must not.
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,37 +16,24 @@ from hf_autotp.mesh import Group
 
 
 @contextmanager
-def torch_stream(device: torch.device, *key: int) -> Iterator[None]:
-    """Inside, torch's numbers on the host and on `device` depend on `key` alone."""
-    with _borrowed(_generators(device)) as generators:
-        for generator in generators:
-            generator.manual_seed(_seed(key))
+def stream(device: torch.device, *key: int) -> Iterator[None]:
+    """Inside, random numbers on the host and on `device` depend on `key` alone."""
+    seed = int(np.random.SeedSequence([part % 2**64 for part in key]).generate_state(1)[0])
+    with _restored_afterwards(device):
+        random.seed(seed)
+        np.random.seed(seed)
+        for generator in _generators(device):
+            generator.manual_seed(seed)
         yield
 
 
 @contextmanager
 def first_ranks_stream(device: torch.device, group: Group) -> Iterator[None]:
-    """Inside, all ranks draw what the first would draw alone, so `torch.manual_seed` works as in one process."""
-    generators = _generators(device)
-    states = group.share(lambda: [generator.get_state() for generator in generators])
-    with _borrowed(generators if group.rank > 0 else []):
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
+    """Inside, all ranks draw what the first would draw alone, so `set_seed` works as in one process."""
+    states = group.share(lambda: _get_states(device))
+    with _restored_afterwards(device) if group.rank > 0 else nullcontext():
+        _set_states(device, states)
         yield
-
-
-@contextmanager
-def stream(device: torch.device, *key: int) -> Iterator[None]:
-    """`torch_stream`, and the same for Python and NumPy, which a user's loss may draw from."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    random.seed(_seed(key))
-    np.random.seed(_seed(key))
-    try:
-        with torch_stream(device, *key):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 def draw_key() -> int:
@@ -53,21 +41,28 @@ def draw_key() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
 
 
-def _seed(key: tuple[int, ...]) -> int:
-    return int(np.random.SeedSequence([part % 2**64 for part in key]).generate_state(1)[0])
+@contextmanager
+def _restored_afterwards(device: torch.device) -> Iterator[None]:
+    states = _get_states(device)
+    try:
+        yield
+    finally:
+        _set_states(device, states)
+
+
+def _get_states(device: torch.device) -> list[Any]:
+    return [random.getstate(), np.random.get_state(), *(generator.get_state() for generator in _generators(device))]
+
+
+def _set_states(device: torch.device, states: list[Any]) -> None:
+    python_state, numpy_state, *torch_states = states
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
+    for generator, state in zip(_generators(device), torch_states, strict=True):
+        generator.set_state(state)
 
 
 def _generators(device: torch.device) -> list[torch.Generator]:
     if device.type == "cpu":
         return [torch.default_generator]
     return [torch.default_generator, torch.get_device_module(device).default_generators[device.index]]
-
-
-@contextmanager
-def _borrowed(generators: list[torch.Generator]) -> Iterator[list[torch.Generator]]:
-    states = [generator.get_state() for generator in generators]
-    try:
-        yield generators
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)

@@ -15,7 +15,7 @@ from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import join_features, join_tokens, leave_block, split_tokens
 from hf_autotp.parallel.entry import enter_block
 from hf_autotp.parallel.linear import ColumnLinear, RowLinear
-from hf_autotp.parallel.random import draw_key, torch_stream
+from hf_autotp.parallel.random import draw_key, stream
 from hf_autotp.plan.heads import Heads
 
 # Attention needs the batch's shape back. As a keyword of the layer it is part of what gradient checkpointing replays.
@@ -76,8 +76,8 @@ class StackBoundary:
     def split(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         whole, *others = args
         self.shape = whole.shape
-        if layer.training:
-            self.own_stream.enter_context(torch_stream(whole.device, draw_key(), self.group.rank))
+        if layer.training and torch.is_grad_enabled():
+            self.own_stream.enter_context(stream(whole.device, draw_key(), self.group.rank))
         return split_tokens(whole, self.group), *others
 
     def pass_shape(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:

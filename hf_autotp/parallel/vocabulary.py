@@ -47,12 +47,14 @@ class SplitHead(PlannedLayer, VocabParallelLinear):
     """Gives whole logits, except inside `loss_only`, where it leaves the projection to `causal_lm_loss`."""
 
     defers_to_loss = False
+    deferred: Any = None
     was_called = False
 
     def forward(self, hidden: Tensor) -> Tensor:
         self.was_called = True
         if self.defers_to_loss:
-            return hidden
+            self.deferred = hidden
+            return hidden.new_empty(*hidden.shape[:-1], 0)  # so that nothing can mistake it for logits
         logits = linear(sum_gradient(hidden, self.group), self.weight, self.bias)
         return join_features(logits, self.layout.along(-1), self.group)
 
@@ -65,14 +67,15 @@ class SplitHead(PlannedLayer, VocabParallelLinear):
         shift_labels: Tensor | None = None,
         **_: Any,
     ) -> Tensor:
-        """transformers' `ForCausalLMLoss`, except that `logits` are the hidden states that `forward` passed on."""
+        """transformers' `ForCausalLMLoss`, from the hidden states that `forward` kept in place of `logits`."""
+        hidden, self.deferred = self.deferred, None
         if shift_labels is None:
             shift_labels = pad(labels[..., 1:], (0, 1), value=ignore_index)
-        targets = shift_labels.flatten().to(logits.device)
+        targets = shift_labels.flatten().to(hidden.device)
         counted = targets != ignore_index
         _require_in_vocabulary(targets * counted, self.vocab_size, "labels")
         losses = token_losses(
-            logits.flatten(0, -2), self.weight, self.bias, targets, self.vocab_start_index, self.group
+            hidden.flatten(0, -2), self.weight, self.bias, targets, self.vocab_start_index, self.group
         )
         return (losses * counted).sum() / (counted.sum() if num_items_in_batch is None else num_items_in_batch)
 
@@ -90,10 +93,11 @@ class SplitHead(PlannedLayer, VocabParallelLinear):
 def loss_only(model: Any) -> Iterator[None]:
     """Inside, a call with labels computes its loss without ever holding the logits, so they must not be read.
 
-    A model with a forward or a loss function of its own may read them itself, and is left as it is.
+    A model with a forward, a loss function or head hooks of its own may read them, and is left as it is.
     """
-    head = getattr(model, "lm_head", None)
-    if not (isinstance(head, SplitHead) and model.loss_function is ForCausalLMLoss and has_stock_forward(model)):
+    head: Any = getattr(model, "lm_head", None)
+    is_plain = isinstance(head, SplitHead) and not _upstream.hooks_of(head)
+    if not (is_plain and model.loss_function is ForCausalLMLoss and has_stock_forward(model)):
         yield
         return
     head.defers_to_loss, model.loss_function = True, head.causal_lm_loss

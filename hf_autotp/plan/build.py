@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from hf_autotp.plan.families import find_backbone, require_plain
+from hf_autotp.plan.families import find_backbone, require_plain, require_unobserved, require_unshared
 from hf_autotp.plan.heads import Heads, split_heads
 from hf_autotp.plan.layout import Layout, even_spans
 
@@ -62,7 +62,7 @@ def build_plan(model: nn.Module, tp_size: int) -> Plan:
         return split(module, _split_features(len(module.weight), tp_size, "tokens"), kind)
 
     head = getattr(model, "lm_head", None)
-    return Plan(
+    plan = Plan(
         backbone=backbone,
         layers={names[layer]: (attention_block(layer.self_attn), mlp_block(layer.mlp)) for layer in stack.layers},
         final_norm=names[stack.norm],
@@ -70,6 +70,9 @@ def build_plan(model: nn.Module, tp_size: int) -> Plan:
         head=None if head is None else vocabulary_layer(head, nn.Linear),
         layouts=layouts,
     )
+    require_unshared(model, may_tie=filter(None, (plan.embedding, plan.head)), split=layouts)
+    require_unobserved(model, [*plan.layers, plan.final_norm])
+    return plan
 
 
 def _split_features(total: int, tp_size: int, what: str) -> Layout:

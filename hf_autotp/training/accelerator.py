@@ -2,15 +2,18 @@
 
 from typing import Any
 
+import torch
 from accelerate import Accelerator, DeepSpeedPlugin
 from accelerate.utils import is_torch_tensor, recursively_apply
-from torch import Tensor, cat, nn
+from torch import Tensor, nn
+from torch.nn.functional import pad
 from torch.utils.data import DataLoader
 
 from hf_autotp import _upstream
 from hf_autotp.data.loader import GroupLoader
 from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.collectives import all_gather_uneven
+from hf_autotp.training.limits import check_optimizer
 from hf_autotp.weights.export import whole_state_dict
 
 
@@ -41,6 +44,9 @@ class MeshAccelerator(Accelerator):
         # For a loader alone, accelerate would make a new set of process groups at every call.
         if len(objects) == 1 and isinstance(objects[0], DataLoader | GroupLoader):
             return self.prepare_data_loader(objects[0])
+        for optimizer in objects:
+            if isinstance(optimizer, torch.optim.Optimizer):
+                check_optimizer(optimizer)
         return super().prepare(*objects, **options)
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> GroupLoader:
@@ -52,13 +58,18 @@ class MeshAccelerator(Accelerator):
         # The engine would otherwise divide by the accumulation steps, which the weight has done.
         super().backward(loss * self.loss_weight, **{**kwargs, "scale_wrt_gas": False})
 
-    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        """Each replica's rows once, in the order of the data, without fillers."""
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False, trim: bool = True) -> Any:
+        """Each replica's rows once, in the order of the data, without fillers. Shorter rows are padded with -100.
+
+        The Trainer repeats a batch's loss for a full batch of rows, so with `trim` a short last batch is cut back.
+        """
         self.mesh.meet("gather metrics")
-        rows = self._rows_to_keep()
+        loader = self.gradient_state.active_dataloader
+        is_last = isinstance(loader, GroupLoader) and loader.end_of_dataloader
+        rows = loader.rows if is_last and (trim or loader.rows == 0) else None
         if use_gather_object or not _holds_only_tensors(input_data):
             return [item for items in self.mesh.dp.collect(input_data[:rows]) for item in items]
-        return recursively_apply(lambda tensor: self._gather_rows(tensor, rows), input_data)
+        return recursively_apply(lambda tensor: self._gather_rows(torch.atleast_1d(tensor)[:rows]), input_data)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Tensor]:
         self.mesh.tp.meet("gather the weights")
@@ -67,16 +78,14 @@ class MeshAccelerator(Accelerator):
     def wait_for_everyone(self) -> None:
         self.mesh.meet("wait for everyone")
 
-    def _rows_to_keep(self) -> int | None:
-        """The Trainer repeats a batch's loss for a full batch of rows, so a short batch is cut back."""
-        loader = self.gradient_state.active_dataloader
-        return loader.rows if isinstance(loader, GroupLoader) and loader.end_of_dataloader else None
-
-    def _gather_rows(self, tensor: Tensor, rows: int | None) -> Tensor:
-        mine = (tensor[None] if tensor.ndim == 0 else tensor)[:rows]
+    def _gather_rows(self, mine: Tensor) -> Tensor:
         if self.mesh.dp.size == 1:
             return mine
-        return cat(all_gather_uneven(mine, 0, self.mesh.dp.collect(len(mine)), self.mesh.dp))
+        shapes = self.mesh.dp.collect(mine.shape)
+        if mine.ndim > 1:
+            missing = max(shape[1] for shape in shapes) - mine.size(1)
+            mine = pad(mine.movedim(1, -1), (0, missing), value=-100).movedim(-1, 1)
+        return torch.cat(all_gather_uneven(mine, 0, [shape[0] for shape in shapes], self.mesh.dp))
 
 
 def _holds_only_tensors(data: Any) -> bool:

@@ -1,17 +1,20 @@
 """Evaluation at any time: it needs no engine, gives each row once, and computes logits only if they are read."""
 
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import transformers
 from torch import nn
 from transformers.trainer_utils import has_length
 
+from hf_autotp.parallel.random import first_ranks_stream
 from hf_autotp.parallel.vocabulary import loss_only
 from hf_autotp.training.base import MeshTrainer, temporarily, with_engine
 
 
 class Evaluation(MeshTrainer):
+    gather_function: Any
     _filters_eval_losses: bool
     _drops_logits = False
 
@@ -20,11 +23,17 @@ class Evaluation(MeshTrainer):
         self.accelerator.activate()
         self._mesh.meet("evaluate")
         loader = self.accelerator.prepare_data_loader(dataloader)
-        self.gather_function = lambda data: self.accelerator.gather_for_metrics(data, self.args.eval_use_gather_object)
+        self.gather_function = partial(
+            self.accelerator.gather_for_metrics,
+            use_gather_object=self.args.eval_use_gather_object,
+            trim=self.gather_function != self.accelerator.gather,  # which is how Seq2SeqTrainer declines it
+        )
         with (
             # Unless it finds an engine and a prepared model, transformers builds an engine for ZeRO-3 inference.
             temporarily(self, deepspeed=self.deepspeed or self.model),
             temporarily(self.accelerator, _models=[self.model]),
+            # Padding waits for the gather, so that preprocess_logits_for_metrics sees each batch as one process does.
+            temporarily(self.accelerator, pad_across_processes=lambda tensors, **_: tensors),
             temporarily(self.args, logging_nan_inf_filter=self._filters_eval_losses),
         ):
             output = super().evaluation_loop(loader, *args, **kwargs)
@@ -38,7 +47,11 @@ class Evaluation(MeshTrainer):
     ) -> Any:
         # A subclass's compute_loss comes before ours, and may read the outputs that it asks for.
         is_ours = type(self).compute_loss is Evaluation.compute_loss
-        with temporarily(self, _drops_logits=prediction_loss_only and is_ours):
+        self._mesh.tp.meet("evaluate a batch")
+        with (
+            temporarily(self, _drops_logits=prediction_loss_only and is_ours),
+            first_ranks_stream(self._mesh.device, self._mesh.tp),
+        ):
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
     @with_engine

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from hf_autotp.config.normalise import Config
 from hf_autotp.config.resolve import lookup
 
 # These read a weight's shape or a statistic of the whole tensor, or step outside the engine.
@@ -33,6 +34,13 @@ def check_arguments(args: Any) -> None:
     if name := lookup(args.deepspeed, "optimizer.type"):
         _check_name(name, f"optimizer.type {name!r} in the DeepSpeed config")
     _check_name(args.optim.value, f"optim={args.optim.value!r}")
+
+
+def check_given_once(config: Config, **given: object) -> None:
+    """transformers would take the config's optimizer or scheduler, and drop the trainer's in silence."""
+    for section, value in given.items():
+        if value is not None and section in config:
+            raise ValueError(f"The trainer was given its own {section}, and the DeepSpeed config has one. Keep one.")
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer) -> None:

@@ -16,7 +16,7 @@ from hf_autotp.training.accelerator import MeshAccelerator
 from hf_autotp.training.base import temporarily, with_engine
 from hf_autotp.training.engine_setup import accelerate_environment, install_config, start_engine_job
 from hf_autotp.training.evaluation import Evaluation
-from hf_autotp.training.limits import check_optimizer
+from hf_autotp.training.limits import check_given_once
 from hf_autotp.training.reporting import TrueCounts
 from hf_autotp.training.saving import Saving, check_layout
 from hf_autotp.weights.census import take_census
@@ -39,12 +39,12 @@ class AutoTPMixin(TrueCounts, Evaluation, Saving):
     lr_scheduler: Any
     training_step: Any
     _has_trained = False
+    _given_optimizer = _given_scheduler = None
 
     @wraps(transformers.Trainer.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self._uses_engine:
-            self._given_optimizer, self._given_scheduler = self.optimizer, self.lr_scheduler
             self.training_step = partial(self._weighted_step, self.training_step)
             self._filters_eval_losses = self.args.logging_nan_inf_filter
             self._add_default_callbacks()
@@ -71,7 +71,7 @@ class AutoTPMixin(TrueCounts, Evaluation, Saving):
     @with_engine
     def call_model_init(self, trial: Any = None) -> nn.Module:
         self.accelerator.free_memory()
-        self.deepspeed, self._has_trained = None, False
+        self.deepspeed = self._given_optimizer = self._given_scheduler = None
         model = super().call_model_init(trial)
         self._distribute(model)
         return model
@@ -115,6 +115,9 @@ class AutoTPMixin(TrueCounts, Evaluation, Saving):
         if resume_from_checkpoint is not None:
             check_layout(resume_from_checkpoint, self._mesh)
         dtype = self._configure_for(self.model)  # the script or a search may have changed the arguments since
+        self._given_optimizer = self.optimizer
+        self._given_scheduler = None if self._created_lr_scheduler else self.lr_scheduler
+        check_given_once(self.args.deepspeed, optimizer=self._given_optimizer, scheduler=self._given_scheduler)
         if self.model in _engines and (previous := _engines[self.model]()) is not None:
             previous.destroy()
         loader = self.accelerator.prepare_data_loader(train_dataloader)
@@ -129,10 +132,7 @@ class AutoTPMixin(TrueCounts, Evaluation, Saving):
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         # Under DeepSpeed, transformers drops an optimizer and a scheduler that were passed to the trainer.
         self.optimizer = self.optimizer or self._given_optimizer
-        optimizer = super().create_optimizer(*args, **kwargs)
-        if isinstance(optimizer, torch.optim.Optimizer):
-            check_optimizer(optimizer)
-        return optimizer
+        return super().create_optimizer(*args, **kwargs)
 
     @with_engine
     def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:

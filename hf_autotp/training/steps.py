@@ -51,9 +51,10 @@ class TrueMeanSteps(MeshTrainer):
         self, step: Callable[..., Tensor], model: nn.Module, inputs: Any, num_items_in_batch: Any = None
     ) -> Tensor:
         """Wraps the outermost `training_step`, so that a subclass's own is weighted too."""
-        self._mesh.tp.meet("train a step")
         if (micro := next(self._upcoming, None)) is None:  # a call from outside the training loop
             return step(model, inputs, num_items_in_batch)
+        # Within a step, replicas with short rows may run ahead of the others.
+        (self._mesh if micro.number < self._mesh.dp.size else self._mesh.tp).meet("train a step")
         self._is_filler = micro.is_filler
         self.current_gradient_accumulation_steps = 1
         with (
