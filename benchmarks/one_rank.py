@@ -96,7 +96,7 @@ def measure(work: Work, setup: Setup) -> dict[str, float]:
         rows = [{"input_ids": ids, "labels": ids}] * 1024
         trainer = library.Trainer(model=model, args=args, train_dataset=rows, callbacks=[meter])
         trainer.train()
-    if trainer.model_wrapped.skipped_steps:
+    if trainer.model_wrapped.skipped_steps or trainer.model_wrapped.global_steps != args.max_steps:
         raise RuntimeError("The engine skipped optimizer steps, so the timing is not that of training.")
     seconds = statistics.median(end - start for start, end in pairwise(meter.ends))
     return {

@@ -40,6 +40,7 @@ CONTRACT = {
     "deepspeed.module_inject.layers:TensorParallel_Layer._tp_partition": "cuts a weight by the plan",
     "deepspeed.module_inject.layers:TensorParallel_Layer._mark_uc_metadata": "describes a shard to checkpoints",
     "deepspeed.module_inject.layers:TensorParallel_Layer._set_param_uc_meta": "describes a shard to checkpoints",
+    "deepspeed:DeepSpeedEngine.coalesce_grad_reduction": "lets ZeRO-2 reduce once a step",
     "deepspeed.checkpoint.affine:ParamAffineMap": "is the checkpoints' description of a shard",
     "accelerate.state:PartialState._shared_state": "is told of CPU ranks, and restored for each trainer",
     "accelerate.state:AcceleratorState._shared_state": "is restored for each trainer",

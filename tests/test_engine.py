@@ -69,8 +69,9 @@ def train_in_fp16(case, folder):
         return train(case, folder, 2)
 
 
-def test_fp16_skips_overflowing_steps_on_all_ranks_and_then_follows_one_process(tp2xdp2, tmp_path):
-    config = {"fp16": {"initial_scale_power": 21, "hysteresis": 1}}
+@pytest.mark.parametrize("stage", [1, 2])
+def test_fp16_skips_overflowing_steps_on_all_ranks_and_then_follows_one_process(tp2xdp2, stage, tmp_path):
+    config = {"fp16": {"initial_scale_power": 21, "hysteresis": 1}, "zero_optimization": {"stage": stage}}
     steady = {"lr_scheduler_type": "constant", "learning_rate": 0.1}
     case = Case(partial(rounded, torch.float16), partial(make_rows, 8), {**steady, "max_steps": 8}, micro_batch=2)
     runs = tp2xdp2.run(train_in_fp16, replace(case, engine={"fp16": True, "deepspeed": config}), tmp_path)

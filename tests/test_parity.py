@@ -1,10 +1,23 @@
 """Training on ranks gives the losses, gradient norms and weights of one process."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
-from cases import FAMILIES, Case, assert_equals_one_process, make_model, make_rows, pad_rows, rank, zero
+from cases import (
+    FAMILIES,
+    Case,
+    assert_equals_one_process,
+    assert_same_run,
+    make_model,
+    make_rows,
+    pad_rows,
+    rank,
+    train,
+    zero,
+)
+from ranks import Ranks
 
 
 @pytest.mark.parametrize("stage", [1, 2])
@@ -67,6 +80,16 @@ def test_frozen_weights_stay_frozen(tp2xdp2, tmp_path):
 def test_adamw_with_weight_decay(tp2xdp2, tmp_path):
     arguments = {"optim": "adamw_torch", "learning_rate": 1e-2, "weight_decay": 0.5, "adam_epsilon": 1e-4}
     assert_equals_one_process(tp2xdp2, Case(partial(make_model, "qwen3"), arguments=arguments), tmp_path)
+
+
+def test_zero_2_on_three_replicas(tmp_path):
+    """Above DP 2, gradients are reduced after each micro-batch. The last replica ends on a filler."""
+    batches = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    case = Case(data=partial(make_rows, 22), engine={**zero(2), **batches})
+    with Ranks(2, 3) as ranks:
+        runs = ranks.run(train, case, tmp_path / "ranks", 2)
+    reference = train(replace(case, arguments={"per_device_train_batch_size": 12}), tmp_path / "one")
+    assert_same_run(runs, reference, case.model())
 
 
 def test_autotp_size_1_keeps_the_engine_and_splits_nothing(dp2, tmp_path):

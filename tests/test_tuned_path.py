@@ -6,7 +6,18 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from cases import Case, assert_equals_one_process, assert_same_run, make_model, make_rows, make_trainer, pad_rows, train
+from cases import (
+    Case,
+    assert_equals_one_process,
+    assert_same_run,
+    make_model,
+    make_rows,
+    make_trainer,
+    pad_rows,
+    train,
+    zero,
+)
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -93,6 +104,18 @@ def test_two_forward_passes_of_other_lengths_before_one_checkpointed_backward(tp
 
     case = Case(arguments={"activation_checkpointing": True}, trainer=trainer, micro_batch=8)
     assert_equals_one_process(tp4, case, tmp_path)
+
+
+def reductions_in_a_step(folder, engine):
+    trainer = make_trainer(Case(data=partial(make_rows, 8), engine=engine), folder, 2)
+    with patch.object(DeepSpeedZeroOptimizer, "average_tensor", autospec=True) as reduce:
+        trainer.train()
+    return reduce.call_count
+
+
+@pytest.mark.parametrize(("overlap", "reductions"), [(False, 1), (True, 4)])
+def test_zero_2_on_two_replicas_reduces_once_a_step_unless_told_to_overlap(tp2xdp2, overlap, reductions, tmp_path):
+    assert tp2xdp2.run(reductions_in_a_step, tmp_path, zero(2, overlap_comm=overlap)) == [reductions] * 4
 
 
 def with_head_bias():

@@ -12,6 +12,7 @@ DEFAULTS: Config = {
     "tensor_parallel": {"autotp_size": 1},
     # Stage 1 sends gradients once a step where stage 2 does so for each micro-batch, and TP has divided them already.
     "zero_optimization": {"stage": 1, "reduce_bucket_size": 100_000_000},
+    "timers": {"throughput": {"enabled": False}},  # it waits for the GPU at each micro-batch, and nothing reads it
     "train_batch_size": "auto",
     "train_micro_batch_size_per_gpu": "auto",
     "gradient_accumulation_steps": "auto",

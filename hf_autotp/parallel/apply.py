@@ -13,9 +13,9 @@ from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.collectives import all_reduce
 from hf_autotp.parallel.gradients import on_gradient
 from hf_autotp.parallel.layer import PlannedLayer, split_layers
+from hf_autotp.parallel.lean_ops import use_lean_ops
 from hf_autotp.parallel.linear import ColumnLinear, RowLinear
 from hf_autotp.parallel.methods import guard_methods
-from hf_autotp.parallel.norm import fuse_norms
 from hf_autotp.parallel.sequence import BlockBoundary, StackBoundary
 from hf_autotp.parallel.vocabulary import SplitEmbedding, SplitHead
 from hf_autotp.plan.build import Plan, build_plan
@@ -95,7 +95,7 @@ def _split(model: Any, plan: Plan, placer: _Placer) -> None:
             if parameter not in split:
                 on_gradient(parameter, partial(all_reduce, group=group))
 
-    fuse_norms(model)
+    use_lean_ops(model)
     guard_methods(model, group)
     model.ds_autotp_parsed = True  # or the engine would split the shards again
     setattr(model, UNIVERSAL_CHECKPOINT_INFO, collect_autotp_universal_checkpoint_info(model))

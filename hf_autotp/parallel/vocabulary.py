@@ -13,7 +13,7 @@ from hf_autotp import _upstream
 from hf_autotp.parallel.collectives import join_features, sum_gradient, sum_parts
 from hf_autotp.parallel.layer import PlannedLayer
 from hf_autotp.parallel.loss import token_losses
-from hf_autotp.plan.families import has_stock_forward
+from hf_autotp.plan.families import is_stock
 
 
 def _require_in_vocabulary(tokens: Tensor, size: int, what: str) -> None:
@@ -97,7 +97,7 @@ def loss_only(model: Any) -> Iterator[None]:
     """
     head: Any = getattr(model, "lm_head", None)
     is_plain = isinstance(head, SplitHead) and not _upstream.hooks_of(head)
-    if not (is_plain and model.loss_function is ForCausalLMLoss and has_stock_forward(model)):
+    if not (is_plain and model.loss_function is ForCausalLMLoss and is_stock(model, "ForCausalLM")):
         yield
         return
     head.defers_to_loss, model.loss_function = True, head.causal_lm_loss

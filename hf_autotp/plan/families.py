@@ -1,6 +1,7 @@
 """The architectures whose split is proven equal to one process, and the check that a model really is one."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from torch import nn
 
@@ -69,27 +70,23 @@ def require_unshared(model: nn.Module, may_tie: Iterable[str], split: Iterable[s
             raise ValueError(f"{name} and {first} are one weight, so it cannot be split. Untie them. {_UNSPLIT}")
 
 
-def has_stock_forward(model: nn.Module) -> bool:
-    """Whether the head's output goes straight to the loss, as it does in the families' causal-LM classes."""
-    return any(
-        getattr(model.forward, "__func__", None) is cls.forward
-        and cls.forward.__module__ == cls.__module__
-        and _is_family_type(cls, "ForCausalLM")
-        for cls in type(model).__mro__
-        if issubclass(cls, nn.Module)
+def is_stock(module: nn.Module, kind: str) -> bool:
+    """Whether `module` is a family's own class of this kind, with the forward that it was written with."""
+    return _is_family_class(module, kind) and is_unpatched(module.forward)
+
+
+def is_unpatched(function: Any) -> bool:
+    """Whether transformers wrote `function` and all that it wraps. Its name would not tell: wrappers copy that."""
+    # With `kernels` installed, some of transformers' functions are callable objects.
+    origin = function.__globals__["__name__"] if hasattr(function, "__globals__") else type(function).__module__
+    return origin.startswith("transformers.") and (
+        not hasattr(function, "__wrapped__") or is_unpatched(function.__wrapped__)
     )
 
 
-def is_stock_norm(module: nn.Module) -> bool:
-    return _is_family_class(module, "RMSNorm") and "forward" not in vars(module)
-
-
 def _is_family_class(module: nn.Module, kind: str) -> bool:
-    return _is_family_type(type(module), kind)
-
-
-def _is_family_type(cls: type, kind: str) -> bool:
+    origin = type(module).__module__, type(module).__name__
     return any(
-        (cls.__module__, cls.__name__) == (f"transformers.models.{model_type}.modeling_{model_type}", prefix + kind)
+        origin == (f"transformers.models.{model_type}.modeling_{model_type}", prefix + kind)
         for model_type, prefix in FAMILIES.items()
     )

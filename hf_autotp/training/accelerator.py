@@ -14,6 +14,7 @@ from hf_autotp.data.loader import GroupLoader
 from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.collectives import all_gather_uneven
 from hf_autotp.training.limits import check_optimizer
+from hf_autotp.training.stepper import Stepper
 from hf_autotp.weights.export import whole_state_dict
 
 
@@ -25,7 +26,7 @@ class MeshAccelerator(Accelerator):
     def adopt(cls, accelerator: Any, mesh: Mesh) -> None:
         """Trainer offers no way to choose the class of its accelerator, so the one that it made is converted."""
         accelerator.__class__ = cls
-        accelerator.mesh = mesh
+        accelerator.mesh, accelerator._stepper = mesh, Stepper()
         accelerator._own_states = [dict(state) for state in _upstream.accelerate_states()]
 
     def activate(self) -> None:
@@ -56,7 +57,9 @@ class MeshAccelerator(Accelerator):
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         # The engine would otherwise divide by the accumulation steps, which the weight has done.
-        super().backward(loss * self.loss_weight, **{**kwargs, "scale_wrt_gas": False})
+        options = {**kwargs, "scale_wrt_gas": False}
+        engine = self.deepspeed_engine_wrapped.engine
+        self._stepper.backward(engine, loss * self.loss_weight, self.sync_gradients, **options)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False, trim: bool = True) -> Any:
         """Each replica's rows once, in the order of the data, without fillers. Shorter rows are padded with -100.

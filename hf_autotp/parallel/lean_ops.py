@@ -1,0 +1,46 @@
+"""The families' norm and rotary embedding in fewer kernels. On a shard, launching one takes longer than running it."""
+
+import inspect
+from functools import cache, partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import rms_norm
+
+from hf_autotp.plan.families import is_stock, is_unpatched
+
+
+def use_lean_ops(model: nn.Module) -> None:
+    for module in model.modules():
+        if is_stock(module, "RMSNorm"):
+            module.forward = partial(_normalise, module)
+        elif is_stock(module, "Attention"):
+            module.forward = partial(_with_lean_rotary(type(module).forward), module)
+
+
+def _normalise(norm: Any, hidden_states: Tensor) -> Tensor:
+    """One kernel for eight, and no fp32 copy of the input is kept for backward."""
+    return rms_norm(hidden_states, norm.weight.shape, norm.weight, norm.variance_epsilon)
+
+
+def _with_lean_rotary(stock_forward: Any) -> Any:
+    """The class's own forward, looking up `_rotate` in place of its module's function, which stays as it is."""
+    forward = inspect.unwrap(stock_forward)
+    if not is_unpatched(forward.__globals__.get("apply_rotary_pos_emb")):
+        return stock_forward
+    names = {**forward.__globals__, "apply_rotary_pos_emb": _rotate}
+    return FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)
+
+
+def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
+    """query and key [rows, heads, positions, D]; cos and sin [rows, positions, D]"""
+    half = sin.size(-1) // 2
+    cos, signed_sin = cos[:, None], (sin * _signs(half, sin.dtype, sin.device))[:, None]
+    return [torch.addcmul(heads * cos, heads.roll(half, -1), signed_sin) for heads in (query, key)]
+
+
+@cache
+def _signs(half: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor([-1] * half + [1] * half, dtype=dtype, device=device)

@@ -1,0 +1,52 @@
+"""The lean norm and rotary embedding compute what the families' own do, and give way to a user's patches."""
+
+from functools import wraps
+
+import pytest
+import torch
+from cases import FAMILIES, make_model, make_rows, pad_rows
+from transformers.models.llama import modeling_llama
+
+from hf_autotp.parallel.lean_ops import use_lean_ops
+
+
+def logits_and_operations(model):
+    with torch.profiler.profile() as profile:
+        logits = model(**pad_rows(make_rows(2))).logits
+    return logits, [event.name for event in profile.events() if event.cpu_parent is None]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_same_logits_from_fewer_operations(family):
+    model = make_model(family)
+    expected, before = logits_and_operations(model)
+    use_lean_ops(model)
+    logits, after = logits_and_operations(model)
+
+    torch.testing.assert_close(logits, expected)
+    assert {"aten::rms_norm", "aten::roll"} <= set(after)
+    assert len(after) < len(before)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (modeling_llama, "apply_rotary_pos_emb"),
+        (modeling_llama.LlamaAttention, "forward"),
+        (modeling_llama.LlamaRMSNorm, "forward"),
+    ],
+)
+def test_a_patched_function_stays_in_force(owner, name, monkeypatch):
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def doubled(*args, **kwargs):
+        result = original(*args, **kwargs)
+        return (2 * result[0], result[1]) if isinstance(result, tuple) else 2 * result
+
+    monkeypatch.setattr(owner, name, doubled)
+    model = make_model()
+    expected, _ = logits_and_operations(model)
+    use_lean_ops(model)
+
+    torch.testing.assert_close(logits_and_operations(model)[0], expected)
