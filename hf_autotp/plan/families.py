@@ -76,12 +76,11 @@ def is_stock(module: nn.Module, kind: str) -> bool:
 
 
 def is_unpatched(function: Any) -> bool:
-    """Whether transformers wrote `function` and all that it wraps. Its name would not tell: wrappers copy that."""
-    # With `kernels` installed, some of transformers' functions are callable objects.
+    """Whether `function`, and all that it wraps, is as transformers left it. Names do not tell: wrappers copy them."""
+    # transformers has the `kernels` package wrap some of its functions, and turn others into callable objects.
     origin = function.__globals__["__name__"] if hasattr(function, "__globals__") else type(function).__module__
-    return origin.startswith("transformers.") and (
-        not hasattr(function, "__wrapped__") or is_unpatched(function.__wrapped__)
-    )
+    wrapped = getattr(function, "__wrapped__", None)
+    return origin.startswith(("transformers.", "kernels.")) and (wrapped is None or is_unpatched(wrapped))
 
 
 def _is_family_class(module: nn.Module, kind: str) -> bool:
