@@ -17,7 +17,7 @@ TAGGER = partial(
 
 
 def draws(folder):
-    trainer = make_trainer(Case(TAGGER, micro_batch=2), folder, 2)
+    trainer = make_trainer(Case(TAGGER, engine={"seed": rank()}, micro_batch=2), folder, 2)
     drawn = {"copied": [], "split": []}
 
     def draw(region, *_):
@@ -29,7 +29,7 @@ def draws(folder):
     return drawn
 
 
-def test_which_ranks_share_a_stream(tp2xdp2, tmp_path):
+def test_which_ranks_share_a_stream_although_each_has_its_own_seed(tp2xdp2, tmp_path):
     drawn = tp2xdp2.run(draws, tmp_path)
     copied, split = ([each[region] for each in drawn] for region in ("copied", "split"))
 

@@ -82,11 +82,10 @@ def _split(model: Any, plan: Plan, placer: _Placer) -> None:
             module = model.get_submodule(block.name)
             columns = [replace(column, ColumnLinear) for column in block.columns]
             BlockBoundary(model.get_submodule(name), module, columns, replace(block.row, RowLinear), group)
-            if block.heads is not None:
-                heads = block.heads
-                module.num_key_value_groups = heads.queries_per_key_value(group.rank)
+            if block.is_attention:
+                module.num_key_value_groups = plan.heads.queries_per_key_value(group.rank)
     layers = [model.get_submodule(name) for name in plan.layers]
-    StackBoundary(model.get_submodule(plan.backbone), layers, heads, group)
+    StackBoundary(model.get_submodule(plan.backbone), layers, plan.heads, group)
 
     # Norms and row biases see only this rank's tokens, and q/k norms only its heads.
     split = split_layers(model)

@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from hf_autotp.plan.families import find_backbone, require_plain, require_unobserved, require_unshared
+from hf_autotp.plan.families import find_backbone
 from hf_autotp.plan.heads import Heads, split_heads
 from hf_autotp.plan.layout import Layout, even_spans
+from hf_autotp.plan.obstacles import require_plain, require_unobserved, require_unshared
 
 _MATMUL_ALIGNMENT = 8  # tensor cores fall back to slow kernels on other widths
 _SMALLEST_ALIGNED_SHARD = 256  # below this, even shares matter more than speed
@@ -20,7 +21,7 @@ class Block:
     name: str
     columns: tuple[str, ...]
     row: str
-    heads: Heads | None = None
+    is_attention: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Plan:
 
     backbone: str
     layers: dict[str, tuple[Block, ...]]
+    heads: Heads
     final_norm: str
     embedding: str
     head: str | None
@@ -40,6 +42,7 @@ def build_plan(model: nn.Module, tp_size: int) -> Plan:
     backbone = find_backbone(model)
     names: dict[Any, str] = {module: name for name, module in model.named_modules()}
     stack: Any = model.get_submodule(backbone)
+    heads = split_heads(stack.config.num_attention_heads, stack.config.num_key_value_heads, tp_size)
     layouts: dict[str, Layout] = {}
 
     def split(module: nn.Module, layout: Layout, kind: type[nn.Module] = nn.Linear) -> str:
@@ -48,10 +51,9 @@ def build_plan(model: nn.Module, tp_size: int) -> Plan:
         return names[module]
 
     def attention_block(attention: Any) -> Block:
-        heads = split_heads(attention.config.num_attention_heads, attention.config.num_key_value_heads, tp_size)
         query, key_value = heads.query.scaled(attention.head_dim), heads.key_value.scaled(attention.head_dim)
         columns = split(attention.q_proj, query), split(attention.k_proj, key_value), split(attention.v_proj, key_value)
-        return Block(names[attention], columns, split(attention.o_proj, query.along(1)), heads)
+        return Block(names[attention], columns, split(attention.o_proj, query.along(1)), is_attention=True)
 
     def mlp_block(mlp: Any) -> Block:
         features = _split_features(mlp.gate_proj.out_features, tp_size, "MLP features")
@@ -65,6 +67,7 @@ def build_plan(model: nn.Module, tp_size: int) -> Plan:
     plan = Plan(
         backbone=backbone,
         layers={names[layer]: (attention_block(layer.self_attn), mlp_block(layer.mlp)) for layer in stack.layers},
+        heads=heads,
         final_norm=names[stack.norm],
         embedding=vocabulary_layer(stack.embed_tokens, nn.Embedding),
         head=None if head is None else vocabulary_layer(head, nn.Linear),

@@ -92,6 +92,7 @@ class AutoTPMixin(TrueCounts, Evaluation, Saving):
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         self.accelerator.activate()
         self._mesh.meet("start training")
+        self._seed = self._mesh.share(lambda: self.args.seed)
         if self._has_trained and self.model_init is None:
             raise RuntimeError(
                 "train() has already run on this trainer, and its engine cannot be restarted. Make a new Trainer for "

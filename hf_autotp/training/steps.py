@@ -26,6 +26,7 @@ class _MicroBatch(NamedTuple):
 class TrueMeanSteps(MeshTrainer):
     _upcoming: Iterator[_MicroBatch] = iter(())
     _is_filler = False
+    _seed: int  # the first rank's, since a script may give each rank its own
 
     @with_engine
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
@@ -59,7 +60,7 @@ class TrueMeanSteps(MeshTrainer):
         self.current_gradient_accumulation_steps = 1
         with (
             temporarily(self.accelerator, loss_weight=micro.weight),
-            stream(self._mesh.device, self.args.seed, self.state.global_step, micro.number),
+            stream(self._mesh.device, self._seed, self.state.global_step, micro.number),
         ):
             loss = step(model, inputs, None if num_items_in_batch is None else micro.targets)
         return torch.where(micro.weight > 0, loss * micro.weight, 0)  # the mean of no targets is NaN
