@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from torch.utils.data import IterableDataset
 
 import hf_autotp
 
@@ -75,6 +76,11 @@ def make_model(name="llama", kind="CausalLM", seed=0, **changes):
     return model
 
 
+def rounded(dtype):
+    """An fp32 model whose weights `dtype` can hold, so that runs in both types have the same start."""
+    return make_model("smol").to(dtype).float()
+
+
 def make_rows(count=3 * GLOBAL_BATCH, lengths=(11,), seed=1):
     """Rows with different numbers of label tokens. No TP size divides the default length."""
     generator = torch.Generator().manual_seed(seed)
@@ -84,6 +90,14 @@ def make_rows(count=3 * GLOBAL_BATCH, lengths=(11,), seed=1):
         prompt = index % (len(ids) - 1)
         rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
     return rows
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
 
 
 def pad_rows(rows, side="right"):
@@ -185,11 +199,22 @@ def assert_same_run(runs, reference, start, tolerance=TOLERANCE):
         assert error <= tolerance * update + 1e-7 * weight.norm(), f"{name}: off by {error / update:.2e} of its update"
 
 
+def assert_follows(run, reference, dtype):
+    for key in ("loss", "grad_norm"):
+        assert run.series(key) == pytest.approx(reference.series(key), rel=4 * torch.finfo(dtype).eps), key
+    assert {weight.dtype for weight in run.weights.values()} == {dtype}
+
+
 def assert_equals_one_process(ranks, case, folder):
     runs = ranks.run(train, case, folder / "ranks", ranks.tp)
     reference = train(case, folder / "one")
     assert_same_run(runs, reference, case.model())
     return runs, reference
+
+
+def on(event, action):
+    """A callback that calls `action` at one event."""
+    return type("Acting", (transformers.TrainerCallback,), {event: lambda *args, **kwargs: action()})()
 
 
 def zero(stage, **settings):

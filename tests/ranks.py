@@ -20,7 +20,6 @@ multiprocessing.set_forkserver_preload(["cases", "hf_autotp", "deepspeed.runtime
 class Raised:
     """What a rank gives in place of a result when its call raises."""
 
-    kind: str
     message: str
     trace: str
 
@@ -38,7 +37,7 @@ def _serve(environment, pipe):
         try:
             result = function(*args, **kwargs)
         except Exception as error:
-            result = Raised(type(error).__name__, str(error), traceback.format_exc())
+            result = Raised(str(error), traceback.format_exc())
         pipe.send_bytes(cloudpickle.dumps(result))
 
 
@@ -95,24 +94,30 @@ class Ranks:
             self._start()
         for pipe in self._pipes:
             pipe.send_bytes(cloudpickle.dumps((function, args, kwargs)))
-        results, waiting, failed = [None] * self.size, list(self._pipes), False
+        results, waiting, failed = [None] * self.size, list(self._pipes), []
         deadline = time.monotonic() + TIME_LIMIT
         while waiting and not (failed and stop_at_failure):
-            if not (ready := wait(waiting, deadline - time.monotonic())):
+            if time.monotonic() > deadline:
                 stuck = [self._pipes.index(pipe) for pipe in waiting]
                 self.stop()
                 raise TimeoutError(f"Ranks {stuck} did not finish in {TIME_LIMIT} s. The others gave {results}")
+            ready = wait(waiting, timeout=2)
+            if not ready:
+                for rank in failed:
+                    self._processes[rank].kill()  # as a script with an uncaught error would end
             for pipe in ready:
                 waiting.remove(pipe)
                 rank = self._pipes.index(pipe)
-                try:
-                    results[rank] = cloudpickle.loads(pipe.recv_bytes())
-                except EOFError:
-                    results[rank] = Raised("SystemExit", "the process ended", "the process ended")
+                results[rank] = _receive(pipe)
                 if isinstance(results[rank], Raised):
-                    failed = True
-                    if not stop_at_failure:
-                        self._processes[rank].kill()  # as a script with an uncaught error would end
+                    failed.append(rank)
         if failed:
             self.stop()
         return results
+
+
+def _receive(pipe):
+    try:
+        return cloudpickle.loads(pipe.recv_bytes())
+    except EOFError:
+        return Raised("the process ended", "the process ended")

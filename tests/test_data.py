@@ -8,18 +8,10 @@ import datasets
 import pytest
 import torch
 import transformers
-from cases import Case, assert_equals_one_process, make_rows, make_trainer, pad_rows, rank, train, zero
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from cases import Case, Stream, assert_equals_one_process, make_rows, make_trainer, pad_rows, rank, train, zero
+from torch.utils.data import DataLoader, DistributedSampler
 
 RAGGED = partial(make_rows, lengths=(5, 12, 7, 3))
-
-
-class Stream(IterableDataset):
-    def __init__(self, rows):
-        self.rows = rows
-
-    def __iter__(self):
-        return iter(self.rows)
 
 
 class SizedStream(Stream):

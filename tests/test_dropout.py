@@ -7,8 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from cases import VOCABULARY, Case, assert_same_run, make_model, make_trainer, rank, train
-from test_lone_calls import on
+from cases import VOCABULARY, Case, assert_same_run, make_model, make_trainer, on, rank, train
 
 # Dropout in attention, which is split, and before the classifier, which is copied.
 TAGGER = partial(

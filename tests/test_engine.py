@@ -9,12 +9,14 @@ import transformers
 from cases import (
     Case,
     assert_equals_one_process,
+    assert_follows,
     assert_same_run,
     finish,
     make_model,
     make_rows,
     make_trainer,
     pad_rows,
+    rounded,
     train,
     zero,
 )
@@ -37,16 +39,6 @@ ENGINES = {
 def test_zero_settings(layouts, layout, engine, tmp_path):
     case = Case(partial(make_model, "smol"), partial(make_rows, 18), engine=ENGINES[engine], micro_batch=2)
     assert_equals_one_process(layouts[layout], case, tmp_path)
-
-
-def rounded(dtype):
-    return make_model("smol").to(dtype).float()
-
-
-def assert_follows(run, reference, dtype):
-    for key in ("loss", "grad_norm"):
-        assert run.series(key) == pytest.approx(reference.series(key), rel=4 * torch.finfo(dtype).eps), key
-    assert {weight.dtype for weight in run.weights.values()} == {dtype}
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2])

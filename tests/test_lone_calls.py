@@ -4,8 +4,7 @@ import time
 
 import pytest
 import torch
-import transformers
-from cases import Case, assert_equals_one_process, make_rows, make_trainer, rank
+from cases import Case, assert_equals_one_process, make_rows, make_trainer, on, rank
 from ranks import Raised, Ranks
 
 CALLS = {
@@ -14,10 +13,6 @@ CALLS = {
     "run the model": lambda trainer: trainer.model(torch.tensor([[5, 6]])),
     "make a data loader": lambda trainer: trainer.evaluate(make_rows(2)),
 }
-
-
-def on(event, action):
-    return type("Acting", (transformers.TrainerCallback,), {event: lambda *args, **kwargs: action()})()
 
 
 def train_with_a_lone_call(folder, event, call):

@@ -8,9 +8,8 @@ import accelerate
 import pytest
 import torch
 import transformers
-from cases import GLOBAL_BATCH, Case, assert_equals_one_process, make_model, make_rows, make_trainer, rank, train
+from cases import GLOBAL_BATCH, Case, assert_equals_one_process, make_model, make_rows, make_trainer, on, rank, train
 from ranks import Ranks
-from test_lone_calls import on
 
 from hf_autotp import _upstream
 from hf_autotp.callbacks import ReplicaCheckCallback, ThroughputCallback

@@ -5,10 +5,9 @@ from functools import partial
 import pytest
 import torch
 import transformers
-from cases import Case, assert_same_run, finish, make_trainer, train
+from cases import Case, assert_follows, assert_same_run, finish, make_trainer, rounded, train
 from commands import ROOT
 from ranks import Ranks
-from test_engine import assert_follows, rounded
 
 
 def assert_trains(ranks, file, dtype, folder, **arguments):
