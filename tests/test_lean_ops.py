@@ -28,6 +28,16 @@ def test_the_same_logits_from_fewer_operations(family):
     assert len(after) < len(before)
 
 
+def test_training_after_a_first_call_in_inference_mode():
+    model, batch = make_model(head_dim=6), pad_rows(make_rows(2))
+    use_lean_ops(model)
+    with torch.inference_mode():
+        model(**batch)
+    model(**batch).loss.backward()
+
+    assert model.model.layers[0].self_attn.q_proj.weight.grad.any()
+
+
 @pytest.mark.parametrize(
     ("owner", "name"),
     [

@@ -17,7 +17,9 @@ def use_lean_ops(model: nn.Module) -> None:
         if is_stock(module, "RMSNorm"):
             module.forward = partial(_normalise, module)
         elif is_stock(module, "Attention"):
-            module.forward = partial(_with_lean_rotary(type(module).forward), module)
+            forward = inspect.unwrap(type(module).forward)
+            if is_unpatched(forward.__globals__.get("apply_rotary_pos_emb")):
+                module.forward = partial(_with_lean_rotary(forward), module)
 
 
 def _normalise(norm: Any, hidden_states: Tensor) -> Tensor:
@@ -25,22 +27,22 @@ def _normalise(norm: Any, hidden_states: Tensor) -> Tensor:
     return rms_norm(hidden_states, norm.weight.shape, norm.weight, norm.variance_epsilon)
 
 
-def _with_lean_rotary(stock_forward: Any) -> Any:
-    """The class's own forward, looking up `_rotate` in place of its module's function, which stays as it is."""
-    forward = inspect.unwrap(stock_forward)
-    if not is_unpatched(forward.__globals__.get("apply_rotary_pos_emb")):
-        return stock_forward
+@cache
+def _with_lean_rotary(forward: Any) -> FunctionType:
+    """Attention's own forward, looking up `_rotate` in place of its module's function, which stays as it is."""
     names = {**forward.__globals__, "apply_rotary_pos_emb": _rotate}
-    return FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)
+    # The code is copied, and only once, because torch.compile ties each code object to one set of globals.
+    return FunctionType(forward.__code__.replace(), names, forward.__name__, forward.__defaults__, forward.__closure__)
 
 
 def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
     """query and key [rows, heads, positions, D]; cos and sin [rows, positions, D]"""
     half = sin.size(-1) // 2
-    cos, signed_sin = cos[:, None], (sin * _signs(half, sin.dtype, sin.device))[:, None]
-    return [torch.addcmul(heads * cos, heads.roll(half, -1), signed_sin) for heads in (query, key)]
+    cos, sin, signs = cos[:, None], sin[:, None], _signs(half, sin.dtype, sin.device)
+    return [torch.addcmul(heads * cos, heads.roll(half, -1) * signs, sin) for heads in (query, key)]
 
 
 @cache
 def _signs(half: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.tensor([-1] * half + [1] * half, dtype=dtype, device=device)
+    with torch.inference_mode(False):  # it is kept, and autograd could not save an inference tensor
+        return torch.tensor([-1] * half + [1] * half, dtype=dtype, device=device)
