@@ -1,6 +1,8 @@
 """Joins the ranks of a job, whichever launcher started them, on GPUs or on CPU."""
 
+import atexit
 import os
+import time
 from datetime import timedelta
 
 import deepspeed
@@ -33,6 +35,8 @@ def join_ranks(timeout: timedelta) -> torch.device:
     get_accelerator().set_device(local_rank())
     with _upstream.without_shared_memory_op():
         deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False, timeout=timeout)
+    # A gloo thread needs the GIL to free its last tensors, and aborts the process if Python is shutting down by then.
+    atexit.register(time.sleep, 0.5)
     return torch.device(get_accelerator().current_device_name())
 
 
