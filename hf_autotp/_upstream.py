@@ -7,7 +7,7 @@ only here; private methods are overridden where their class is subclassed.
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import reduce
 from importlib import import_module, metadata
@@ -16,6 +16,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from packaging.specifiers import SpecifierSet
+
+from hf_autotp.overrides import temporarily
 
 VERSIONS = {
     "torch": ">=2.11",
@@ -41,15 +43,37 @@ CONTRACT = {
     "deepspeed.module_inject.layers:TensorParallel_Layer._mark_uc_metadata": "describes a shard to checkpoints",
     "deepspeed.module_inject.layers:TensorParallel_Layer._set_param_uc_meta": "describes a shard to checkpoints",
     "deepspeed:DeepSpeedEngine.coalesce_grad_reduction": "lets ZeRO-2 reduce once a step",
+    "deepspeed:DeepSpeedEngine._copy_recovery_script": "is switched off, since the script cannot read TP shards",
+    "deepspeed:DeepSpeedEngine._get_zero_param_shapes": "gives the order of the weights in ZeRO's flat buffers",
+    "deepspeed:DeepSpeedEngine._write_latest_tag": "is put off until a failure of it cannot hang the other ranks",
+    "deepspeed.checkpoint.utils:torch_load_mmap": "reads a part of a shard without the rest",
     "deepspeed.checkpoint.affine:ParamAffineMap": "is the checkpoints' description of a shard",
     "accelerate.state:PartialState._shared_state": "is told of CPU ranks, and restored for each trainer",
     "accelerate.state:AcceleratorState._shared_state": "is restored for each trainer",
     "accelerate.state:GradientState._add_dataloader": "tells evaluation which loader is running",
     "accelerate.state:GradientState._remove_dataloader": "tells evaluation which loader is running",
+    "transformers.conversion_mapping:get_model_conversion_mapping": "says how a family stores its weights",
+    "transformers.core_model_loading:revert_weight_conversion": "gives weights their stored names and shapes",
+    "transformers.modeling_utils:remove_tied_weights_from_state_dict": "picks the name that a tied weight is kept by",
+    "transformers:PreTrainedModel._keys_to_ignore_on_save": "lists the weights that are not stored",
+    "transformers:Trainer._determine_best_metric": "is where the best checkpoint is noted",
+    "transformers:Trainer._evaluate": "is preceded by the step's checkpoint",
+    "transformers:Trainer._finalize_training": "leaves only the best checkpoint, on every disk",
+    "transformers:Trainer._finish_current_push": "lets a push end before a pre-empted run does",
     "transformers:Trainer._get_num_items_in_batch": "counts the targets of a micro-batch",
+    "transformers:Trainer._get_output_dir": "is redirected while a checkpoint is written",
+    "transformers:Trainer._get_train_sampler": "groups rows by length for the global batch",
+    "transformers:Trainer._init_training_state": "says where in the data a run resumes",
+    "transformers:Trainer._load_best_model": "loads the best weights on any layout",
+    "transformers:Trainer._load_optimizer_and_scheduler": "loads a scheduler that the engine does not hold",
+    "transformers:Trainer._load_rng_state": "gives way to the loader's own random states",
     "transformers:Trainer._maybe_log_save_evaluate": "is where ranks meet after callbacks",
     "transformers:Trainer._prepare_for_training": "builds the engine",
+    "transformers:Trainer._push_from_checkpoint": "is called once a checkpoint is complete",
+    "transformers:Trainer._run_epoch": "keeps the place in the data",
     "transformers:Trainer._save": "writes weights, tokenizer and arguments",
+    "transformers:Trainer._save_checkpoint": "writes the files of a checkpoint",
+    "transformers:Trainer._save_optimizer_and_scheduler": "has the engine write its shards",
     "transformers:Trainer._track_num_input_tokens": "counts each token once for each TP rank",
     "transformers:Trainer.get_resumed_dataloader": "skips the batches that a checkpoint has seen",
     "transformers:Trainer.get_tp_size": "gives the true global batch",
@@ -149,6 +173,16 @@ def building_engine() -> Iterator[None]:
         logger.removeFilter(is_news)
 
 
+def saving_shards_only(engine: Any) -> AbstractContextManager[None]:
+    """Inside, `save_checkpoint` writes nothing except through the engine's `checkpoint_engine`."""
+    return temporarily(engine, _copy_recovery_script=lambda folder: None, _write_latest_tag=lambda folder, tag: None)
+
+
+def flat_buffer_shapes(engine: Any) -> list[dict[str, torch.Size]]:
+    """For each parameter group, the names and shapes of this TP rank's weights, in the order of ZeRO's buffer."""
+    return engine._get_zero_param_shapes()
+
+
 @contextmanager
 def as_running_loader(loader: object) -> Iterator[None]:
     """`gather_for_metrics` and `batch_eval_metrics` ask accelerate for the loader that is being iterated."""
@@ -165,3 +199,18 @@ def accelerate_states() -> tuple[dict[str, Any], dict[str, Any]]:
     """The two process-wide dictionaries behind every PartialState and AcceleratorState."""
     state = import_module("accelerate.state")
     return state.PartialState._shared_state, state.AcceleratorState._shared_state
+
+
+def stored_weights(model: Any, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Those of a state dict that `save_pretrained` writes: a tied weight once, and none that the model leaves out."""
+    kept = {name: weight for name, weight in weights.items() if name not in (model._keys_to_ignore_on_save or ())}
+    return import_module("transformers.modeling_utils").remove_tied_weights_from_state_dict(kept, model)
+
+
+def converts_weights(model: Any) -> bool:
+    """Whether the model's files hold some weights cut or merged otherwise than its modules do."""
+    conversions = getattr(model, "_weight_conversions", None)
+    if conversions is None:
+        conversions = import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
+    converter = import_module("transformers.core_model_loading").WeightConverter
+    return any(isinstance(conversion, converter) for conversion in conversions)

@@ -94,9 +94,16 @@ class Group:
     def collect(self, item: T) -> list[T]:
         """Every rank's item, in rank order."""
         items = [item] * self.size
-        if self.size > 1:
+        if self.size > 1 and not self.is_simulated:
             dist.all_gather_object(items, item, group=self.host)
         return items
+
+    def largest(self, number: int) -> int:
+        """The largest of the ranks' numbers. It is cheap enough for every step."""
+        numbers = torch.tensor([number], device="cpu")
+        if self.size > 1:
+            dist.all_reduce(numbers, dist.ReduceOp.MAX, group=self.host)
+        return int(numbers)
 
     def _send(self, items: Sequence[Any]) -> None:
         for peer, item in zip(self.ranks[1:], items[1:], strict=True):
@@ -111,6 +118,10 @@ class Mesh:
     dp: Group
     device: torch.device
 
+    @property
+    def rank(self) -> int:
+        return self.dp.rank * self.tp.size + self.tp.rank
+
     def meet(self, operation: str) -> None:
         """`Group.meet` for the whole job. TP comes first, because a TP group may also work on its own."""
         self.tp.meet(operation)
@@ -123,6 +134,29 @@ class Mesh:
     def collect(self, item: T) -> list[T]:
         """`Group.collect` for the whole job."""
         return [each for replica in self.dp.collect(self.tp.collect(item)) for each in replica]
+
+    def largest(self, number: int) -> int:
+        """`Group.largest` for the whole job."""
+        return self.dp.largest(self.tp.largest(number))
+
+    def each(self, action: Callable[[], T], failure: Callable[[str], Exception]) -> list[T]:
+        """Call `action` on every rank, and give all results. If it raises on any, all raise `failure(reason)`."""
+        outcome: Any
+        cause = None
+        try:
+            outcome = action()
+        except Exception as error:
+            kind = "" if isinstance(error, OSError | ValueError) else f"{type(error).__name__}: "
+            outcome, cause = _Failure(f"{kind}{error}"), error
+        try:
+            self.meet("hear whether all ranks succeeded")
+        except RuntimeError as error:
+            raise error from cause or error.__cause__
+        outcomes = self.collect(outcome)
+        if failed := [rank for rank, each in enumerate(outcomes) if isinstance(each, _Failure)]:
+            where = f"on rank {failed[0]}, " if len(failed) < len(outcomes) else ""
+            raise failure(where + outcomes[failed[0]].reason) from cause
+        return outcomes
 
 
 _meshes: list[Mesh] = []  # at most one: DeepSpeed keeps its groups for the life of the process

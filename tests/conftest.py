@@ -6,11 +6,11 @@ os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", GLOO_SOCKET_IFN
 
 import pytest  # noqa: E402
 
-pytest.register_assert_rewrite("cases", "ranks")
+pytest.register_assert_rewrite("cases", "ranks", "interrupted")
 
 from ranks import Ranks  # noqa: E402
 
-LAYOUTS = {"tp2": (2, 1), "tp2xdp2": (2, 2), "tp4": (4, 1), "dp2": (1, 2)}
+LAYOUTS = {"tp2": (2, 1), "tp2xdp2": (2, 2), "tp4": (4, 1), "dp2": (1, 2), "alone": (1, 1)}
 
 
 @pytest.fixture(scope="session")
@@ -45,3 +45,10 @@ def tp4(layouts):
 @pytest.fixture
 def dp2(layouts):
     return layouts["dp2"]
+
+
+@pytest.fixture
+def stock_ranks():
+    """Two ranks that have run nothing of ours."""
+    with Ranks(2, environment=lambda rank: {"LOCAL_RANK": str(rank), "MASTER_ADDR": "127.0.0.1"}) as ranks:
+        yield ranks

@@ -36,7 +36,7 @@ def _serve(environment, pipe):
         function, args, kwargs = cloudpickle.loads(pipe.recv_bytes())
         try:
             result = function(*args, **kwargs)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             result = Raised(str(error), traceback.format_exc())
         pipe.send_bytes(cloudpickle.dumps(result))
 

@@ -4,14 +4,12 @@ import math
 from functools import partial
 from unittest.mock import patch
 
-import accelerate
 import pytest
 import torch
 import transformers
 from cases import GLOBAL_BATCH, Case, assert_equals_one_process, make_model, make_rows, make_trainer, on, rank, train
-from ranks import Ranks
+from stock import stock_config, stock_stack
 
-from hf_autotp import _upstream
 from hf_autotp.callbacks import ReplicaCheckCallback, ThroughputCallback
 
 
@@ -115,21 +113,8 @@ def test_the_default_callbacks_can_be_replaced_and_removed(tp2, tmp_path):
 
 
 def train_on_the_stock_stack(options, folder):
-    """What a user of stock AutoTP has to do to run on CPU at all."""
-    auto = dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping"), "auto")
-    config = {**auto, "zero_optimization": {"stage": 1}, "tensor_parallel": {"autotp_size": 2}}
-    case = Case(arguments={"deepspeed": config}, options=options)
-    on_gloo = patch.object(
-        accelerate.PartialState, "_prepare_backend", return_value=("gloo", accelerate.DistributedType.MULTI_CPU)
-    )
-    with on_gloo, _upstream.without_shared_memory_op():
-        return train_by_ticks(case, folder, None)
-
-
-@pytest.fixture
-def stock_ranks():
-    with Ranks(2, environment=lambda rank: {"LOCAL_RANK": str(rank), "MASTER_ADDR": "127.0.0.1"}) as ranks:
-        yield ranks
+    with stock_stack():
+        return train_by_ticks(Case(arguments={"deepspeed": stock_config(2)}, options=options), folder, None)
 
 
 def test_the_callbacks_on_a_stock_trainer_with_autotp(stock_ranks, tmp_path):

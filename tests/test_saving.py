@@ -1,4 +1,4 @@
-"""Exports that plain transformers loads, and checkpoints on the same layout."""
+"""Exports that plain transformers loads."""
 
 from functools import partial
 
@@ -6,11 +6,8 @@ import peft
 import pytest
 import torch
 import transformers
-from cases import Case, assert_equals_one_process, finish, make_model, make_rows, make_trainer, train, zero
-from deepspeed.checkpoint import ds_to_universal
+from cases import Case, assert_equals_one_process, make_model, make_trainer, train, zero
 from safetensors.torch import load_file
-
-ADAMW = {"optim": "adamw_torch", "learning_rate": 1e-2, "save_strategy": "steps", "save_steps": 2}
 
 
 def save_untrained(case, folder, tp):
@@ -37,47 +34,6 @@ def test_saves_during_training_are_whole_and_disturb_nothing_whatever_the_gather
 
     ours, theirs = (load_file(tmp_path / side / "checkpoint-1/model.safetensors") for side in ("ranks", "one"))
     torch.testing.assert_close(ours, theirs)
-
-
-def resume(case, folder, tp, checkpoint):
-    return finish(make_trainer(case, folder, tp), folder, resume_from_checkpoint=str(checkpoint))
-
-
-def test_resuming_on_the_same_layout_is_exact_with_dropout_and_across_epochs(tp2xdp2, tmp_path):
-    model = partial(make_model, "smol", attention_dropout=0.2)
-    case = Case(model, arguments={**ADAMW, "num_train_epochs": 2}, micro_batch=2)
-    unbroken = tp2xdp2.run(train, case, tmp_path / "unbroken", 2)[0]
-    for step in (2, 4):
-        resumed = tp2xdp2.run(resume, case, tmp_path / str(step), 2, tmp_path / f"unbroken/checkpoint-{step}")[0]
-        assert resumed.series("loss") == unbroken.series("loss")
-        torch.testing.assert_close(resumed.weights, unbroken.weights, rtol=0, atol=0)
-
-
-def test_a_checkpoint_of_another_layout_is_refused(tp2, tp4, tmp_path):
-    case = Case(arguments=ADAMW, micro_batch=8)
-    tp2.run(train, case, tmp_path, 2)
-    for message in tp4.errors(resume, case, tmp_path / "resumed", 4, tmp_path / "checkpoint-2"):
-        assert "Resume with autotp_size=2 on 2 processes" in message
-
-
-def test_deepspeeds_converter_rebuilds_whole_weights_from_a_checkpoint(tp4, tmp_path):
-    run = tp4.run(train, Case(partial(make_model, "smol"), arguments=ADAMW, micro_batch=8), tmp_path, 4)[0]
-    folders = ["--input_folder", str(tmp_path / "checkpoint-3/global_step3"), "--output_folder", str(tmp_path / "all")]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sys.argv", ["", *folders, "--num_extract_workers", "1", "--num_merge_workers", "1"])
-        ds_to_universal.main(ds_to_universal.parse_arguments())
-
-    for name, weight in run.weights.items():
-        assert torch.equal(torch.load(tmp_path / "all/zero" / name / "fp32.pt", weights_only=False)["param"], weight)
-
-
-def test_load_best_model_at_end(tp2, tmp_path):
-    best_is_worst = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
-    arguments = {"eval_strategy": "steps", "save_strategy": "steps", "save_steps": 1, **best_is_worst}
-    case = Case(arguments=arguments, micro_batch=4, options=lambda model: {"eval_dataset": make_rows()})
-    runs, _ = assert_equals_one_process(tp2, case, tmp_path)
-
-    torch.testing.assert_close(runs[0].weights, load_file(tmp_path / "ranks/checkpoint-1/model.safetensors"))
 
 
 @pytest.mark.parametrize("target", ["file", "file/export"])

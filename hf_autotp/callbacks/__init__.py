@@ -1,6 +1,7 @@
-"""Callbacks that watch a run. Our trainers add both by default, and they also work on a stock Trainer with AutoTP."""
+"""Callbacks that watch a run. Our trainers add all by default, and they also work on a stock Trainer with AutoTP."""
 
+from hf_autotp.callbacks.preemption import Preempted, PreemptionCallback
 from hf_autotp.callbacks.replica_check import ReplicaCheckCallback
 from hf_autotp.callbacks.throughput import ThroughputCallback
 
-__all__ = ["ReplicaCheckCallback", "ThroughputCallback"]
+__all__ = ["Preempted", "PreemptionCallback", "ReplicaCheckCallback", "ThroughputCallback"]

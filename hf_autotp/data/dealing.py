@@ -4,6 +4,7 @@ The job's first rank fixes the order, so each row is seen once an epoch whatever
 round is short, the remaining replicas get a filler: they must run it for the collectives, but it counts for nothing.
 """
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
@@ -21,7 +22,10 @@ class Dealt(NamedTuple):
 
 class Dealer(Protocol):
     def epoch(self, skip: int) -> Iterator[Dealt]:
-        """This replica's batches for one epoch, without the first `skip` rounds."""
+        """This replica's batches for one epoch, without the first `skip` rounds.
+
+        The order is drawn, and the rounds are skipped, at once; each batch is made when it is asked for.
+        """
 
 
 def make_dealer(loader: Iterable[Any], dp: Group) -> Dealer:
@@ -59,8 +63,7 @@ class _IndexDealer:
     def epoch(self, skip: int) -> Iterator[Dealt]:
         mine = self.dp.hand_out(self._hands)[skip:]
         self.my_rows[:] = [dealt.batch for dealt in mine]
-        for batch, dealt in zip(self.loader, mine, strict=True):
-            yield Dealt(batch, dealt.rows)
+        return (Dealt(batch, dealt.rows) for batch, dealt in zip(self.loader, mine, strict=True))
 
     def _hands(self) -> list[list[Dealt]]:
         batches = [Dealt(list(rows), len(rows)) for rows in self.sampler]
@@ -76,10 +79,10 @@ class _StreamDealer:
         self.loader, self.dp = loader, dp
 
     def epoch(self, skip: int) -> Iterator[Dealt]:
-        rounds = islice(self._rounds(), skip, None)
+        rounds = self._rounds()
+        self.dp.share(lambda: deque(islice(rounds, skip), maxlen=0))
         ended: list[Dealt | None] = [None] * self.dp.size
-        while (dealt := self.dp.hand_out(lambda: next(rounds, ended))) is not None:
-            yield dealt
+        return iter(lambda: self.dp.hand_out(lambda: next(rounds, ended)), None)
 
     def _rounds(self) -> Iterator[list[Any]]:
         batches = (Dealt(batch, find_batch_size(batch) or 1) for batch in self.loader)

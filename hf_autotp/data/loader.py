@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from copy import copy
+from itertools import islice
 from math import ceil
 from typing import Any, Self
 
@@ -11,8 +12,11 @@ from torch.utils.data import DataLoader, DistributedSampler
 from transformers.trainer_utils import has_length
 
 from hf_autotp import _upstream
+from hf_autotp.data.bookmark import Bookmark
 from hf_autotp.data.dealing import Dealt, make_dealer
+from hf_autotp.data.workers import shield_workers
 from hf_autotp.mesh import Mesh
+from hf_autotp.parallel.random import get_states, set_states
 
 
 class GroupLoader:
@@ -25,6 +29,7 @@ class GroupLoader:
     def __init__(self, loader: Any, mesh: Mesh, settings: DataLoaderConfiguration) -> None:
         _refuse_sharded_sampler(loader)
         self._mesh, self._non_blocking, self._skip = mesh, settings.non_blocking, 0
+        self._bookmark = Bookmark()
         if isinstance(loader, DataLoader) and not isinstance(loader, DataLoaderShard):
             # Gives the sampler the seeding and `set_epoch` that it has under the plain Trainer.
             loader = prepare_data_loader(
@@ -35,7 +40,10 @@ class GroupLoader:
                 data_seed=settings.data_seed,
             )
         self._loader = loader
-        self._dealer = make_dealer(getattr(loader, "base_dataloader", loader), mesh.dp)
+        plain = getattr(loader, "base_dataloader", loader)
+        if isinstance(plain, DataLoader):
+            shield_workers(plain)
+        self._dealer = make_dealer(plain, mesh.dp)
         self._next_epoch = 0
         mesh.meet("make a data loader")
         self._rounds = mesh.share(lambda: ceil(len(loader) / mesh.dp.size) if has_length(loader) else None)
@@ -58,11 +66,18 @@ class GroupLoader:
         resumed._skip = batches
         return resumed
 
+    def moving(self, bookmark: Bookmark) -> Self:
+        """A copy that keeps `bookmark` at the place that it has reached."""
+        followed = copy(self)
+        followed._bookmark = bookmark
+        return followed
+
     def __iter__(self) -> Iterator[Any]:
         if hasattr(self._loader, "set_epoch"):
             self._loader.set_epoch(self._next_epoch)
         self.rows_seen, self.end_of_dataloader = 0, False
-        batches = _mark_last(self._dealer.epoch(self._skip))  # lazy, so it never starts on the other ranks
+        batches = _mark_last(self._fetch())  # lazy, so it never starts on the other ranks
+        self._bookmark.epoch, self._bookmark.batches = self._next_epoch, self._skip
         with _upstream.as_running_loader(self):
             while not self.end_of_dataloader:
                 self._mesh.meet("load a batch")
@@ -70,8 +85,27 @@ class GroupLoader:
                 if dealt is not None:
                     self.rows = dealt.rows
                     self.rows_seen += dealt.rows
+                    self._bookmark.advance(ends_epoch=self.end_of_dataloader)
                     yield send_to_device(dealt.batch, self._mesh.device, non_blocking=self._non_blocking)
         self._next_epoch += 1
+
+    def _fetch(self) -> Iterator[Dealt]:
+        """The dealer's batches, made from the random states that an unbroken run would have had."""
+        bookmark, present = self._bookmark, get_states()
+        replays = self._skip > 0 and bool(bookmark.at_epoch_start)
+        bookmark.at_epoch_start = bookmark.at_epoch_start if replays else present
+        set_states(bookmark.at_epoch_start)
+        batches = self._dealer.epoch(self._skip)
+        if replays:
+            set_states(bookmark.at_last_fetch)
+            ahead = list(islice(batches, 1))  # `_mark_last` had fetched this one before the checkpoint
+            set_states(present)
+            yield from ahead
+        while True:
+            bookmark.at_last_fetch = get_states()
+            if (dealt := next(batches, None)) is None:
+                return
+            yield dealt
 
 
 def _mark_last(batches: Iterator[Dealt]) -> Iterator[tuple[Dealt | None, bool]]:

@@ -74,7 +74,7 @@ class PlannedLayer(TensorParallel_Layer):
             )
 
 
-def split_layers(model: nn.Module) -> dict[nn.Parameter, PlannedLayer]:
+def split_layers(model: nn.Module) -> dict[Tensor, PlannedLayer]:
     """Each split parameter of `model`, with the layer that knows its layout."""
     layers = (module for module in model.modules() if isinstance(module, PlannedLayer))
     return {parameter: layer for layer in layers for parameter in layer.split_parameters()}

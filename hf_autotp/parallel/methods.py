@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.generation import MaxTimeCriteria
 
 from hf_autotp.mesh import Group
@@ -19,8 +20,10 @@ _REFUSALS = {
 
 
 def guard_methods(model: Any, group: Group) -> None:
-    for method in _REFUSALS:
-        setattr(model, method, partial(_refuse, method))
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel):  # the backbone is one too
+            for method in _REFUSALS:
+                setattr(part, method, partial(_refuse, method))
     if hasattr(model, "generate"):
         model.generate = partial(_generate, model, group)
         model.get_compiled_call = lambda config: model.__call__  # a static cache would put collectives in CUDA graphs

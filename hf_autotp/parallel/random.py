@@ -14,6 +14,9 @@ import torch
 
 from hf_autotp.mesh import Group
 
+HOST = torch.device("cpu")
+States = list[Any]  # of Python, NumPy, torch on the host, and torch on the GPU if there is one
+
 
 @contextmanager
 def stream(device: torch.device, *key: int) -> Iterator[None]:
@@ -30,9 +33,9 @@ def stream(device: torch.device, *key: int) -> Iterator[None]:
 @contextmanager
 def first_ranks_stream(device: torch.device, group: Group) -> Iterator[None]:
     """Inside, all ranks draw what the first would draw alone, so `set_seed` works as in one process."""
-    states = group.share(lambda: _get_states(device))
+    states = group.share(lambda: get_states(device))
     with _restored_afterwards(device) if group.rank > 0 else nullcontext():
-        _set_states(device, states)
+        set_states(states, device)
         yield
 
 
@@ -41,25 +44,26 @@ def draw_key() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
 
 
-@contextmanager
-def _restored_afterwards(device: torch.device) -> Iterator[None]:
-    states = _get_states(device)
-    try:
-        yield
-    finally:
-        _set_states(device, states)
-
-
-def _get_states(device: torch.device) -> list[Any]:
+def get_states(device: torch.device = HOST) -> States:
     return [random.getstate(), np.random.get_state(), *(generator.get_state() for generator in _generators(device))]
 
 
-def _set_states(device: torch.device, states: list[Any]) -> None:
+def set_states(states: States, device: torch.device = HOST) -> None:
     python_state, numpy_state, *torch_states = states
     random.setstate(python_state)
     np.random.set_state(numpy_state)
-    for generator, state in zip(_generators(device), torch_states, strict=True):
+    # A checkpoint may come from a run with a GPU and resume without, or the reverse.
+    for generator, state in zip(_generators(device), torch_states, strict=False):
         generator.set_state(state)
+
+
+@contextmanager
+def _restored_afterwards(device: torch.device) -> Iterator[None]:
+    states = get_states(device)
+    try:
+        yield
+    finally:
+        set_states(states, device)
 
 
 def _generators(device: torch.device) -> list[torch.Generator]:

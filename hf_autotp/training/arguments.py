@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import transformers
 
 from hf_autotp.training.engine_setup import accelerate_environment, install_config, start_engine_job
+from hf_autotp.weights.files import DEFAULT_SHARD_SIZE, check_shard_size
 
 
 @dataclass
@@ -22,8 +23,13 @@ class TrainingArguments(transformers.TrainingArguments):
             "data-parallel size. 1 keeps DeepSpeed and splits nothing."
         },
     )
+    max_shard_size: str = field(
+        default=DEFAULT_SHARD_SIZE,
+        metadata={"help": "The size at which saved weights go on in another file, such as 5GB. Needs DeepSpeed."},
+    )
 
     def __post_init__(self) -> None:
+        check_shard_size(self.max_shard_size)
         if (mesh := start_engine_job(self)) is None:
             super().__post_init__()
             return

@@ -1,7 +1,6 @@
 """What the parts of `AutoTPMixin` have in common."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
@@ -34,15 +33,3 @@ class _EngineOverride:
 def with_engine(method: Method) -> Method:
     """Marks an override that applies only when DeepSpeed was asked for. Otherwise the inherited method runs."""
     return cast(Method, _EngineOverride(method))
-
-
-@contextmanager
-def temporarily(owner: object, **attributes: Any) -> Iterator[None]:
-    before = {name: getattr(owner, name) for name in attributes}
-    for name, value in attributes.items():
-        setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(owner, name, value)

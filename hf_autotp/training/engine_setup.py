@@ -58,6 +58,9 @@ def install_config(args: Any, mesh: Mesh, model_dtype: torch.dtype | None = None
         setattr(filler, name, name == precision)
     # accelerate would swap any optimizer for CPU Adam under offload, SGD too.
     config["zero_force_ds_cpu_optimizer"] = False
+    # These choose among DeepSpeed's ways to write and read shards, and our checkpoints have one format.
+    config.pop("checkpoint", None)
+    config["zero_optimization"].pop("elastic_checkpoint", None)
 
     args.hf_deepspeed_config = HfTrainerDeepSpeedConfig(config)
     args.hf_deepspeed_config.trainer_config_process(filler)

@@ -1,6 +1,7 @@
 """Orders a run: config, ranks, split, engine. Callbacks fire too late for any of these."""
 
 from functools import partial, wraps
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -10,24 +11,26 @@ from torch import nn
 from transformers import DefaultFlowCallback
 
 from hf_autotp import _upstream
-from hf_autotp.callbacks import ReplicaCheckCallback, ThroughputCallback
+from hf_autotp.callbacks import Preempted, PreemptionCallback, ReplicaCheckCallback, ThroughputCallback
+from hf_autotp.checkpoint.store import unwritable
+from hf_autotp.overrides import temporarily
 from hf_autotp.parallel.apply import distribute
 from hf_autotp.training.accelerator import MeshAccelerator
-from hf_autotp.training.base import temporarily, with_engine
+from hf_autotp.training.base import with_engine
 from hf_autotp.training.engine_setup import accelerate_environment, install_config, start_engine_job
 from hf_autotp.training.evaluation import Evaluation
 from hf_autotp.training.limits import check_given_once
 from hf_autotp.training.reporting import TrueCounts
-from hf_autotp.training.saving import Saving, check_layout
+from hf_autotp.training.resuming import Resuming
 from hf_autotp.weights.census import take_census
 
-DEFAULT_CALLBACKS = ReplicaCheckCallback, ThroughputCallback
+DEFAULT_CALLBACKS = ReplicaCheckCallback, ThroughputCallback, PreemptionCallback
 
 # An engine hooks into its model's gradients, so it has to go before the model gets another.
 _engines: WeakKeyDictionary[nn.Module, ref[Any]] = WeakKeyDictionary()
 
 
-class AutoTPMixin(TrueCounts, Evaluation, Saving):
+class AutoTPMixin(TrueCounts, Evaluation, Resuming):
     """Tensor parallelism for a `Trainer` subclass: `class MyTrainer(AutoTPMixin, TheirTrainer)`.
 
     With neither `autotp_size` nor a DeepSpeed config, it changes nothing.
@@ -65,6 +68,10 @@ class AutoTPMixin(TrueCounts, Evaluation, Saving):
         with accelerate_environment():
             super().create_accelerator_and_postprocess()
         MeshAccelerator.adopt(self.accelerator, mesh)
+        self.args.enable_jit_checkpoint = False  # it would save on the signalled rank alone; see PreemptionCallback
+        folder = Path(self.args.output_dir)  # which transformers would fail to make on one rank only
+        make_folder = partial(folder.mkdir, parents=True, exist_ok=True)
+        mesh.each(make_folder if self.args.should_save else lambda: None, partial(unwritable, folder))
         if self.model is not None:
             self._distribute(self.model)
 
@@ -98,9 +105,25 @@ class AutoTPMixin(TrueCounts, Evaluation, Saving):
                 "train() has already run on this trainer, and its engine cannot be restarted. Make a new Trainer for "
                 "the same model, and pass resume_from_checkpoint to its train() if it should keep the optimizer state."
             )
-        # The filter would log a non-finite loss as the mean so far, which is 0 at the first step after each log.
-        with temporarily(self.args, logging_nan_inf_filter=False):
-            return super().train(resume_from_checkpoint, *args, **kwargs)
+        checkpoint = self._choose_checkpoint(resume_from_checkpoint)
+        try:
+            # The filter would log a non-finite loss as the mean so far, which is 0 at the first step after each log.
+            with temporarily(self.args, logging_nan_inf_filter=False):
+                return super().train(checkpoint, *args, **kwargs)
+        except Preempted:
+            self._mesh.share(self._finish_current_push)
+            raise
+        finally:
+            for callback in self.callback_handler.callbacks:
+                if isinstance(callback, PreemptionCallback):
+                    callback.release()  # callbacks do not hear of an error
+
+    @with_engine
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        # group_by_length sorts within a multiple of the step's rows, and the order must not depend on the layout.
+        accumulation = self.args.gradient_accumulation_steps * self._mesh.dp.size
+        with temporarily(self.args, gradient_accumulation_steps=accumulation):
+            return super()._get_train_sampler(*args, **kwargs)
 
     @with_engine
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
@@ -113,8 +136,6 @@ class AutoTPMixin(TrueCounts, Evaluation, Saving):
 
     @with_engine
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
-        if resume_from_checkpoint is not None:
-            check_layout(resume_from_checkpoint, self._mesh)
         dtype = self._configure_for(self.model)  # the script or a search may have changed the arguments since
         self._given_optimizer = self.optimizer
         self._given_scheduler = None if self._created_lr_scheduler else self.lr_scheduler
@@ -123,10 +144,11 @@ class AutoTPMixin(TrueCounts, Evaluation, Saving):
             previous.destroy()
         loader = self.accelerator.prepare_data_loader(train_dataloader)
         with _upstream.building_engine():
-            engine, loader = super()._prepare_for_training(max_steps, loader, resume_from_checkpoint)
+            engine, loader = super()._prepare_for_training(max_steps, loader, resume_from_checkpoint=None)
         _engines[self.model], self._has_trained = ref(engine), True
         if self.is_world_process_zero():
             print(self._summary(dtype), flush=True)
+        self._restore_engine()
         return engine, loader
 
     @with_engine

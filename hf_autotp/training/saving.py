@@ -1,14 +1,16 @@
-"""Saves whole weights, and resumes from checkpoints of the same layout."""
+"""Saves a model as plain files that `from_pretrained` loads, however it is split."""
 
-import re
+from collections import deque
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from hf_autotp.mesh import Mesh
+import transformers
+from torch import Tensor
+
+from hf_autotp.overrides import temporarily
 from hf_autotp.training.base import MeshTrainer, with_engine
-from hf_autotp.weights.export import whole_state_dict
-
-_OPTIMIZER_SHARD = re.compile(r"zero_pp_rank_(\d+)_mp_rank_(\d+)_optim_states")
+from hf_autotp.weights.export import WholeWeights, can_stream, whole_state_dict
+from hf_autotp.weights.files import DEFAULT_SHARD_SIZE, check_shard_size, replacing_model, write_weights
 
 
 class Saving(MeshTrainer):
@@ -17,41 +19,44 @@ class Saving(MeshTrainer):
         """Write plain safetensors. All ranks must call it; when it returns on one, the files are complete."""
         self.accelerator.activate()
         self._mesh.meet("save the model")
-        folder = self.args.output_dir if output_dir is None else output_dir
-        weights = whole_state_dict(self.model, self._mesh.tp, keep=self.args.should_save)
-        failure = None
-        try:
-            self._write(folder, weights)
-        except Exception as error:  # the other ranks must hear of it, or they would wait or go on as if it were saved
-            failure = error
-        if reasons := [reason for reason in self._mesh.collect(failure and repr(failure)) if reason]:
-            raise OSError(f"The model could not be saved to {folder}: {reasons[0]}") from failure
+        folder = Path(self.args.output_dir if output_dir is None else output_dir)
+        # A subclass's own _save expects the whole state dict.
+        streams = can_stream(self.model) and type(self)._save is transformers.Trainer._save
+        self._mesh.each(
+            partial(self._stream_model if streams else self._write_whole_model, folder),
+            lambda reason: OSError(f"The model could not be saved to {folder}: {reason}"),
+        )
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
-    def _write(self, folder: str, weights: dict[str, Any]) -> None:
-        guard = self.model.__dict__.pop("save_pretrained", None)  # it refuses shards, and these weights are whole
+    def _stream_model(self, folder: Path) -> None:
+        if not any(self._mesh.tp.collect(self.args.should_save)):
+            return
+        weights = WholeWeights(self.model)
+        tensors = weights.gather()
         try:
-            self._save(folder, state_dict=weights)
+            if self.args.should_save:
+                with replacing_model(folder, self._mesh.rank) as scratch:
+                    self._write(scratch, weights={})
+                    write_weights(scratch, weights.outline, tensors, self._max_shard_size)
         finally:
-            if guard is not None:
-                self.model.save_pretrained = guard
+            deque(tensors, maxlen=0)  # the other ranks, and a writer that has failed, still take part in each gather
 
+    def _write_whole_model(self, folder: Path) -> None:
+        weights = whole_state_dict(self.model, self._mesh.tp, keep=self.args.should_save)
+        if self.args.should_save:
+            with replacing_model(folder, self._mesh.rank) as scratch:
+                self._write(scratch, weights)
 
-def check_layout(checkpoint: str, mesh: Mesh) -> None:
-    """Refuse a checkpoint whose shards were cut for another mesh."""
-    names = (file.name for file in Path(checkpoint).glob("global_step*/*_optim_states.pt"))
-    shards = [(int(match[1]), int(match[2])) for name in names if (match := _OPTIMIZER_SHARD.search(name))]
-    everywhere = {shard for on_node in mesh.collect(shards) for shard in on_node}
-    if not everywhere:
-        raise ValueError(
-            f"{checkpoint} holds no DeepSpeed optimizer state, so training cannot resume from it. To start from its "
-            "weights, load them with from_pretrained."
-        )
-    dp_size, tp_size = (max(ranks) + 1 for ranks in zip(*everywhere, strict=True))
-    if (tp_size, dp_size) != (mesh.tp.size, mesh.dp.size):
-        raise ValueError(
-            f"{checkpoint} holds shards for TP {tp_size} x DP {dp_size}, but this run has TP {mesh.tp.size} x DP "
-            f"{mesh.dp.size}. Resume with autotp_size={tp_size} on {tp_size * dp_size} processes, or start from its "
-            "weights with from_pretrained."
-        )
+    def _write(self, folder: Path, weights: dict[str, Tensor]) -> None:
+        """Has transformers write `weights`, the configs and the tokenizer."""
+        unguarded = {}  # the guard refuses shards, and these weights are whole
+        if isinstance(self.model, transformers.PreTrainedModel):
+            options = {"max_shard_size": self._max_shard_size} if can_stream(self.model) else {}
+            unguarded["save_pretrained"] = partial(type(self.model).save_pretrained, self.model, **options)
+        with temporarily(self.model, **unguarded):
+            self._save(str(folder), state_dict=weights)
+
+    @property
+    def _max_shard_size(self) -> int | str:
+        return check_shard_size(getattr(self.args, "max_shard_size", DEFAULT_SHARD_SIZE))

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from transformers.trainer_pt_utils import find_batch_size
 
+from hf_autotp.overrides import temporarily
 from hf_autotp.parallel.collectives import all_reduce
 from hf_autotp.parallel.random import stream
-from hf_autotp.training.base import MeshTrainer, temporarily, with_engine
+from hf_autotp.training.base import MeshTrainer, with_engine
 
 
 class _MicroBatch(NamedTuple):

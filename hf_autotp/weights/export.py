@@ -1,7 +1,16 @@
 """Puts a split model's weights together again."""
 
-from torch import Tensor, nn
+import re
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from typing import Any
 
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from hf_autotp import _upstream
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.layer import split_layers
 
@@ -25,3 +34,46 @@ def whole_state_dict(model: nn.Module, group: Group, keep: bool) -> dict[str, Te
             # A copy, because ZeRO makes every weight a view of one flat buffer.
             state[name] = whole.to("cpu", copy=first_name == name)
     return state
+
+
+def can_stream(model: nn.Module) -> bool:
+    """Whether the model's files are what transformers' own `save_pretrained` makes of a plain state dict."""
+    return (
+        getattr(type(model), "save_pretrained", None) is PreTrainedModel.save_pretrained
+        and getattr(model, "hf_quantizer", None) is None
+        and not getattr(model, "peft_config", None)
+    )
+
+
+class WholeWeights:
+    """The tensors that `save_pretrained` would write. Each is gathered when its turn comes, and then let go."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._layers = model, split_layers(model)
+        self._shards = model.state_dict(keep_vars=True)
+        stand_ins = {shard: self._stand_in(shard) for shard in self._shards.values()}
+        stored = _upstream.stored_weights(model, {name: stand_ins[shard] for name, shard in self._shards.items()})
+        # A weight stored in parts or merged with others (experts, say) is converted together with its decoder layer.
+        by_layer = _upstream.converts_weights(model)
+        self._batches = [list(names) for _, names in groupby(stored, _layer_of if by_layer else None)]
+        self.outline = dict(self._converted(stored.__getitem__))
+
+    def gather(self) -> Iterator[tuple[str, Tensor]]:
+        """All ranks of the TP group must run through it."""
+        return self._converted(self._whole)
+
+    def _converted(self, read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+        for names in self._batches:
+            yield from revert_weight_conversion(self._model, {name: read(name) for name in names}).items()
+
+    def _stand_in(self, shard: Tensor) -> Tensor:
+        shape = self._layers[shard].whole_shape(shard) if shard in self._layers else shard.shape
+        return torch.empty(shape, dtype=shard.dtype, device="meta")
+
+    def _whole(self, name: str) -> Tensor:
+        shard = self._shards[name]
+        return self._layers[shard].gather(shard.detach()) if shard in self._layers else shard.detach()
+
+
+def _layer_of(name: str) -> str:
+    return match[0] if (match := re.match(r".*?\.\d+\.", name)) else ""

@@ -1,0 +1,1 @@
+"""Checkpoints: written whole or not at all, checked before use, and read on any layout."""

@@ -1,0 +1,142 @@
+"""Turns a checkpoint into a plain model folder, in one process that holds one tensor at a time."""
+
+import json
+import re
+import shutil
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from hf_autotp.checkpoint.integrity import check_file, expected_files
+from hf_autotp.checkpoint.manifest import DamageError, FileRecord, read_manifest
+from hf_autotp.checkpoint.shards import MASTER_WEIGHTS, Shards, shard_folder
+from hf_autotp.checkpoint.store import checkpoints_in
+from hf_autotp.durable import files_in
+from hf_autotp.weights.files import DEFAULT_SHARD_SIZE, WEIGHTS_FILE, check_shard_size, replacing_model, write_weights
+
+_TRAINING_FILE = re.compile(
+    r"[_.].*|global_step\d+/.*|checkpoint-\d+/.*|runs/.*|.*\.pth?|latest(_universal)?|zero_to_fp32\.py|manifest\.json"
+    r"|trainer_state\.json|training_args\.bin"
+)
+
+
+class _Source(NamedTuple):
+    outline: dict[str, Tensor]  # on the meta device
+    read: Callable[[str], Tensor]
+
+
+def export(
+    checkpoint: Path, out: Path, dtype: torch.dtype | None = None, max_shard_size: int | str = DEFAULT_SHARD_SIZE
+) -> None:
+    """Write the weights, configs and tokenizer to `out`. What stands in the way is raised as a ValueError."""
+    check_shard_size(max_shard_size)
+    _check_folders(checkpoint, out)
+    files = _Files(checkpoint)
+    side_files = [name for name in files.names if not (_TRAINING_FILE.fullmatch(name) or WEIGHTS_FILE.fullmatch(name))]
+    files.check(side_files)
+    source = None if _is_adapter(files, dtype) else _choose_source(files, dtype)
+    with replacing_model(out) as scratch:
+        for name in side_files:
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(checkpoint / name, scratch / name)
+        if source is not None:
+            _write(scratch, source, dtype, max_shard_size)
+
+
+def _write(folder: Path, source: _Source, dtype: torch.dtype | None, max_shard_size: int | str) -> None:
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if dtype is not None and tensor.is_floating_point() else tensor
+
+    outline = {name: cast(like) for name, like in source.outline.items()}
+    write_weights(folder, outline, ((name, cast(source.read(name))) for name in outline), max_shard_size)
+    if not (config := folder / "config.json").exists():
+        warnings.warn("The checkpoint has no config.json. For from_pretrained, copy the model's own.", stacklevel=2)
+    elif dtype is not None:
+        settings = json.loads(config.read_bytes()) | {"dtype": str(dtype).removeprefix("torch.")}
+        config.write_text(json.dumps(settings, indent=2) + "\n")
+
+
+class _Files:
+    """Only the files that are read are checked, so damage to the others does not stand in the way of a rescue."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._records = folder, dict[str, FileRecord | None]()
+        if (manifest := read_manifest(folder)) is not None:
+            self._records = expected_files(folder, manifest)
+        self.names = sorted({*files_in(folder), *self._records})
+
+    def check(self, names: Iterable[str]) -> None:
+        for name in names:
+            check_file(self.folder, name, self._records.get(name))
+
+
+def _check_folders(checkpoint: Path, out: Path) -> None:
+    if not checkpoint.is_dir():
+        raise ValueError("there is no such folder")
+    if re.fullmatch(r"global_step\d+", checkpoint.name):
+        raise ValueError(f"it is only a part of a checkpoint. Give the folder above it: {checkpoint.parent}")
+    if out.resolve() == checkpoint.resolve():
+        raise ValueError("OUT is the checkpoint itself. Give another folder")
+    if shard_folder(checkpoint) is None and not any(checkpoint.glob("*.safetensors")):
+        newest = list(checkpoints_in(checkpoint).values())[-1:]
+        raise ValueError("it holds no weights" + "".join(f". Give one of its checkpoints, such as {p}" for p in newest))
+
+
+def _is_adapter(files: _Files, dtype: torch.dtype | None) -> bool:
+    """A PEFT adapter's file is small and whole, and is copied like a config."""
+    if "adapter_config.json" not in files.names:
+        return False
+    if "adapter_model.safetensors" not in files.names:
+        raise ValueError("it is a PEFT checkpoint without adapter_model.safetensors. Resume it, and call save_model")
+    if dtype is not None:
+        raise ValueError("it is a PEFT adapter, which is exported as it is. Leave out --dtype")
+    return True
+
+
+def _choose_source(files: _Files, dtype: torch.dtype | None) -> _Source:
+    has_shards = shard_folder(files.folder) is not None
+    plain = [name for name in files.names if WEIGHTS_FILE.fullmatch(name)]
+    if has_shards and (dtype == torch.float32 or not plain):
+        return _from_shards(files, masters=dtype == torch.float32)
+    try:
+        return _from_plain_files(files, plain)
+    except DamageError as damage:
+        if not has_shards:
+            raise
+        warnings.warn(f"Reading the shards, because {damage}.", stacklevel=2)
+        return _from_shards(files, masters=False)
+
+
+def _from_plain_files(files: _Files, names: list[str]) -> _Source:
+    files.check(names)
+    if (index := "model.safetensors.index.json") in names:
+        names = sorted(set(json.loads((files.folder / index).read_bytes())["weight_map"].values()))
+        files.check(name for name in names if name not in files.names)
+    opened = [safe_open(files.folder / name, "pt") for name in names]
+    homes = {name: file for file in opened for name in file.keys()}  # noqa: SIM118  It is not a dict.
+    outline = {name: file.get_tensor(name).to("meta") for name, file in homes.items()}
+    return _Source(outline, lambda name: homes[name].get_tensor(name))
+
+
+def _from_shards(files: _Files, masters: bool) -> _Source:
+    """With `masters`, the trained weights are ZeRO's fp32 copies, which hold more digits than a 16-bit model's."""
+    folder = shard_folder(files.folder)
+    endings = ("_model_states.pt", "_optim_states.pt") if masters else "_model_states.pt"
+    present = (name for name in files.names if (files.folder / name).parent == folder)
+    files.check(name for name in present if name.endswith(endings))
+    shards = Shards(files.folder)
+    if missing := shards.missing_files(optimizer=masters):
+        raise DamageError(f"{missing[0]} is missing. If it is on another node's disk, copy it here")
+
+    def read(name: str) -> Tensor:
+        has_master = masters and shards.has_optimizer and name in shards.groups
+        return shards.state(name, MASTER_WEIGHTS) if has_master else shards.weight(name)
+
+    types = {name: shards.engine_state["module"][name].dtype for name in shards.first_names.values()}
+    outline = {name: torch.empty(shards.whole_shape(name), dtype=dtype, device="meta") for name, dtype in types.items()}
+    return _Source(outline, read)

@@ -1,0 +1,123 @@
+"""Tells a whole checkpoint from a damaged one, before anything is loaded from it."""
+
+import json
+import warnings
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from safetensors import SafetensorError, safe_open
+from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
+
+from hf_autotp.checkpoint.manifest import MANIFEST_NAME, DamageError, FileRecord, Manifest, read_manifest
+from hf_autotp.checkpoint.shards import Shards, shard_folder
+from hf_autotp.checkpoint.store import checkpoints_in, finish_amendment
+from hf_autotp.durable import files_in
+from hf_autotp.mesh import Mesh
+
+T = TypeVar("T")
+
+
+class Checkpoint(NamedTuple):
+    """One that has been checked."""
+
+    folder: Path
+    manifest: Manifest | None  # None if the stock Trainer wrote it
+
+
+def newest_whole(output_dir: Path, mesh: Mesh) -> Checkpoint:
+    """All ranks must call it. The first one warns of each checkpoint that is passed over."""
+    seen = mesh.collect(checkpoints_in(output_dir))
+    skipped = []
+    for _, name in sorted({(step, path.name) for on_disk in seen for step, path in on_disk.items()}, reverse=True):
+        try:
+            return verify(output_dir / name, mesh)
+        except DamageError as damage:
+            skipped.append(f"{name} is damaged: {damage}.")
+            if mesh.rank == 0:
+                warnings.warn(f"Skipping {output_dir / name}, which is damaged: {damage}.", stacklevel=2)
+    problem = f"No valid checkpoint found in output directory ({output_dir})."
+    raise ValueError(" ".join([problem, *skipped, "To train from the start, leave out resume_from_checkpoint."]))
+
+
+def verify(folder: Path, mesh: Mesh) -> Checkpoint:
+    """Raise a DamageError on all ranks unless each sees a whole checkpoint. Those on one disk share the reading."""
+
+    def on_all(check: Callable[[], T]) -> list[T]:
+        """Damage is told apart from other failures, because only damage may be skipped."""
+
+        def attempt() -> T | DamageError:
+            try:
+                return check()
+            except DamageError as damage:
+                return damage
+
+        outcomes = mesh.each(attempt, lambda reason: ValueError(f"{folder} cannot be loaded: {reason}"))
+        for outcome in outcomes:
+            if isinstance(outcome, DamageError):
+                raise outcome
+        return [outcome for outcome in outcomes if not isinstance(outcome, DamageError)]
+
+    disks = on_all(lambda: _identity(folder))
+    neighbours = [rank for rank, disk in enumerate(disks) if disk == disks[mesh.rank]]
+    on_all(lambda: finish_amendment(folder) if mesh.rank == neighbours[0] else None)
+    if len(set(on_all(lambda: getattr(read_manifest(folder), "save_id", None)))) > 1:
+        raise DamageError(f"the nodes have {MANIFEST_NAME} files from different saves")
+    manifest = read_manifest(folder)
+
+    def check_my_share() -> None:
+        for name, record in list(expected_files(folder, manifest).items())[place :: len(neighbours)]:
+            check_file(folder, name, record)
+
+    place = neighbours.index(mesh.rank)
+    on_all(check_my_share)
+    if manifest is None and mesh.share(lambda: shard_folder(folder)) is not None:
+        # Each rank names what it lacks, which another node's disk may have.
+        lacking = on_all(lambda: set(Shards(folder).missing_files()))
+        if lost := set.intersection(*lacking):
+            raise DamageError(f"{min(lost)} is missing")
+    return Checkpoint(folder, manifest)
+
+
+def expected_files(folder: Path, manifest: Manifest | None) -> dict[str, FileRecord | None]:
+    if manifest is None:
+        pickles = [name for name in files_in(folder) if name.endswith("_states.pt") or name == SCHEDULER_NAME]
+        return dict.fromkeys([TRAINER_STATE_NAME, *pickles])  # the Trainer writes its state last
+    brought_here = {name: record for name, record in manifest.elsewhere.items() if (folder / name).exists()}
+    return {**manifest.files, **brought_here}
+
+
+def check_file(folder: Path, name: str, record: FileRecord | None) -> None:
+    """Raise a DamageError that names the file. With no `record`, only the file's own format can be checked."""
+    path = folder / name
+    try:
+        if record is None:
+            _check_format(path)
+        elif (size := path.stat().st_size) != record.size:
+            raise ValueError(f"it has {size:,} bytes, but {record.size:,} were written")
+        elif FileRecord.of(path) != record:
+            raise ValueError("its checksum differs")
+    except FileNotFoundError:
+        raise DamageError(f"{name} is missing") from None
+    except (ValueError, zipfile.BadZipFile, SafetensorError) as error:
+        raise DamageError(f"{name} is not as it was written ({error})") from None
+
+
+def _check_format(path: Path) -> None:
+    if path.suffix == ".json":
+        json.loads(path.read_bytes())
+    elif path.suffix == ".safetensors":
+        safe_open(path, "pt")
+    elif path.suffix == ".pt":
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                raise ValueError("its checksum differs")
+
+
+def _identity(folder: Path) -> tuple[int, int]:
+    """The same for the ranks that see the same folder. It needs no write, unlike the store's way to tell."""
+    if not folder.is_dir():
+        raise DamageError("the folder is missing on at least one node")
+    status = folder.stat()
+    return status.st_ino, status.st_ctime_ns

@@ -1,0 +1,88 @@
+"""`manifest.json`, which says what a checkpoint holds. docs/checkpoints.md describes the format."""
+
+import json
+from pathlib import Path
+from typing import Any, Self
+
+import xxhash
+from pydantic import BaseModel, ValidationError
+
+FORMAT_VERSION = 1
+MANIFEST_NAME = "manifest.json"
+RANDOM_STATE_NAME = "random_state.pt"
+
+_READ_BYTES = 2**20
+
+
+class DamageError(ValueError):
+    """A checkpoint is not as it was written."""
+
+
+class FileRecord(BaseModel):
+    size: int
+    xxh3_128: str
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(_READ_BYTES))
+        with path.open("rb", buffering=0) as file:
+            while count := file.readinto(buffer):
+                digest.update(buffer[:count])
+            return cls(size=file.tell(), xxh3_128=digest.hexdigest())
+
+
+class JobLayout(BaseModel):
+    tp_size: int
+    dp_size: int
+    zero_stage: int
+    dtype: str
+    optimizer: str  # the name of its class
+
+
+class Progress(BaseModel):
+    step: int
+    epoch: int  # that the next step belongs to
+    steps_in_epoch: int  # done so far
+    steps_per_epoch: int | None  # None for a stream
+    global_batch: int
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    save_id: str  # the same on all disks that hold a part of this save
+    layout: JobLayout
+    progress: Progress
+    files: dict[str, FileRecord]
+    elsewhere: dict[str, FileRecord]  # the files that were written to other disks only
+
+    def write(self, folder: Path) -> None:
+        content = self.model_dump()
+        (folder / MANIFEST_NAME).write_text(json.dumps({**content, "checksum": _checksum(content)}, indent=2) + "\n")
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """None for a checkpoint of the stock Trainer, which has none."""
+    try:
+        content = json.loads((folder / MANIFEST_NAME).read_bytes())
+    except FileNotFoundError:
+        if (folder / RANDOM_STATE_NAME).exists():  # only we write that
+            raise DamageError(f"{MANIFEST_NAME} is missing") from None
+        return None
+    except ValueError as error:
+        raise DamageError(f"{MANIFEST_NAME} is not valid JSON ({error})") from None
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ValueError(
+            f"it has format version {version}, and this release of hf_autotp reads versions up to {FORMAT_VERSION}. "
+            "Upgrade hf_autotp."
+        )
+    if version is None or content.pop("checksum", None) != _checksum(content):
+        raise DamageError(f"{MANIFEST_NAME} does not match its checksum")
+    try:
+        return Manifest.model_validate(content)
+    except ValidationError as error:
+        raise DamageError(f"{MANIFEST_NAME} lacks a valid {error.errors()[0]['loc'][0]}") from None
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())

@@ -1,0 +1,190 @@
+"""The checkpoints in an output folder. Each appears, changes and goes by a rename, so a kill never leaves half of one.
+
+    _staging/rank-3/checkpoint-8/   what rank 3 has written and synced
+    _staging/checkpoint-8/          all parts on this disk with their manifest, about to be renamed into place
+    _staging/replaced/checkpoint-8/ an earlier save of the same step, kept until the new one has its name
+    checkpoint-8/_amendment/        new versions of some small files with their manifest, about to be moved up
+
+The ranks may see one folder or several (each node its own). The first rank on each disk keeps that disk's folder.
+"""
+
+import re
+import shutil
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+from uuid import uuid4
+
+from hf_autotp.checkpoint.manifest import MANIFEST_NAME, FileRecord, JobLayout, Manifest, Progress, read_manifest
+from hf_autotp.durable import files_in, move, sync
+from hf_autotp.mesh import Mesh
+
+T = TypeVar("T")
+Records = dict[str, FileRecord]
+
+_AMENDMENT = "_amendment"
+
+
+def checkpoints_in(folder: Path) -> dict[int, Path]:
+    """By step, the oldest first."""
+    matches = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in folder.glob("checkpoint-*") if path.is_dir())
+    return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
+
+
+def finish_amendment(checkpoint: Path) -> None:
+    """Move an amendment's files into place, if there is one. After a kill, calling it again does the rest."""
+    if (amendment := checkpoint / _AMENDMENT).is_dir():
+        for name in files_in(amendment):
+            move(name, amendment, checkpoint)
+        shutil.rmtree(amendment)
+        sync(checkpoint)
+
+
+class Store:
+    """All ranks must make it, and call its methods, together. What fails on one rank raises on all."""
+
+    def __init__(self, folder: Path, mesh: Mesh) -> None:
+        self.folder, self._mesh = folder, mesh
+        self._staging = folder / "_staging"  # a push to the Hub leaves out names that start with "_"
+        self._disks = self._find_disks()
+        self.neighbours = [rank for rank, disk in enumerate(self._disks) if disk == self._disks[mesh.rank]]
+        self.is_keeper = mesh.rank == self.neighbours[0]
+
+    def save(self, write: Callable[[Path], None], layout: JobLayout, progress: Progress) -> Path:
+        """`write` gets a folder of this rank's own, in which to make its part of `checkpoint-<step>`."""
+        name, save_id = f"checkpoint-{progress.step}", self._mesh.share(lambda: uuid4().hex)
+
+        def write_part() -> Records:
+            part = self._part(self._mesh.rank, name)
+            write(part.parent)
+            return _seal(part)
+
+        def assemble(parts: list[Records]) -> None:
+            files = self._merge(name, parts)
+            elsewhere = {file: record for part in parts for file, record in part.items() if file not in files}
+            manifest = Manifest(save_id=save_id, layout=layout, progress=progress, files=files, elsewhere=elsewhere)
+            _close(self._staging / name, manifest)
+
+        doing = f"{name} could not be saved in"
+        self.tidy()
+        try:
+            parts = self._on_all(write_part, doing)
+            self._on_keepers(lambda: assemble(parts), doing)
+            self._on_keepers(lambda: self._put_in_place(name), doing)
+        except OSError:
+            self.tidy()  # which frees the space
+            raise
+        self.tidy()
+        return self.folder / name
+
+    def amend(self, checkpoint: Path, write: Callable[[Path], None]) -> None:
+        """Replace the files that `write` makes in the folder that it gets: all of them, or none."""
+        save_id = self._mesh.share(lambda: uuid4().hex)
+
+        def prepare() -> None:
+            manifest = read_manifest(checkpoint)
+            assert manifest is not None
+            (draft := self._staging / _AMENDMENT).mkdir(parents=True, exist_ok=True)
+            write(draft)
+            _close(draft, manifest.model_copy(update={"save_id": save_id, "files": manifest.files | _seal(draft)}))
+
+        def apply() -> None:
+            (self._staging / _AMENDMENT).rename(checkpoint / _AMENDMENT)
+            sync(checkpoint)
+            finish_amendment(checkpoint)
+            self._clear_staging()
+
+        for action in (prepare, apply):
+            self._on_keepers(action, f"The evaluation could not be added to {checkpoint.name} in")
+
+    def rotate(self, limit: int, step: int, protected: Collection[Path]) -> None:
+        """Keep `limit` checkpoints, or the `protected` ones if they are more. The run is at `step`."""
+
+        def remove_surplus() -> None:
+            found, spared = checkpoints_in(self.folder), {path.resolve() for path in protected}
+            # One from a later step was left by a run that this one has not continued.
+            oldest_first = sorted(found, key=lambda each: (each <= step, each))
+            candidates = [found[each] for each in oldest_first if found[each].resolve() not in spared]
+            for checkpoint in candidates[: max(0, len(found) - limit)]:
+                (removed := self._staging / "removed").mkdir(parents=True, exist_ok=True)
+                checkpoint.rename(removed / uuid4().hex)
+            self._clear_staging()
+
+        self._on_keepers(remove_surplus, "Old checkpoints could not be removed from")
+
+    def tidy(self) -> None:
+        """Clear away an unfinished save, and put back the checkpoint that it was about to replace."""
+
+        def restore_and_clear() -> None:
+            for replaced in checkpoints_in(self._staging / "replaced").values():
+                if not (self.folder / replaced.name).exists():
+                    replaced.rename(self.folder / replaced.name)
+            self._clear_staging()
+
+        self._on_keepers(restore_and_clear, "An unfinished save could not be cleared from")
+
+    def _find_disks(self) -> list[int]:
+        """For each rank, a number that it shares with exactly those that see the same folder."""
+        marker = self.folder / self._mesh.share(lambda: f"_disk-{uuid4().hex}")
+
+        def claim() -> None:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError), marker.open("x") as file:  # succeeds for one rank on each disk
+                file.write(str(self._mesh.rank))
+
+        try:
+            self._mesh.each(claim, lambda reason: unwritable(self.folder, reason))
+            return self._mesh.each(lambda: int(marker.read_text()), lambda reason: unwritable(self.folder, reason))
+        finally:
+            with suppress(OSError):
+                marker.unlink()
+
+    def _part(self, rank: int, name: str) -> Path:
+        return self._staging / f"rank-{rank}" / name
+
+    def _merge(self, name: str, parts: list[Records]) -> Records:
+        """Move this disk's parts into one folder. Where ranks have written the same file, the first rank's stays."""
+        files: Records = {}
+        for rank in self.neighbours:
+            for file in parts[rank].keys() - files.keys():
+                move(file, self._part(rank, name), self._staging / name)
+                files[file] = parts[rank][file]
+        return dict(sorted(files.items()))
+
+    def _put_in_place(self, name: str) -> None:
+        if (self.folder / name).exists():
+            move(name, self.folder, self._staging / "replaced")
+        move(name, self._staging, self.folder)
+        sync(self.folder)
+
+    def _clear_staging(self) -> None:
+        shutil.rmtree(self._staging, ignore_errors=True)  # NFS keeps a file for as long as it is open
+
+    def _on_keepers(self, action: Callable[[], None], failed: str) -> None:
+        self._on_all(action if self.is_keeper else lambda: None, failed)
+
+    def _on_all(self, action: Callable[[], T], failed: str) -> list[T]:
+        way_out = "Earlier checkpoints are intact: mend the cause, and resume with resume_from_checkpoint=True."
+        return self._mesh.each(action, lambda reason: OSError(f"{failed} {self.folder}: {reason}. {way_out}"))
+
+
+def unwritable(output_dir: Path, reason: str) -> OSError:
+    return OSError(f"output_dir {output_dir} cannot be written: {reason}. Choose a folder that all ranks can write to.")
+
+
+def _seal(folder: Path) -> Records:
+    """Sync the files, and meanwhile take their checksums."""
+    names = files_in(folder)
+    with ThreadPoolExecutor() as pool:
+        synced = pool.map(sync, [folder / name for name in names])
+        records = list(pool.map(FileRecord.of, [folder / name for name in names]))
+        list(synced)
+    return dict(zip(names, records, strict=True))
+
+
+def _close(folder: Path, manifest: Manifest) -> None:
+    manifest.write(folder)
+    for path in (folder / MANIFEST_NAME, *filter(Path.is_dir, folder.rglob("*")), folder):
+        sync(path)

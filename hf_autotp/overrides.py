@@ -1,0 +1,21 @@
+"""Changes an object of another library for the length of one call."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+@contextmanager
+def temporarily(owner: object, **attributes: Any) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in attributes}
+    inherited = attributes.keys() - vars(owner).keys()
+    for name, value in attributes.items():
+        setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if name in inherited and name in vars(owner):
+                delattr(owner, name)  # a bound method that was put back would tie the object to itself
+            else:
+                setattr(owner, name, value)

@@ -1,0 +1,82 @@
+"""A job to interrupt and resume: two epochs of three steps, with checkpoints at steps 2, 4 and 6."""
+
+import warnings
+from dataclasses import replace
+from functools import partial
+
+import torch
+import transformers
+from cases import Case, finish, make_model, make_rows, make_trainer
+
+from hf_autotp.checkpoint.manifest import FileRecord
+from hf_autotp.durable import files_in
+
+ADAMW = {"optim": "adamw_torch", "learning_rate": 1e-2, "weight_decay": 0.1, "warmup_steps": 1}
+SAVES = {"save_strategy": "steps", "save_steps": 2, "num_train_epochs": 2}
+EVALUATES = {"eval_strategy": "steps", "eval_steps": 2}
+
+# Without dropout, whose masks depend on the layout.
+JOB = Case(
+    partial(make_model, "smol"),
+    arguments={**ADAMW, **SAVES},
+    micro_batch=2,
+    options=lambda model: {"eval_dataset": make_rows(4, seed=2)},
+)
+DROPPING_JOB = replace(JOB, model=partial(make_model, "smol", attention_dropout=0.2))
+
+
+def changed(case, callbacks=None, **arguments):
+    """`callbacks` makes them on each rank."""
+
+    def options(model):
+        return case.options(model) | ({"callbacks": callbacks()} if callbacks else {})
+
+    return replace(case, arguments={**case.arguments, **arguments}, options=options)
+
+
+def at_step(step, event, action):
+    """A callback that calls `action` at one event of one step."""
+
+    def act(self, args, state, control, **kwargs):
+        if state.global_step == step:
+            action()
+
+    return type("Acting", (transformers.TrainerCallback,), {event: act})()
+
+
+def resume(case, folder, tp, checkpoint=True):
+    """The run, with the step that it started from and the warnings of skipped checkpoints."""
+    trainer = make_trainer(case, folder, tp)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run = finish(trainer, folder, resume_from_checkpoint=checkpoint)
+    run.first_step = trainer._initial_global_step
+    run.skipped = [str(warning.message) for warning in caught if "Skipping" in str(warning.message)]
+    return run
+
+
+def assert_identical(run, unbroken):
+    for key in ("loss", "grad_norm", "learning_rate", "eval_loss"):
+        assert run.series(key) == unbroken.series(key), key
+    torch.testing.assert_close(run.weights, unbroken.weights, rtol=0, atol=0)
+
+
+def checkpoints(folder):
+    """Also what a save has left behind."""
+    return sorted(path.name for path in folder.iterdir() if path.name.startswith(("checkpoint", "_")))
+
+
+def snapshot(folder):
+    return {name: (FileRecord.of(folder / name), (folder / name).stat().st_mtime_ns) for name in files_in(folder)}
+
+
+def overwrite(path):
+    """Flip some bytes in the middle, which leaves the size as it was."""
+    content = bytearray(path.read_bytes())
+    middle = slice(len(content) // 2, len(content) // 2 + 8)
+    content[middle] = bytes(byte ^ 0xFF for byte in content[middle])
+    path.write_bytes(content)
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
