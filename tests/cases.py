@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -79,6 +80,11 @@ def make_model(name="llama", kind="CausalLM", seed=0, **changes):
 def rounded(dtype):
     """An fp32 model whose weights `dtype` can hold, so that runs in both types have the same start."""
     return make_model("smol").to(dtype).float()
+
+
+def fp16_on_cpu():
+    """DeepSpeed asks for fp16 instructions, but torch computes correctly without them."""
+    return patch("deepspeed.accelerator.cpu_accelerator.CPU_Accelerator.is_fp16_supported", return_value=True)
 
 
 def make_rows(count=3 * GLOBAL_BATCH, lengths=(11,), seed=1):
@@ -212,9 +218,14 @@ def assert_equals_one_process(ranks, case, folder):
     return runs, reference
 
 
-def on(event, action):
-    """A callback that calls `action` at one event."""
-    return type("Acting", (transformers.TrainerCallback,), {event: lambda *args, **kwargs: action()})()
+def on(event, action, step=None):
+    """A callback that calls `action` at one event, of every step or of one."""
+
+    def act(self, args, state, control, **kwargs):
+        if step in (None, state.global_step):
+            action()
+
+    return type("Acting", (transformers.TrainerCallback,), {event: act})()
 
 
 def zero(stage, **settings):

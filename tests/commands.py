@@ -8,6 +8,9 @@ from pathlib import Path
 
 import psutil
 from ranks import TIME_LIMIT, free_port
+from typer.testing import CliRunner
+
+from hf_autotp.cli import app
 
 ROOT = Path(__file__).parents[1]
 
@@ -38,3 +41,10 @@ def output_of(process, succeeds=True):
         raise
     assert (process.returncode == 0) == succeeds, output
     return output
+
+
+def export(*words, code=0):
+    """The output of `hf-autotp export`, run in this process."""
+    result = CliRunner().invoke(app, ["export", *map(str, words)], catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result.output

@@ -9,6 +9,7 @@ import pytest  # noqa: E402
 pytest.register_assert_rewrite("cases", "ranks", "interrupted")
 
 from ranks import Ranks  # noqa: E402
+from stock import on_loopback  # noqa: E402
 
 LAYOUTS = {"tp2": (2, 1), "tp2xdp2": (2, 2), "tp4": (4, 1), "dp2": (1, 2), "alone": (1, 1)}
 
@@ -50,5 +51,5 @@ def dp2(layouts):
 @pytest.fixture
 def stock_ranks():
     """Two ranks that have run nothing of ours."""
-    with Ranks(2, environment=lambda rank: {"LOCAL_RANK": str(rank), "MASTER_ADDR": "127.0.0.1"}) as ranks:
+    with Ranks(2, environment=on_loopback) as ranks:
         yield ranks

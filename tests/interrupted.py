@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-import transformers
 from cases import Case, finish, make_model, make_rows, make_trainer
 
 from hf_autotp.checkpoint.manifest import FileRecord
@@ -32,16 +31,6 @@ def changed(case, callbacks=None, **arguments):
         return case.options(model) | ({"callbacks": callbacks()} if callbacks else {})
 
     return replace(case, arguments={**case.arguments, **arguments}, options=options)
-
-
-def at_step(step, event, action):
-    """A callback that calls `action` at one event of one step."""
-
-    def act(self, args, state, control, **kwargs):
-        if state.global_step == step:
-            action()
-
-    return type("Acting", (transformers.TrainerCallback,), {event: act})()
 
 
 def resume(case, folder, tp, checkpoint=True):

@@ -1,11 +1,17 @@
 """What a user of stock AutoTP has to do to run on CPU at all."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest.mock import patch
 
 import accelerate
+from cases import make_trainer
 
 from hf_autotp import _upstream
+
+
+def on_loopback(rank):
+    return {"LOCAL_RANK": str(rank), "MASTER_ADDR": "127.0.0.1"}
 
 
 def stock_config(tp, stage=1, **settings):
@@ -20,6 +26,13 @@ def stock_config(tp, stage=1, **settings):
 @contextmanager
 def stock_stack():
     backend = "gloo", accelerate.DistributedType.MULTI_CPU
-    with patch.object(accelerate.PartialState, "_prepare_backend", return_value=backend):
-        with _upstream.without_shared_memory_op():
-            yield
+    on_gloo = patch.object(accelerate.PartialState, "_prepare_backend", return_value=backend)
+    with on_gloo, _upstream.without_shared_memory_op():
+        yield
+
+
+def train_on_stock(case, folder, config):
+    with stock_stack():
+        trainer = make_trainer(replace(case, arguments={**case.arguments, "deepspeed": config}), folder)
+        trainer.train()
+        trainer.save_model()

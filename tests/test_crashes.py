@@ -15,7 +15,6 @@ from interrupted import (
     DROPPING_JOB,
     EVALUATES,
     assert_identical,
-    at_step,
     changed,
     checkpoints,
     overwrite,
@@ -44,16 +43,19 @@ def four_steps(unbroken, tmp_path):
 def kill_before(operation, victim):
     """From now on, SIGKILL `victim` as this rank is about to do a file operation that matches."""
 
-    def watch(event, arguments):
-        if re.search(operation, " ".join([event, *map(str, arguments[:2])])):
-            os.kill(victim, signal.SIGKILL)
+    targets = [victim]
 
-    sys.addaudithook(lambda event, arguments: event.startswith(("open", "os.r")) and watch(event, arguments))
+    def watch(event, arguments):
+        is_file_operation = event.startswith(("open", "os.r"))
+        if targets and is_file_operation and re.search(operation, " ".join([event, *map(str, arguments[:2])])):
+            os.kill(targets.pop(), signal.SIGKILL)
+
+    sys.addaudithook(watch)
 
 
 def crash(case, folder, step, watcher, operation, victim, **options):
     def callbacks():
-        return [at_step(step, "on_step_end", lambda: rank() == watcher and kill_before(operation, processes[victim]))]
+        return [on("on_step_end", lambda: rank() == watcher and kill_before(operation, processes[victim]), step)]
 
     with Ranks(2) as doomed:
         processes = doomed.run(os.getpid)
@@ -148,7 +150,7 @@ def test_a_failed_write_on_one_rank_is_an_error_on_all(tp2, unbroken, full, tmp_
         if rank() == full:
             resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, resource.RLIM_INFINITY))
 
-    failing = changed(KEEPS_ONE, lambda: [at_step(4, "on_step_end", fill_the_disk)])
+    failing = changed(KEEPS_ONE, lambda: [on("on_step_end", fill_the_disk, 4)])
     for message in tp2.errors(train, failing, tmp_path, 2):
         assert re.search(f"checkpoint-4 could not be saved.*on rank {full}.*File too large.*are intact", message)
     assert checkpoints(tmp_path) == ["checkpoint-2"]
@@ -168,7 +170,7 @@ def test_an_output_folder_that_cannot_be_written_is_reported_before_the_first_st
 def test_an_evaluation_that_raises_loses_neither_the_step_nor_the_evaluation(
     tp2, unbroken, step, failing_rank, tmp_path
 ):
-    failing = changed(KEEPS_ONE, lambda: [at_step(step, "on_prediction_step", lambda: 1 / (rank() - failing_rank))])
+    failing = changed(KEEPS_ONE, lambda: [on("on_prediction_step", lambda: 1 / (rank() - failing_rank), step)])
     assert tp2.errors(train, failing, tmp_path, 2)[failing_rank] == "division by zero"
 
     run = tp2.run(resume, KEEPS_ONE, tmp_path, 2)[0]

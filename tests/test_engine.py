@@ -12,6 +12,7 @@ from cases import (
     assert_follows,
     assert_same_run,
     finish,
+    fp16_on_cpu,
     make_model,
     make_rows,
     make_trainer,
@@ -55,9 +56,7 @@ def test_a_bf16_model_keeps_its_type_without_the_flag(tp2, tmp_path):
 
 
 def train_in_fp16(case, folder):
-    # DeepSpeed asks for fp16 instructions on CPU, but torch computes correctly without them.
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("deepspeed.accelerator.cpu_accelerator.CPU_Accelerator.is_fp16_supported", lambda self: True)
+    with fp16_on_cpu():
         return train(case, folder, 2)
 
 

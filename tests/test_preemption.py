@@ -12,7 +12,7 @@ import pytest
 import transformers
 from cases import Case, Stream, make_rows, make_trainer, on, rank, train
 from commands import ROOT, output_of, start, torchrun
-from interrupted import DROPPING_JOB, EVALUATES, assert_identical, at_step, changed, checkpoints, resume
+from interrupted import DROPPING_JOB, EVALUATES, assert_identical, changed, checkpoints, resume
 from ranks import TIME_LIMIT
 from stock import stock_config, stock_stack
 
@@ -21,7 +21,7 @@ from hf_autotp.callbacks import Preempted, PreemptionCallback
 
 def notice(step, number=signal.SIGTERM, to=1):
     """The signal comes while that step runs."""
-    return at_step(step - 1, "on_step_begin", lambda: rank() == to and os.kill(os.getpid(), number))
+    return on("on_step_begin", lambda: rank() == to and os.kill(os.getpid(), number), step - 1)
 
 
 def exit_code(case, folder, tp):
@@ -57,7 +57,7 @@ def test_loader_workers_outlive_the_signal(tp2, wrap, tmp_path):
         time.sleep(0.5)
 
     workers = {"dataloader_num_workers": 1, "dataloader_multiprocessing_context": "fork", "max_steps": 6}
-    job = changed(DROPPING_JOB, lambda: [at_step(1, "on_step_begin", signal_the_workers_too)], **workers)
+    job = changed(DROPPING_JOB, lambda: [on("on_step_begin", signal_the_workers_too, 1)], **workers)
     assert tp2.run(exit_code, replace(job, data=lambda: wrap(make_rows(80))), tmp_path, 2) == [143, 143]
 
 

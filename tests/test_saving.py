@@ -1,13 +1,23 @@
 """Exports that plain transformers loads."""
 
+import re
+import resource
+import weakref
 from functools import partial
+from operator import attrgetter
+from unittest.mock import patch
 
 import peft
 import pytest
 import torch
 import transformers
 from cases import Case, assert_equals_one_process, make_model, make_trainer, train, zero
+from interrupted import snapshot
 from safetensors.torch import load_file
+
+from hf_autotp import TrainingArguments
+from hf_autotp.parallel.layer import PlannedLayer
+from hf_autotp.weights.files import write_weights
 
 
 def save_untrained(case, folder, tp):
@@ -24,6 +34,106 @@ def test_an_untrained_model_comes_back_bit_for_bit(ranks, family, tmp_path):
     assert not any(report.values())
     torch.testing.assert_close(loaded.state_dict(), case.model().state_dict(), rtol=0, atol=0)
     assert (loaded.lm_head.weight is loaded.model.embed_tokens.weight) == (family == "smol")
+
+
+def with_extras(name, kind="CausalLM", **changes):
+    model = make_model(name, kind, **changes)
+    model.register_buffer("flags", torch.tensor([True, False, True]))  # three bytes, which must not misalign the rest
+    model.register_buffer("count", torch.tensor(7))
+    model.register_buffer("scratch", torch.ones(2), persistent=False)
+    model.generation_config.max_new_tokens = 5
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "tp"),
+    [
+        (partial(with_extras, "smol"), 2),
+        (partial(with_extras, "qwen3", dtype=torch.bfloat16), 2),
+        (partial(with_extras, "t5", "Seq2SeqLM"), 1),
+        (partial(with_extras, "bart", "Seq2SeqLM"), 1),
+        (partial(with_extras, "mistral", model_type="mixtral", num_local_experts=2), 1),  # stored one expert a tensor
+    ],
+    ids=["smol", "bf16", "t5", "bart", "mixtral"],
+)
+def test_the_files_are_those_of_save_pretrained(layouts, model, tp, tmp_path):
+    tokenizer = transformers.ByT5Tokenizer()
+    case = Case(model, options=lambda model: {"processing_class": tokenizer})
+    layouts["tp2" if tp == 2 else "dp2"].run(save_untrained, case, tmp_path / "ranks", tp)
+    save_untrained(case, tmp_path / "one", None)
+
+    assert snapshot(tmp_path / "ranks").keys() == snapshot(tmp_path / "one").keys()
+    for file in (tmp_path / "one").glob("*.json"):
+        assert (tmp_path / "ranks" / file.name).read_text() == file.read_text()
+    ours, theirs = (load_file(tmp_path / side / "model.safetensors") for side in ("ranks", "one"))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_the_shard_size_is_honoured_and_no_older_weights_stay(tp2, tmp_path):
+    for limit, seed in [("50GB", 1), ("12KB", 2), ("30KB", 3), ("50GB", 4)]:
+        case = Case(partial(make_model, "smol", seed=seed), engine={"max_shard_size": limit})
+        tp2.run(save_untrained, case, tmp_path, 2)
+
+        sizes = [sum(weight.nbytes for weight in load_file(file).values()) for file in tmp_path.glob("*.safetensors")]
+        assert sum(sizes) == 4 * case.model().num_parameters()
+        assert len(sizes) == 1 if limit == "50GB" else max(sizes) <= 1000 * int(limit[:-2])
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        torch.testing.assert_close(loaded.state_dict(), case.model().state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("size", ["5GiB", "0", "0GB", -1, "large", None])
+def test_a_bad_shard_size_is_refused_with_the_arguments(size, tmp_path):
+    with pytest.raises(ValueError, match=r'max_shard_size is .*"5GB"'):
+        TrainingArguments(tmp_path, max_shard_size=size)
+
+
+def test_no_rank_holds_more_than_two_whole_tensors(tp2, tmp_path):
+    def most_held():
+        gather, storages, counts = PlannedLayer.gather, [], []
+
+        def watched(layer, shard):
+            storages.append(weakref.ref((whole := gather(layer, shard)).untyped_storage()))
+            counts.append(sum(storage() is not None for storage in storages))
+            return whole
+
+        with patch.object(PlannedLayer, "gather", watched):
+            save_untrained(Case(), tmp_path, 2)
+        return len(counts), max(counts)
+
+    for gathered, held in tp2.run(most_held):
+        assert gathered > 20
+        assert 1 <= held <= 2
+
+
+def test_a_write_that_fails_half_way_leaves_the_earlier_model(tp2, tmp_path):
+    def on_a_full_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, resource.RLIM_INFINITY))
+        save_untrained(Case(partial(make_model, seed=1)), tmp_path, 2)
+
+    tp2.run(save_untrained, Case(), tmp_path, 2)
+    before = snapshot(tmp_path)
+    for message in tp2.errors(on_a_full_disk):
+        assert re.search("could not be saved.*on rank 0.*File too large", message)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_subclass_with_its_own_save_gets_whole_weights(tp2, tmp_path):
+    def trainer(library):
+        class Halving(library.Trainer):
+            def _save(self, output_dir, state_dict):
+                super()._save(output_dir, {name: weight / 2 for name, weight in state_dict.items()})
+
+        return Halving
+
+    tp2.run(save_untrained, Case(trainer=trainer), tmp_path, 2)
+    halves = {name: weight / 2 for name, weight in make_model().state_dict().items()}
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), halves)
+
+
+@pytest.mark.parametrize("tensors", [[], [("weight", torch.ones(3))]])
+def test_the_writer_refuses_values_that_do_not_fill_its_header(tensors, tmp_path):
+    with pytest.raises(ValueError, match="weight"):
+        write_weights(tmp_path, {"weight": torch.ones(2)}, tensors, "1GB")
 
 
 @pytest.mark.parametrize("gather", [False, True])
@@ -45,10 +155,14 @@ def test_a_failed_write_is_an_error_on_every_rank(tp2xdp2, target, tmp_path):
 
 @pytest.mark.parametrize(
     ("method", "way_out"),
-    [("save_pretrained", "trainer.save_model"), ("resize_token_embeddings", "before you make the Trainer")],
+    [
+        ("save_pretrained", "trainer.save_model"),
+        ("model.save_pretrained", "trainer.save_model"),
+        ("resize_token_embeddings", "before you make the Trainer"),
+    ],
 )
 def test_methods_that_would_see_only_a_shard_are_refused(tp2, method, way_out, tmp_path):
-    for message in tp2.errors(lambda: getattr(make_trainer(Case(), tmp_path, 2).model, method)(tmp_path)):
+    for message in tp2.errors(lambda: attrgetter(method)(make_trainer(Case(), tmp_path, 2).model)(tmp_path)):
         assert way_out in message
 
 

@@ -13,14 +13,14 @@ from safetensors import safe_open
 from torch import Tensor
 
 from hf_autotp.checkpoint.integrity import check_file, expected_files
-from hf_autotp.checkpoint.manifest import DamageError, FileRecord, read_manifest
+from hf_autotp.checkpoint.manifest import DamageError, read_manifest
 from hf_autotp.checkpoint.shards import MASTER_WEIGHTS, Shards, shard_folder
 from hf_autotp.checkpoint.store import checkpoints_in
 from hf_autotp.durable import files_in
 from hf_autotp.weights.files import DEFAULT_SHARD_SIZE, WEIGHTS_FILE, check_shard_size, replacing_model, write_weights
 
 _TRAINING_FILE = re.compile(
-    r"[_.].*|global_step\d+/.*|checkpoint-\d+/.*|runs/.*|.*\.pth?|latest(_universal)?|zero_to_fp32\.py|manifest\.json"
+    r"[_.].*|global_step\d+/.*|checkpoint-\d+/.*|runs/.*|.*\.pth?|latest(_universal)?|zero_to_\w+\.py|manifest\.json"
     r"|trainer_state\.json|training_args\.bin"
 )
 
@@ -65,14 +65,13 @@ class _Files:
     """Only the files that are read are checked, so damage to the others does not stand in the way of a rescue."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._records = folder, dict[str, FileRecord | None]()
-        if (manifest := read_manifest(folder)) is not None:
-            self._records = expected_files(folder, manifest)
+        manifest = read_manifest(folder)
+        self.folder, self._records = folder, expected_files(folder, manifest) if manifest else {}
         self.names = sorted({*files_in(folder), *self._records})
 
     def check(self, names: Iterable[str]) -> None:
         for name in names:
-            check_file(self.folder, name, self._records.get(name))
+            check_file(self.folder, name, self._records.get(name, []))
 
 
 def _check_folders(checkpoint: Path, out: Path) -> None:

@@ -3,7 +3,7 @@
 import json
 import warnings
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -67,8 +67,8 @@ def verify(folder: Path, mesh: Mesh) -> Checkpoint:
     manifest = read_manifest(folder)
 
     def check_my_share() -> None:
-        for name, record in list(expected_files(folder, manifest).items())[place :: len(neighbours)]:
-            check_file(folder, name, record)
+        for name, versions in list(expected_files(folder, manifest).items())[place :: len(neighbours)]:
+            check_file(folder, name, versions)
 
     place = neighbours.index(mesh.rank)
     on_all(check_my_share)
@@ -80,23 +80,25 @@ def verify(folder: Path, mesh: Mesh) -> Checkpoint:
     return Checkpoint(folder, manifest)
 
 
-def expected_files(folder: Path, manifest: Manifest | None) -> dict[str, FileRecord | None]:
+def expected_files(folder: Path, manifest: Manifest | None) -> dict[str, list[FileRecord]]:
+    """Each with the versions that it may have."""
     if manifest is None:
         pickles = [name for name in files_in(folder) if name.endswith("_states.pt") or name == SCHEDULER_NAME]
-        return dict.fromkeys([TRAINER_STATE_NAME, *pickles])  # the Trainer writes its state last
-    brought_here = {name: record for name, record in manifest.elsewhere.items() if (folder / name).exists()}
-    return {**manifest.files, **brought_here}
+        return {name: [] for name in (TRAINER_STATE_NAME, *pickles)}  # the Trainer writes its state last
+    brought_here = (name for name in manifest.elsewhere if (folder / name).exists())
+    return {name: manifest.versions(name) for name in (*manifest.files, *brought_here)}
 
 
-def check_file(folder: Path, name: str, record: FileRecord | None) -> None:
-    """Raise a DamageError that names the file. With no `record`, only the file's own format can be checked."""
+def check_file(folder: Path, name: str, versions: Sequence[FileRecord]) -> None:
+    """Raise a DamageError that names the file. With no known `versions`, only the file's own format is checked."""
     path = folder / name
     try:
-        if record is None:
+        size = path.stat().st_size
+        if not versions:
             _check_format(path)
-        elif (size := path.stat().st_size) != record.size:
-            raise ValueError(f"it has {size:,} bytes, but {record.size:,} were written")
-        elif FileRecord.of(path) != record:
+        elif all(size != version.size for version in versions):
+            raise ValueError(f"it has {size:,} bytes, but {versions[0].size:,} were written")
+        elif FileRecord.of(path) not in versions:
             raise ValueError("its checksum differs")
     except FileNotFoundError:
         raise DamageError(f"{name} is missing") from None

@@ -45,6 +45,7 @@ class Progress(BaseModel):
     steps_in_epoch: int  # done so far
     steps_per_epoch: int | None  # None for a stream
     global_batch: int
+    learning_rates: list[float]  # by group. An evaluation can change them after the shards are written.
 
 
 class Manifest(BaseModel):
@@ -53,7 +54,10 @@ class Manifest(BaseModel):
     layout: JobLayout
     progress: Progress
     files: dict[str, FileRecord]
-    elsewhere: dict[str, FileRecord]  # the files that were written to other disks only
+    elsewhere: dict[str, list[FileRecord]]  # what other disks got that this one lacks, or has in another version
+
+    def versions(self, name: str) -> list[FileRecord]:
+        return [*([self.files[name]] if name in self.files else []), *self.elsewhere.get(name, [])]
 
     def write(self, folder: Path) -> None:
         content = self.model_dump()

@@ -1,6 +1,6 @@
 """Puts a checkpoint's shards into a running engine, whichever layout wrote them. Each rank reads for itself."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -42,7 +42,7 @@ class Restorer:
             else:
                 self._tensors[name].copy_(self._cut(name, self._shards.weight(name)))
 
-    def load_optimizer(self) -> None:
+    def load_optimizer(self, learning_rates: Sequence[float] | None = None) -> None:
         """Master weights, optimizer state and the engine's counters."""
         optimizer, mesh = self._engine.optimizer, self._mesh
         self._check_groups()
@@ -56,6 +56,8 @@ class Restorer:
             saved = self._shards.optimizer_state(0, 0)
             masters, states = self._repartition(saved, state)
         groups = self._merge_groups(saved, state)
+        if learning_rates is not None:
+            groups = [_with_rate(group, rate) for group, rate in zip(groups, learning_rates, strict=True)]
         if type(optimizer.optimizer).__module__.startswith("deepspeed."):  # its Adams count steps in an int
             states = {i: {k: int(v) if k == "step" else v for k, v in each.items()} for i, each in states.items()}
         state |= {MASTER_WEIGHTS: masters, keys.BASE_OPTIMIZER_STATE: {"state": states, "param_groups": groups}}
@@ -117,7 +119,7 @@ class Restorer:
         """As in one process, the checkpoint's learning rate and other settings win over the arguments."""
         old_groups, groups = (each[keys.BASE_OPTIMIZER_STATE]["param_groups"] for each in (saved, state))
         optimizer = self._engine.optimizer.optimizer
-        numbers = {key for key, value in optimizer.defaults.items() if isinstance(value, float | tuple | list)}
+        numbers = {key for key, value in optimizer.defaults.items() if type(value) in (int, float, tuple, list)}
         if lacking := numbers - old_groups[0].keys():
             raise other_optimizer(f"one without {min(lacking)!r}", type(optimizer).__name__)
         return [
@@ -168,6 +170,11 @@ class Restorer:
     def _old_layout(self) -> str:
         tp, dp = self._shards.tp_size, self._shards.dp_size
         return f"The checkpoint resumes as it is with autotp_size={tp} on {tp * dp} processes"
+
+
+def _with_rate(group: dict[str, Any], rate: float) -> dict[str, Any]:
+    """Some optimizers keep the rate in a tensor."""
+    return group | {"lr": torch.full_like(group["lr"], rate) if isinstance(group["lr"], Tensor) else rate}
 
 
 def other_optimizer(saved: str, present: str) -> ValueError:

@@ -63,7 +63,7 @@ class Store:
 
         def assemble(parts: list[Records]) -> None:
             files = self._merge(name, parts)
-            elsewhere = {file: record for part in parts for file, record in part.items() if file not in files}
+            elsewhere = self._on_other_disks(parts, files)
             manifest = Manifest(save_id=save_id, layout=layout, progress=progress, files=files, elsewhere=elsewhere)
             _close(self._staging / name, manifest)
 
@@ -79,7 +79,7 @@ class Store:
         self.tidy()
         return self.folder / name
 
-    def amend(self, checkpoint: Path, write: Callable[[Path], None]) -> None:
+    def amend(self, checkpoint: Path, write: Callable[[Path], None], progress: Progress) -> None:
         """Replace the files that `write` makes in the folder that it gets: all of them, or none."""
         save_id = self._mesh.share(lambda: uuid4().hex)
 
@@ -88,7 +88,10 @@ class Store:
             assert manifest is not None
             (draft := self._staging / _AMENDMENT).mkdir(parents=True, exist_ok=True)
             write(draft)
-            _close(draft, manifest.model_copy(update={"save_id": save_id, "files": manifest.files | _seal(draft)}))
+            for file, record in _seal(draft).items():
+                manifest.files[file] = record
+                manifest.elsewhere.pop(file, None)
+            _close(draft, manifest.model_copy(update={"save_id": save_id, "progress": progress}))
 
         def apply() -> None:
             (self._staging / _AMENDMENT).rename(checkpoint / _AMENDMENT)
@@ -152,6 +155,15 @@ class Store:
                 move(file, self._part(rank, name), self._staging / name)
                 files[file] = parts[rank][file]
         return dict(sorted(files.items()))
+
+    def _on_other_disks(self, parts: list[Records], files: Records) -> dict[str, list[FileRecord]]:
+        """So that the files can still be checked after someone has copied the disks' folders together."""
+        versions: dict[str, list[FileRecord]] = {}
+        for rank, part in enumerate(parts):
+            for file, record in part.items():
+                if rank not in self.neighbours and record not in (files.get(file), *versions.get(file, ())):
+                    versions.setdefault(file, []).append(record)
+        return versions
 
     def _put_in_place(self, name: str) -> None:
         if (self.folder / name).exists():

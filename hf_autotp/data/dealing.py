@@ -5,7 +5,8 @@ round is short, the remaining replicas get a filler: they must run it for the co
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
@@ -45,10 +46,10 @@ class _IndexDealer:
     def __init__(self, loader: DataLoader[Any], dp: Group) -> None:
         self.sampler: Any = loader.batch_sampler
         self.dp = dp
-        self.my_rows: list[list[int]] = []  # refilled in place, so that persistent workers stay alive
+        self.my_hand: Callable[[], list[Dealt]] = list
         self.loader = DataLoader(
             loader.dataset,
-            batch_sampler=self.my_rows,
+            batch_sampler=self,
             collate_fn=loader.collate_fn,
             generator=loader.generator,
             multiprocessing_context=loader.multiprocessing_context,
@@ -61,9 +62,15 @@ class _IndexDealer:
         )
 
     def epoch(self, skip: int) -> Iterator[Dealt]:
-        mine = self.dp.hand_out(self._hands)[skip:]
-        self.my_rows[:] = [dealt.batch for dealt in mine]
-        return (Dealt(batch, dealt.rows) for batch, dealt in zip(self.loader, mine, strict=True))
+        # The order is drawn when the loader first asks, so random numbers are used in the order of one process.
+        self.my_hand = cache(lambda: self.dp.hand_out(self._hands)[skip:])
+        batches = iter(self.loader)
+        return (Dealt(batch, dealt.rows) for batch, dealt in zip(batches, self.my_hand(), strict=True))
+
+    def __iter__(self) -> Iterator[list[int]]:
+        """As the loader's batch sampler. One loader serves all epochs, so that persistent workers stay alive."""
+        for dealt in self.my_hand():
+            yield dealt.batch
 
     def _hands(self) -> list[list[Dealt]]:
         batches = [Dealt(list(rows), len(rows)) for rows in self.sampler]

@@ -58,7 +58,7 @@ class Checkpointing(Saving):
         checkpoint, self._awaiting_evaluation = self._awaiting_evaluation, None
         if checkpoint is not None:
             self._mesh.meet("add the evaluation to the checkpoint")
-            self._store.amend(checkpoint, self._run_state_writer())
+            self._store.amend(checkpoint, self._run_state_writer(), self._progress())
             self._publish(checkpoint)
 
     @with_engine
@@ -134,6 +134,7 @@ class Checkpointing(Saving):
             steps_in_epoch=batches // self.args.gradient_accumulation_steps,
             steps_per_epoch=self._steps_per_epoch,
             global_batch=self.get_total_train_batch_size(self.args),
+            learning_rates=[float(group["lr"]) for group in self.model_wrapped.optimizer.param_groups],
         )
 
     def _publish(self, checkpoint: Path) -> None:

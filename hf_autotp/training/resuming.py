@@ -121,7 +121,7 @@ class Resuming(Checkpointing):
             raise other_optimizer(manifest.layout.optimizer, present.optimizer)
         restorer = Restorer(self.model_wrapped, Shards(folder), self._mesh)
         restorer.load_weights()
-        restorer.load_optimizer()
+        restorer.load_optimizer(manifest.progress.learning_rates if manifest else None)
         self._load_optimizer_and_scheduler(str(folder))
         return manifest is not None and manifest.layout.dtype == present.dtype
 

@@ -1,11 +1,14 @@
 """Saves a model as plain files that `from_pretrained` loads, however it is split."""
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import transformers
 from torch import Tensor
+from transformers.utils.logging import set_tqdm_hook
 
 from hf_autotp.overrides import temporarily
 from hf_autotp.training.base import MeshTrainer, with_engine
@@ -37,7 +40,8 @@ class Saving(MeshTrainer):
         try:
             if self.args.should_save:
                 with replacing_model(folder, self._mesh.rank) as scratch:
-                    self._write(scratch, weights={})
+                    with _without_progress_bars():  # it would announce that no weights were written
+                        self._write(scratch, weights={})
                     write_weights(scratch, weights.outline, tensors, self._max_shard_size)
         finally:
             deque(tensors, maxlen=0)  # the other ranks, and a writer that has failed, still take part in each gather
@@ -60,3 +64,12 @@ class Saving(MeshTrainer):
     @property
     def _max_shard_size(self) -> int | str:
         return check_shard_size(getattr(self.args, "max_shard_size", DEFAULT_SHARD_SIZE))
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    earlier = set_tqdm_hook(lambda make_bar, args, options: make_bar(*args, **options | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(earlier)

@@ -1,0 +1,156 @@
+"""Checkpoints come before evaluation, and still end up as those of one process do."""
+
+import json
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from cases import assert_same_run, finish, make_trainer, on, rank, train
+from interrupted import EVALUATES, JOB, changed, checkpoints, overwrite, resume
+from safetensors.torch import load_file
+
+from hf_autotp.checkpoint.integrity import check_file
+from hf_autotp.checkpoint.manifest import read_manifest
+from hf_autotp.durable import files_in
+
+SCORES = {1: 3, 2: 5, 3: 9, 4: 7, 5: 4, 6: 6}
+
+
+def scored(case, **arguments):
+    """Its metric is best at step 3, and among the even steps at step 4."""
+
+    def trainer(library):
+        class Scored(library.Trainer):
+            def evaluation_loop(self, *args, **kwargs):
+                output = super().evaluation_loop(*args, **kwargs)
+                output.metrics["eval_score"] = SCORES[self.state.global_step]
+                return output
+
+        return Scored
+
+    return replace(changed(case, metric_for_best_model="score", **arguments), trainer=trainer)
+
+
+def assert_whole(checkpoint):
+    manifest = read_manifest(checkpoint)
+    assert files_in(checkpoint) == sorted([*manifest.files, "manifest.json"])
+    for name, record in manifest.files.items():
+        check_file(checkpoint, name, [record])
+
+
+@pytest.mark.parametrize(
+    ("saves", "evaluations", "steps"),
+    [("steps", "steps", [2, 4, 6]), ("epoch", "epoch", [3, 6]), ("epoch", "steps", [6]), ("steps", "epoch", [6])],
+)
+def test_the_checkpoint_is_whole_before_evaluation_starts(tp2, saves, evaluations, steps, tmp_path):
+    def script():
+        trainer = make_trainer(changed(JOB, save_strategy=saves, eval_strategy=evaluations, eval_steps=2), tmp_path, 2)
+        evaluate, found = trainer.evaluate, []
+
+        def looking(**options):
+            if (checkpoint := tmp_path / f"checkpoint-{trainer.state.global_step}").exists():
+                assert_whole(checkpoint)
+                found.append(trainer.state.global_step)
+            return evaluate(**options)
+
+        trainer.evaluate = looking
+        trainer.train()
+        return found
+
+    assert tp2.run(script) == [steps, steps]
+    assert_whole(tmp_path / "checkpoint-6")
+
+
+def outcome(case, folder, tp):
+    """The run, and what it leaves behind."""
+    saves = []
+    trainer = make_trainer(changed(case, lambda: [on("on_save", lambda: saves.append(1))]), folder, tp)
+    run = finish(trainer, folder)
+    states = {name: json.loads((folder / name / "trainer_state.json").read_text()) for name in checkpoints(folder)}
+    kept = {
+        name: (
+            state["best_metric"],
+            state["best_model_checkpoint"] and str(Path(state["best_model_checkpoint"]).relative_to(folder)),
+            [entry["step"] for entry in state["log_history"] if "eval_loss" in entry],
+        )
+        for name, state in states.items()
+    }
+    return run, (kept, len(saves), Path(trainer.state.best_model_checkpoint).relative_to(folder))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {**EVALUATES, "load_best_model_at_end": True},
+        {**EVALUATES, "load_best_model_at_end": True, "save_total_limit": 1},
+        {**EVALUATES, "eval_steps": 1, "save_steps": 1, "save_total_limit": 3},
+        {**EVALUATES, "eval_steps": 1, "save_strategy": "best", "load_best_model_at_end": True},
+        {**EVALUATES, "eval_steps": 3, "save_strategy": "epoch", "save_total_limit": 2},
+        {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True},
+    ],
+)
+def test_the_same_checkpoints_are_kept_as_in_one_process(tp2, arguments, tmp_path):
+    job = scored(JOB, **arguments)
+    reference, expected = outcome(job, tmp_path / "one", None)
+    for run, left in tp2.run(outcome, job, tmp_path / "ranks", 2):
+        assert left == expected
+        assert_same_run([run], reference, job.model())
+
+
+@pytest.mark.parametrize("layout", ["tp2", "tp2xdp2", "tp4", "dp2"])
+def test_the_best_model_is_loaded_on_every_layout_even_from_another(layouts, layout, tmp_path):
+    job = scored(JOB, **EVALUATES, load_best_model_at_end=True)
+    layouts["tp2"].run(train, job, tmp_path / "first", 2)
+    moved = (tmp_path / "first").rename(tmp_path / "moved")
+    best = load_file(moved / "checkpoint-4/model.safetensors")
+    ranks = layouts[layout]
+
+    carried = ranks.run(resume, job, tmp_path / "carried", ranks.tp, moved / "checkpoint-6")[0]
+    torch.testing.assert_close(carried.weights, best, rtol=0, atol=0)
+    own = ranks.run(train, job, tmp_path / "own", ranks.tp)[0]
+    torch.testing.assert_close(own.weights, load_file(tmp_path / "own/checkpoint-4/model.safetensors"), rtol=0, atol=0)
+
+
+def test_a_damaged_best_checkpoint_is_refused_and_the_last_is_kept(tp2, tmp_path):
+    def damage():
+        if rank() == 0:
+            overwrite(tmp_path / "checkpoint-4/global_step4/mp_rank_01_model_states.pt")
+
+    job = scored(JOB, **EVALUATES, load_best_model_at_end=True, save_total_limit=1)
+    for message in tp2.errors(train, changed(job, lambda: [on("on_step_end", damage, 6)]), tmp_path, 2):
+        assert "is damaged: global_step4/mp_rank_01_model_states.pt" in message
+    assert_whole(tmp_path / "checkpoint-6")
+
+
+def test_saving_the_best_waits_for_a_rank_that_is_slow_to_evaluate(tp2xdp2, tmp_path):
+    def dawdle():
+        if rank() == 3:
+            time.sleep(3)
+            assert checkpoints(tmp_path) == []
+
+    job = scored(JOB, **EVALUATES, save_strategy="best", max_steps=2)
+    tp2xdp2.run(train, changed(job, lambda: [on("on_evaluate", dawdle)]), tmp_path, 2)
+    assert_whole(tmp_path / "checkpoint-2")
+
+
+def test_rotation_spares_the_new_checkpoint_among_those_of_a_longer_run(tp2, tmp_path):
+    tp2.run(train, JOB, tmp_path, 2)
+    tp2.run(train, changed(JOB, max_steps=1, save_total_limit=1), tmp_path, 2)
+    assert checkpoints(tmp_path) == ["checkpoint-1"]
+
+
+def test_the_files_of_a_subclass_are_part_of_the_checkpoint(tp2, tmp_path):
+    class Theirs(transformers.Trainer):
+        def _save_checkpoint(self, model, trial):
+            super()._save_checkpoint(model, trial)
+            folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+            for name in ("everyones.txt", f"rank{rank()}.txt"):
+                (folder / name).write_text(str(rank()))
+
+    job = replace(JOB, trainer=lambda library: type("Mine", (library.AutoTPMixin, Theirs), {}))
+    tp2.run(train, job, tmp_path, 2)
+    assert_whole(tmp_path / "checkpoint-6")
+    assert [path.read_text() for path in sorted(tmp_path.glob("checkpoint-6/*.txt"))] == ["0", "0", "1"]
