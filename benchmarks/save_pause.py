@@ -23,7 +23,7 @@ import transformers
 
 from hf_autotp import _upstream
 
-TP_SIZE, WARM_UP_SAVES, TIMED_SAVES = 2, 1, 5
+TP_SIZE, ROUNDS, WARM_UP_SAVES, TIMED_SAVES = 2, 3, 2, 5
 MODEL = {
     "vocab_size": 32_000,
     "hidden_size": 1024,
@@ -104,17 +104,15 @@ def launch(setup: str, parent: Path | None) -> dict[str, Any]:
 
 
 def compare(parent: Path | None) -> None:
-    print("| Setup | GB written | Median pause, s | Range, s | Against the first |\n|---|---|---|---|---|")
-    baseline = None
-    for setup in SETUPS:
-        figures = launch(setup, parent)
-        pauses = figures["pauses"]
-        median = statistics.median(pauses)
-        baseline = baseline or median
+    """The setups take turns, because a disk's speed drifts."""
+    rounds = [{setup: launch(setup, parent) for setup in SETUPS} for _ in range(ROUNDS)]
+    pauses = {setup: [pause for each in rounds for pause in each[setup]["pauses"]] for setup in SETUPS}
+    print("| Setup | GB written | Median pause, s | Range, s | hf_autotp's pause against it |\n|---|---|---|---|---|")
+    for setup, seconds in pauses.items():
+        median = statistics.median(seconds)
         print(
-            f"| {setup} | {figures['bytes'] / 1e9:.2f} | {median:.2f} | {min(pauses):.2f} to {max(pauses):.2f} "
-            f"| {median / baseline:.2f}x |",
-            flush=True,
+            f"| {setup} | {rounds[0][setup]['bytes'] / 1e9:.2f} | {median:.2f} "
+            f"| {min(seconds):.2f} to {max(seconds):.2f} | {statistics.median(pauses['hf_autotp']) / median:.2f}x |"
         )
 
 

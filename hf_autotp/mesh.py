@@ -14,6 +14,7 @@ from hf_autotp.launch import join_ranks
 T = TypeVar("T")
 
 _OPERATION_BYTES = 96
+_PATIENCE = timedelta(days=7)
 _CALL_EVERYWHERE = (
     "All ranks must call train, evaluate, predict, save_model, generate and the model itself together, with the same "
     "inputs. Move the call out of any `if rank == 0`, and guard only what you do with its result."
@@ -117,6 +118,7 @@ class Mesh:
     tp: Group
     dp: Group
     device: torch.device
+    timeout: timedelta
 
     @property
     def rank(self) -> int:
@@ -126,6 +128,17 @@ class Mesh:
         """`Group.meet` for the whole job. TP comes first, because a TP group may also work on its own."""
         self.tp.meet(operation)
         self.dp.meet(operation)
+
+    def meet_patiently(self, operation: str) -> None:
+        """`meet` without the time limit, for where giving up would lose work. A rank that ends is still noticed."""
+        hosts = [group.host for group in (self.tp, self.dp) if group.host is not None and not group.is_simulated]
+        for host in hosts:
+            _upstream.set_timeout(host, max(self.timeout, _PATIENCE))
+        try:
+            self.meet(operation)
+        finally:
+            for host in hosts:
+                _upstream.set_timeout(host, self.timeout)
 
     def share(self, make: Callable[[], T]) -> T:
         """`Group.share` for the whole job."""
@@ -203,4 +216,5 @@ def _build_mesh(tp_size: int, timeout: timedelta) -> Mesh:
         tp=group([ranks[first : first + tp_size] for first in ranks[::tp_size]], tp_devices),
         dp=group([ranks[first::tp_size] for first in range(tp_size)], dp_devices),
         device=device,
+        timeout=timeout,
     )

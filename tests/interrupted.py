@@ -7,8 +7,7 @@ from functools import partial
 import torch
 from cases import Case, finish, make_model, make_rows, make_trainer
 
-from hf_autotp.checkpoint.manifest import FileRecord
-from hf_autotp.durable import files_in
+from hf_autotp.durable import FileRecord, files_in
 
 ADAMW = {"optim": "adamw_torch", "learning_rate": 1e-2, "weight_decay": 0.1, "warmup_steps": 1}
 SAVES = {"save_strategy": "steps", "save_steps": 2, "num_train_epochs": 2}

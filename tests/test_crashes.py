@@ -69,7 +69,7 @@ STAGES = {
     "writing the weights": (0, r"^open \S+model.safetensors r\+?b?", 2, 2),
     "writing rank 0's shard": (0, r"^open \S+optim_states.pt w", 2, 2),
     "writing rank 1's shard": (1, r"^open \S+optim_states.pt w", 2, 2),
-    "taking checksums": (1, r"^open \S+optim_states.pt r", 2, 2),
+    "syncing": (1, r"^open \S+optim_states.pt None", 2, 2),
     "writing the manifest": (0, r"^open \S+manifest.json w", 2, 2),
     "naming the checkpoint": (0, r"^os.rename \S+/checkpoint-4 \S+/checkpoint-4$", 2, 4),
     "drafting the evaluation": (0, r"^open \S+_amendment/manifest.json w", 4, 4),

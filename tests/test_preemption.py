@@ -61,6 +61,21 @@ def test_loader_workers_outlive_the_signal(tp2, wrap, tmp_path):
     assert tp2.run(exit_code, replace(job, data=lambda: wrap(make_rows(80))), tmp_path, 2) == [143, 143]
 
 
+LEAVES_WORKERS = """
+from torch.utils.data import DataLoader
+from hf_autotp.data.workers import shield_workers
+shield_workers(loader := DataLoader(range(99), num_workers=1, multiprocessing_context="{method}"))
+next(batches := iter(loader))
+raise SystemExit("with a worker still running")
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_shielded_workers_do_not_hold_up_an_exit(method):
+    output = output_of(start(["python", "-c", LEAVES_WORKERS.format(method=method)]), succeeds=False)
+    assert "with a worker still running" in output
+
+
 @pytest.mark.parametrize("fails", [False, True])
 def test_the_earlier_handlers_come_back(tp2, fails, tmp_path):
     def script():

@@ -38,6 +38,11 @@ def with_options(case, make):
     return replace(case, options=lambda model: case.options(model) | make(model))
 
 
+class EndsEpochs(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_epoch_stop = state.global_step % 2 == 0
+
+
 EXACT = {
     "dropout": DROPPING_JOB,
     "bf16 under ZeRO-2": replace(changed(DROPPING_JOB, bf16=True), engine=zero(2)),
@@ -56,6 +61,7 @@ EXACT = {
         lr_scheduler_kwargs={"patience": 0, "threshold": 0.9},
         metric_for_best_model="loss",
     ),
+    "epochs that a callback cuts short": changed(JOB, lambda: [EndsEpochs()], num_train_epochs=3),
     "the config's scheduler": changed(
         JOB,
         deepspeed={"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 1e-2, "warmup_num_steps": "auto"}}},

@@ -10,6 +10,7 @@ import torch
 import transformers
 from cases import assert_same_run, finish, make_trainer, on, rank, train
 from interrupted import EVALUATES, JOB, changed, checkpoints, overwrite, resume
+from ranks import Ranks
 from safetensors.torch import load_file
 
 from hf_autotp.checkpoint.integrity import check_file
@@ -125,15 +126,24 @@ def test_a_damaged_best_checkpoint_is_refused_and_the_last_is_kept(tp2, tmp_path
     assert_whole(tmp_path / "checkpoint-6")
 
 
-def test_saving_the_best_waits_for_a_rank_that_is_slow_to_evaluate(tp2xdp2, tmp_path):
+def test_saving_the_best_waits_for_a_rank_whose_evaluation_outlasts_ddp_timeout(tmp_path):
     def dawdle():
-        if rank() == 3:
-            time.sleep(3)
+        if rank() == 1:
+            time.sleep(13)
             assert checkpoints(tmp_path) == []
 
-    job = scored(JOB, **EVALUATES, save_strategy="best", max_steps=2)
-    tp2xdp2.run(train, changed(job, lambda: [on("on_evaluate", dawdle)]), tmp_path, 2)
+    job = scored(JOB, **EVALUATES, save_strategy="best", max_steps=2, ddp_timeout=10)
+    with Ranks(2) as ranks:
+        ranks.run(train, changed(job, lambda: [on("on_evaluate", dawdle)]), tmp_path, 2)
     assert_whole(tmp_path / "checkpoint-2")
+
+
+@pytest.mark.parametrize("accumulation", ["bf16", "fp32"])  # DeepSpeed has another optimizer class for the second
+def test_the_best_model_is_loaded_in_bf16(tp2, accumulation, tmp_path):
+    config = {"data_types": {"grad_accum_dtype": accumulation}}
+    job = scored(JOB, **EVALUATES, load_best_model_at_end=True, bf16=True, deepspeed=config)
+    run = tp2.run(train, job, tmp_path, 2)[0]
+    torch.testing.assert_close(run.weights, load_file(tmp_path / "checkpoint-4/model.safetensors"), rtol=0, atol=0)
 
 
 def test_rotation_spares_the_new_checkpoint_among_those_of_a_longer_run(tp2, tmp_path):

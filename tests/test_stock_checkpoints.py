@@ -12,7 +12,6 @@ from interrupted import JOB, changed, overwrite, resume, snapshot, truncate
 from ranks import Ranks
 from stock import on_loopback, stock_config, train_on_stock
 
-# Key biases are left out: their true gradient is zero, and Adam would blow up the rounding.
 JOBS = {
     "untied": replace(JOB, model=partial(make_model, "mistral")),
     "tied, with uneven heads": JOB,

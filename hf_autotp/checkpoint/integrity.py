@@ -10,10 +10,10 @@ from typing import NamedTuple, TypeVar
 from safetensors import SafetensorError, safe_open
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
 
-from hf_autotp.checkpoint.manifest import MANIFEST_NAME, DamageError, FileRecord, Manifest, read_manifest
+from hf_autotp.checkpoint.manifest import MANIFEST_NAME, DamageError, Manifest, read_manifest
 from hf_autotp.checkpoint.shards import Shards, shard_folder
 from hf_autotp.checkpoint.store import checkpoints_in, finish_amendment
-from hf_autotp.durable import files_in
+from hf_autotp.durable import FileRecord, files_in
 from hf_autotp.mesh import Mesh
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ def newest_whole(output_dir: Path, mesh: Mesh) -> Checkpoint:
     skipped = []
     for _, name in sorted({(step, path.name) for on_disk in seen for step, path in on_disk.items()}, reverse=True):
         try:
-            return verify(output_dir / name, mesh)
+            return _verify(output_dir / name, mesh)
         except DamageError as damage:
             skipped.append(f"{name} is damaged: {damage}.")
             if mesh.rank == 0:
@@ -41,7 +41,17 @@ def newest_whole(output_dir: Path, mesh: Mesh) -> Checkpoint:
     raise ValueError(" ".join([problem, *skipped, "To train from the start, leave out resume_from_checkpoint."]))
 
 
-def verify(folder: Path, mesh: Mesh) -> Checkpoint:
+def verify_named(folder: Path, mesh: Mesh, way_out: str) -> Checkpoint:
+    """For a checkpoint that no other may stand in for."""
+    if not any(mesh.collect(folder.is_dir())):
+        raise ValueError(f"There is no checkpoint at {folder}. {way_out}")
+    try:
+        return _verify(folder, mesh)
+    except DamageError as damage:
+        raise ValueError(f"{folder} is damaged: {damage}. {way_out}") from None
+
+
+def _verify(folder: Path, mesh: Mesh) -> Checkpoint:
     """Raise a DamageError on all ranks unless each sees a whole checkpoint. Those on one disk share the reading."""
 
     def on_all(check: Callable[[], T]) -> list[T]:

@@ -2,33 +2,20 @@
 
 import json
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import xxhash
 from pydantic import BaseModel, ValidationError
+
+from hf_autotp.durable import FileRecord
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
 RANDOM_STATE_NAME = "random_state.pt"
 
-_READ_BYTES = 2**20
-
 
 class DamageError(ValueError):
     """A checkpoint is not as it was written."""
-
-
-class FileRecord(BaseModel):
-    size: int
-    xxh3_128: str
-
-    @classmethod
-    def of(cls, path: Path) -> Self:
-        digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(_READ_BYTES))
-        with path.open("rb", buffering=0) as file:
-            while count := file.readinto(buffer):
-                digest.update(buffer[:count])
-            return cls(size=file.tell(), xxh3_128=digest.hexdigest())
 
 
 class JobLayout(BaseModel):

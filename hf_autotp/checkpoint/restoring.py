@@ -118,10 +118,6 @@ class Restorer:
     def _merge_groups(self, saved: Mapping[str, Any], state: Mapping[str, Any]) -> list[dict[str, Any]]:
         """As in one process, the checkpoint's learning rate and other settings win over the arguments."""
         old_groups, groups = (each[keys.BASE_OPTIMIZER_STATE]["param_groups"] for each in (saved, state))
-        optimizer = self._engine.optimizer.optimizer
-        numbers = {key for key, value in optimizer.defaults.items() if type(value) in (int, float, tuple, list)}
-        if lacking := numbers - old_groups[0].keys():
-            raise other_optimizer(f"one without {min(lacking)!r}", type(optimizer).__name__)
         return [
             group | {key: value for key, value in old.items() if key not in _OF_THIS_RUN}
             for old, group in zip(old_groups, groups, strict=True)
@@ -175,10 +171,3 @@ class Restorer:
 def _with_rate(group: dict[str, Any], rate: float) -> dict[str, Any]:
     """Some optimizers keep the rate in a tensor."""
     return group | {"lr": torch.full_like(group["lr"], rate) if isinstance(group["lr"], Tensor) else rate}
-
-
-def other_optimizer(saved: str, present: str) -> ValueError:
-    return ValueError(
-        f"its optimizer was {saved}, but this run's is {present}. Use the same optim, or start from the checkpoint's "
-        "weights with from_pretrained"
-    )

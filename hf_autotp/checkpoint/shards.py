@@ -74,6 +74,12 @@ class Shards:
         config = self.engine_state["ds_config"]
         return config["train_micro_batch_size_per_gpu"] * config["gradient_accumulation_steps"] * self.dp_size
 
+    @property
+    def optimizer_settings(self) -> set[str]:
+        """Their names, such as `betas`."""
+        state = self._load(min(self.folder.glob("*_optim_states.pt")).name)[keys.OPTIMIZER_STATE_DICT]
+        return set(state[keys.BASE_OPTIMIZER_STATE]["param_groups"][0])
+
     def missing_files(self, optimizer: bool = True) -> list[str]:
         names = [self._model_file(tp) for tp in range(self.tp_size)]
         if optimizer and self.has_optimizer:

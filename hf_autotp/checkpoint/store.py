@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import TypeVar
 from uuid import uuid4
 
-from hf_autotp.checkpoint.manifest import MANIFEST_NAME, FileRecord, JobLayout, Manifest, Progress, read_manifest
-from hf_autotp.durable import files_in, move, sync
+from hf_autotp.checkpoint.manifest import MANIFEST_NAME, JobLayout, Manifest, Progress, read_manifest
+from hf_autotp.durable import FileRecord, files_in, move, save_pickle, sync
 from hf_autotp.mesh import Mesh
 
 T = TypeVar("T")
@@ -51,6 +51,7 @@ class Store:
         self._disks = self._find_disks()
         self.neighbours = [rank for rank, disk in enumerate(self._disks) if disk == self._disks[mesh.rank]]
         self.is_keeper = mesh.rank == self.neighbours[0]
+        self._written: dict[tuple[Path, int], FileRecord] = {}  # by path and time of change
 
     def save(self, write: Callable[[Path], None], layout: JobLayout, progress: Progress) -> Path:
         """`write` gets a folder of this rank's own, in which to make its part of `checkpoint-<step>`."""
@@ -59,7 +60,7 @@ class Store:
         def write_part() -> Records:
             part = self._part(self._mesh.rank, name)
             write(part.parent)
-            return _seal(part)
+            return self._seal(part)
 
         def assemble(parts: list[Records]) -> None:
             files = self._merge(name, parts)
@@ -79,6 +80,11 @@ class Store:
         self.tidy()
         return self.folder / name
 
+    def write_pickle(self, value: object, path: Path) -> None:
+        """For one rank alone, inside a `write`. It spares `save` the reading of a large file."""
+        record = save_pickle(value, path)
+        self._written[path, path.stat().st_mtime_ns] = record
+
     def amend(self, checkpoint: Path, write: Callable[[Path], None], progress: Progress) -> None:
         """Replace the files that `write` makes in the folder that it gets: all of them, or none."""
         save_id = self._mesh.share(lambda: uuid4().hex)
@@ -88,7 +94,7 @@ class Store:
             assert manifest is not None
             (draft := self._staging / _AMENDMENT).mkdir(parents=True, exist_ok=True)
             write(draft)
-            for file, record in _seal(draft).items():
+            for file, record in self._seal(draft).items():
                 manifest.files[file] = record
                 manifest.elsewhere.pop(file, None)
             _close(draft, manifest.model_copy(update={"save_id": save_id, "progress": progress}))
@@ -147,6 +153,19 @@ class Store:
     def _part(self, rank: int, name: str) -> Path:
         return self._staging / f"rank-{rank}" / name
 
+    def _seal(self, folder: Path) -> Records:
+        """Sync the files, and meanwhile take their checksums."""
+
+        def record(path: Path) -> FileRecord:
+            return self._written.get((path, path.stat().st_mtime_ns)) or FileRecord.of(path)
+
+        paths = {name: folder / name for name in files_in(folder)}
+        with ThreadPoolExecutor() as pool:
+            syncs = pool.map(sync, paths.values())
+            records = dict(zip(paths, pool.map(record, paths.values()), strict=True))
+            list(syncs)  # which raises their errors
+        return records
+
     def _merge(self, name: str, parts: list[Records]) -> Records:
         """Move this disk's parts into one folder. Where ranks have written the same file, the first rank's stays."""
         files: Records = {}
@@ -184,16 +203,6 @@ class Store:
 
 def unwritable(output_dir: Path, reason: str) -> OSError:
     return OSError(f"output_dir {output_dir} cannot be written: {reason}. Choose a folder that all ranks can write to.")
-
-
-def _seal(folder: Path) -> Records:
-    """Sync the files, and meanwhile take their checksums."""
-    names = files_in(folder)
-    with ThreadPoolExecutor() as pool:
-        synced = pool.map(sync, [folder / name for name in names])
-        records = list(pool.map(FileRecord.of, [folder / name for name in names]))
-        list(synced)
-    return dict(zip(names, records, strict=True))
 
 
 def _close(folder: Path, manifest: Manifest) -> None:

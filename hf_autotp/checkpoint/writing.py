@@ -9,7 +9,6 @@ from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchChe
 
 from hf_autotp import _upstream
 from hf_autotp.checkpoint.store import Store
-from hf_autotp.durable import save_pickle
 from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import temporarily
 
@@ -38,6 +37,6 @@ def writing_afterwards(engine: Any, store: Store, mesh: Mesh) -> Iterator[None]:
     ):
         yield
     for path, state in collector.files.items():
-        save_pickle(state, path)
+        store.write_pickle(state, path)
         if store.is_keeper:
             (path.parent.parent / "latest").write_text(path.parent.name)  # for DeepSpeed's own tools

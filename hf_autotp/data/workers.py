@@ -3,39 +3,44 @@
 Schedulers and torchrun signal all of a rank's processes, and a rank raises as soon as one of its workers dies.
 """
 
+import ctypes
 import multiprocessing
 import os
 import signal
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from multiprocessing.util import Finalize
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-_NOTICES = {signal.SIGTERM, signal.SIGUSR1}
-
 
 def shield_workers(loader: DataLoader[Any]) -> None:
-    if hasattr(signal, "sigwaitinfo") and not isinstance(loader.worker_init_fn, _Shield):
-        loader.worker_init_fn = _Shield(loader.worker_init_fn)
+    if loader.num_workers > 0 and not isinstance(loader.worker_init_fn, _Shield):
+        loader.worker_init_fn = _Shield(loader.worker_init_fn, _exit_flag())
 
 
 @dataclass(frozen=True)
 class _Shield:
     initialize: Callable[[int], None] | None
+    rank_is_exiting: ctypes.c_bool
 
     def __call__(self, worker: int) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, _NOTICES)
-        threading.Thread(target=_obey_only_the_rank, daemon=True).start()
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, self._on_signal)
         if self.initialize is not None:
             self.initialize(worker)
 
-
-def _obey_only_the_rank() -> None:
-    """The rank ends its workers with SIGTERM too, so the signal cannot simply be ignored."""
-    rank = multiprocessing.parent_process()
-    while rank is not None:
-        notice = signal.sigwaitinfo(_NOTICES)
-        if (notice.si_signo, notice.si_pid) == (signal.SIGTERM, rank.pid):
+    def _on_signal(self, number: int, frame: Any) -> None:
+        # An exiting rank sends SIGTERM to the workers that are left, and waits for them.
+        if self.rank_is_exiting.value:
             os._exit(0)
+
+
+@cache
+def _exit_flag() -> ctypes.c_bool:
+    """Shared with the workers, and set just before multiprocessing ends them."""
+    flag = multiprocessing.RawValue(ctypes.c_bool, False)
+    Finalize(None, setattr, args=(flag, "value", True), exitpriority=0)
+    return flag

@@ -57,7 +57,7 @@ class Checkpointing(Saving):
         super()._maybe_log_save_evaluate(*args, **kwargs)
         checkpoint, self._awaiting_evaluation = self._awaiting_evaluation, None
         if checkpoint is not None:
-            self._mesh.meet("add the evaluation to the checkpoint")
+            self._mesh.meet_patiently("add the evaluation to the checkpoint")
             self._store.amend(checkpoint, self._run_state_writer(), self._progress())
             self._publish(checkpoint)
 
@@ -73,7 +73,7 @@ class Checkpointing(Saving):
 
     @with_engine
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        self._mesh.meet("save a checkpoint")
+        self._mesh.meet_patiently("save a checkpoint")
         step, write_files = self.state.global_step, super()._save_checkpoint
         self._store = Store(Path(self._get_output_dir(trial)), self._mesh)
         self._note_best_checkpoint({step: self._store.folder / f"checkpoint-{step}"})
