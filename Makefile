@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup test lint demo benchmark
+.PHONY: setup test lint demo benchmark benchmark-saves
 
 setup: $(READY)
 
@@ -37,3 +37,6 @@ demo: $(READY)
 benchmark: $(READY)
 	$(BIN)/pip install --quiet --editable '.[liger]'
 	$(BIN)/python benchmarks/compare.py
+
+benchmark-saves: $(READY)
+	$(BIN)/python benchmarks/save_pause.py

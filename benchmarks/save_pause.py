@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1")
+os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
 
 import accelerate
 import torch
@@ -23,7 +23,7 @@ import transformers
 
 from hf_autotp import _upstream
 
-TP_SIZE, ROUNDS, WARM_UP_SAVES, TIMED_SAVES = 2, 3, 2, 5
+TP_SIZE, ROUNDS, WARM_UP_SAVES, TIMED_SAVES = 2, 3, 1, 5
 MODEL = {
     "vocab_size": 32_000,
     "hidden_size": 1024,
@@ -52,9 +52,12 @@ class Stopwatch(transformers.TrainerCallback):
         dist.barrier()
         self.start = time.perf_counter()
 
-    def on_save(self, *args: Any, **kwargs: Any) -> None:
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         dist.barrier()
-        self.pauses.append(time.perf_counter() - self.start)
+        if self.start:
+            self.pauses.append(time.perf_counter() - self.start)
+
+    on_epoch_end = on_step_begin  # which follows the last step
 
 
 def measure(setup: str, folder: Path) -> None:
@@ -95,7 +98,13 @@ def measure(setup: str, folder: Path) -> None:
 
 def launch(setup: str, parent: Path | None) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(dir=parent) as folder:
-        ranks = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={TP_SIZE}"]
+        ranks = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            f"--nproc_per_node={TP_SIZE}",
+            "--master_addr=127.0.0.1",
+        ]
         command = [*ranks, __file__, "--setup", setup, "--folder", folder]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         if not (figures := Path(folder, "figures.json")).exists():

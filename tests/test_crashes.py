@@ -137,6 +137,16 @@ def test_with_no_whole_checkpoint_each_is_named(tp2, four_steps):
         assert re.search("No valid.*-9 is damaged.*-4 is damaged.*were written.*-2 is damaged: scheduler.pt", message)
 
 
+def test_an_edited_checkpoint_resumes_once_its_manifest_is_given_up(tp2, unbroken, four_steps):
+    state = four_steps / "checkpoint-4/trainer_state.json"
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"save_steps": 1}))
+    for name in ("manifest.json", "random_state.pt"):
+        state.with_name(name).unlink()
+
+    assert_identical(tp2.run(resume, JOB, four_steps, 2)[0], unbroken)
+    assert "checkpoint-5" in checkpoints(four_steps)
+
+
 @pytest.mark.parametrize("named", [False, True])
 def test_a_newer_format_is_refused_and_never_skipped(tp2, four_steps, named):
     (four_steps / "checkpoint-4/manifest.json").write_text(json.dumps({"format_version": 2}))

@@ -46,6 +46,8 @@ class EndsEpochs(transformers.TrainerCallback):
 EXACT = {
     "dropout": DROPPING_JOB,
     "bf16 under ZeRO-2": replace(changed(DROPPING_JOB, bf16=True), engine=zero(2)),
+    "bf16 with fp32 gradients": changed(JOB, bf16=True, deepspeed={"data_types": {"grad_accum_dtype": "fp32"}}),
+    "model_init": replace(JOB, options=lambda model: {"model": None, "model_init": lambda: make_model("smol")}),
     "a random collator, sampler and evaluation": with_options(
         changed(JOB, train_sampling_strategy="group_by_length", **EVALUATES),
         lambda model: {"data_collator": mask_at_random},

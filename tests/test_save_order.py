@@ -164,3 +164,23 @@ def test_the_files_of_a_subclass_are_part_of_the_checkpoint(tp2, tmp_path):
     tp2.run(train, job, tmp_path, 2)
     assert_whole(tmp_path / "checkpoint-6")
     assert [path.read_text() for path in sorted(tmp_path.glob("checkpoint-6/*.txt"))] == ["0", "0", "1"]
+
+
+def test_a_file_that_on_save_rewrites_is_not_damage(tp2, tmp_path):
+    def rewrite():
+        if rank() == 0:
+            (tmp_path / "checkpoint-2/config.json").write_text("{}")
+
+    tp2.run(train, changed(JOB, lambda: [on("on_save", rewrite, 2)]), tmp_path, 2)
+    assert (tmp_path / "checkpoint-2/config.json").read_text() == "{}"
+    assert_whole(tmp_path / "checkpoint-2")
+
+
+def test_on_save_may_move_the_checkpoint_away(tp2, tmp_path):
+    def archive():
+        if rank() == 0:
+            (tmp_path / "checkpoint-2").rename(tmp_path / "archived")
+
+    tp2.run(train, changed(JOB, lambda: [on("on_save", archive, 2)]), tmp_path, 2)
+    assert checkpoints(tmp_path) == ["checkpoint-4", "checkpoint-6"]
+    assert_whole(tmp_path / "archived")

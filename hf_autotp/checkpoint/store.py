@@ -10,7 +10,7 @@ The ranks may see one folder or several (each node its own). The first rank on e
 
 import re
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +23,7 @@ from hf_autotp.mesh import Mesh
 
 T = TypeVar("T")
 Records = dict[str, FileRecord]
+_Stamp = tuple[str, int, int, int]
 
 _AMENDMENT = "_amendment"
 
@@ -48,10 +49,10 @@ class Store:
     def __init__(self, folder: Path, mesh: Mesh) -> None:
         self.folder, self._mesh = folder, mesh
         self._staging = folder / "_staging"  # a push to the Hub leaves out names that start with "_"
-        self._disks = self._find_disks()
-        self.neighbours = [rank for rank, disk in enumerate(self._disks) if disk == self._disks[mesh.rank]]
+        disks = self._find_disks()
+        self.neighbours = [rank for rank, disk in enumerate(disks) if disk == disks[mesh.rank]]
         self.is_keeper = mesh.rank == self.neighbours[0]
-        self._written: dict[tuple[Path, int], FileRecord] = {}  # by path and time of change
+        self._records: dict[_Stamp, FileRecord] = {}
 
     def save(self, write: Callable[[Path], None], layout: JobLayout, progress: Progress) -> Path:
         """`write` gets a folder of this rank's own, in which to make its part of `checkpoint-<step>`."""
@@ -60,10 +61,11 @@ class Store:
         def write_part() -> Records:
             part = self._part(self._mesh.rank, name)
             write(part.parent)
-            return self._seal(part)
+            return self._seal(part, files_in(part))
 
         def assemble(parts: list[Records]) -> None:
             files = self._merge(name, parts)
+            self._records |= {_stamp(self._staging / name / file): record for file, record in files.items()}
             elsewhere = self._on_other_disks(parts, files)
             manifest = Manifest(save_id=save_id, layout=layout, progress=progress, files=files, elsewhere=elsewhere)
             _close(self._staging / name, manifest)
@@ -83,30 +85,34 @@ class Store:
     def write_pickle(self, value: object, path: Path) -> None:
         """For one rank alone, inside a `write`. It spares `save` the reading of a large file."""
         record = save_pickle(value, path)
-        self._written[path, path.stat().st_mtime_ns] = record
+        self._records[_stamp(path)] = record
 
     def amend(self, checkpoint: Path, write: Callable[[Path], None], progress: Progress) -> None:
-        """Replace the files that `write` makes in the folder that it gets: all of them, or none."""
+        """For the checkpoint just saved: replace the files that `write` makes in the folder that it gets, all or none.
+
+        What a callback has rewritten since the save is taken into the manifest too.
+        """
         save_id = self._mesh.share(lambda: uuid4().hex)
 
         def prepare() -> None:
-            manifest = read_manifest(checkpoint)
-            assert manifest is not None
+            if (manifest := read_manifest(checkpoint)) is None:
+                return  # a callback has moved the checkpoint away
             (draft := self._staging / _AMENDMENT).mkdir(parents=True, exist_ok=True)
             write(draft)
-            for file, record in self._seal(draft).items():
-                manifest.files[file] = record
-                manifest.elsewhere.pop(file, None)
+            amended = self._seal(draft, files_in(draft))
+            manifest.files |= self._seal(checkpoint, manifest.files.keys() & files_in(checkpoint)) | amended
+            manifest.elsewhere = {file: each for file, each in manifest.elsewhere.items() if file not in amended}
             _close(draft, manifest.model_copy(update={"save_id": save_id, "progress": progress}))
 
         def apply() -> None:
-            (self._staging / _AMENDMENT).rename(checkpoint / _AMENDMENT)
-            sync(checkpoint)
-            finish_amendment(checkpoint)
+            if (self._staging / _AMENDMENT).exists():
+                move(_AMENDMENT, self._staging, checkpoint)
+                sync(checkpoint)
+                finish_amendment(checkpoint)
             self._clear_staging()
 
         for action in (prepare, apply):
-            self._on_keepers(action, f"The evaluation could not be added to {checkpoint.name} in")
+            self._on_keepers(action, f"{checkpoint.name} could not be completed in")
 
     def rotate(self, limit: int, step: int, protected: Collection[Path]) -> None:
         """Keep `limit` checkpoints, or the `protected` ones if they are more. The run is at `step`."""
@@ -153,13 +159,13 @@ class Store:
     def _part(self, rank: int, name: str) -> Path:
         return self._staging / f"rank-{rank}" / name
 
-    def _seal(self, folder: Path) -> Records:
-        """Sync the files, and meanwhile take their checksums."""
+    def _seal(self, folder: Path, names: Iterable[str]) -> Records:
+        """Sync the files, and meanwhile take the checksums that are not known."""
 
         def record(path: Path) -> FileRecord:
-            return self._written.get((path, path.stat().st_mtime_ns)) or FileRecord.of(path)
+            return self._records.get(_stamp(path)) or FileRecord.of(path)
 
-        paths = {name: folder / name for name in files_in(folder)}
+        paths = {name: folder / name for name in names}
         with ThreadPoolExecutor() as pool:
             syncs = pool.map(sync, paths.values())
             records = dict(zip(paths, pool.map(record, paths.values()), strict=True))
@@ -203,6 +209,12 @@ class Store:
 
 def unwritable(output_dir: Path, reason: str) -> OSError:
     return OSError(f"output_dir {output_dir} cannot be written: {reason}. Choose a folder that all ranks can write to.")
+
+
+def _stamp(path: Path) -> _Stamp:
+    """It stays when a file is moved, and changes when the file is written."""
+    status = path.stat()
+    return path.name, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _close(folder: Path, manifest: Manifest) -> None:

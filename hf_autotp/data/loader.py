@@ -91,16 +91,18 @@ class GroupLoader:
 
     def _fetch(self) -> Iterator[Dealt]:
         """The dealer's batches, made from the random states that an unbroken run would have had."""
-        bookmark, present = self._bookmark, get_states()
-        replays = self._skip > 0 and bool(bookmark.at_epoch_start)
-        bookmark.at_epoch_start = bookmark.at_epoch_start if replays else present
-        set_states(bookmark.at_epoch_start)
-        batches = self._dealer.epoch(self._skip)
-        if replays:
+        bookmark = self._bookmark
+        if self._skip and bookmark.at_epoch_start:
+            present = get_states()
+            set_states(bookmark.at_epoch_start)
+            batches = self._dealer.epoch(self._skip)
             set_states(bookmark.at_last_fetch)
             ahead = list(islice(batches, 1))  # `_mark_last` had fetched this one before the checkpoint
             set_states(present)
             yield from ahead
+        else:
+            bookmark.at_epoch_start = get_states()
+            batches = self._dealer.epoch(self._skip)
         while True:
             bookmark.at_last_fetch = get_states()
             if (dealt := next(batches, None)) is None:

@@ -1,4 +1,4 @@
-"""Orders the end of a step: checkpoint, evaluation, its results added to the checkpoint, push, rotation."""
+"""Orders the end of a step: checkpoint, on_save, evaluation, their results added to the checkpoint, push, rotation."""
 
 from collections.abc import Callable
 from functools import partial
@@ -28,25 +28,23 @@ class Checkpointing(Saving):
     _steps_per_epoch: int | None  # None for a stream
     _saved: dict[int, Path]  # by step: this run's checkpoints, and the one that it resumed from
     _store: Store
-    _is_before_evaluation = False
-    _awaiting_evaluation: Path | None = None
+    _unpublished_step: int | None = None
     _being_pushed: tuple[Path, ...] = ()
 
     @with_engine
     def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> dict[str, float]:
         if self.args.save_strategy != "best" and not skip_scheduler:  # which marks the evaluation before training
-            with temporarily(self, _is_before_evaluation=True):
-                self._save_what_is_due(trial)
+            self._save_what_is_due(trial)
         return super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
 
     def _save_what_is_due(self, trial: Any) -> None:
         if self.control.should_save:
             self._save_checkpoint(self.model_wrapped, trial)
-            self._awaiting_evaluation = self._saved.get(self.state.global_step)
             self.control = self.callback_handler.on_save(self.args, self.state, self.control)
         elif self.args.save_strategy == "epoch" and self._epoch_is_ending():
             # The epoch's own save follows, and replaces this one: on_epoch_end may yet change the weights.
             self._save_checkpoint(self.model_wrapped, trial)
+            self._unpublished_step = None
 
     def _epoch_is_ending(self) -> bool:
         is_cut_short = self.control.should_epoch_stop or self.control.should_training_stop
@@ -55,11 +53,13 @@ class Checkpointing(Saving):
     @with_engine
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         super()._maybe_log_save_evaluate(*args, **kwargs)
-        checkpoint, self._awaiting_evaluation = self._awaiting_evaluation, None
-        if checkpoint is not None:
-            self._mesh.meet_patiently("add the evaluation to the checkpoint")
-            self._store.amend(checkpoint, self._run_state_writer(), self._progress())
-            self._publish(checkpoint)
+        step, self._unpublished_step = self._unpublished_step, None
+        if step is None:
+            return
+        self._mesh.meet_patiently("complete a checkpoint")
+        if step == self.state.global_step:  # not if a callback has saved before the step
+            self._store.amend(self._saved[step], self._run_state_writer(), self._progress())
+        self._publish(self._saved[step])
 
     @with_engine
     def _determine_best_metric(self, *args: Any, **kwargs: Any) -> bool:
@@ -89,8 +89,7 @@ class Checkpointing(Saving):
                 write_run_state(folder / f"checkpoint-{step}")
 
         self._saved[step] = self._store.save(write, self._job_layout(), self._progress())
-        if not self._is_before_evaluation:
-            self._publish(self._saved[step])
+        self._unpublished_step = step
 
     @with_engine
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -141,8 +140,11 @@ class Checkpointing(Saving):
         if self.args.push_to_hub:
             self._being_pushed = self._mesh.share(lambda: self._push(checkpoint))
         if (limit := self.args.save_total_limit or 0) > 0:
-            best = [Path(self.state.best_model_checkpoint)] if self.state.best_model_checkpoint else []
-            self._store.rotate(limit, self.state.global_step, protected=[checkpoint, *best, *self._being_pushed])
+            self._store.rotate(limit, self.state.global_step, [checkpoint, *self._best, *self._being_pushed])
+
+    @property
+    def _best(self) -> list[Path]:
+        return [Path(self.state.best_model_checkpoint)] if self.state.best_model_checkpoint else []
 
     def _push(self, checkpoint: Path) -> tuple[Path, ...]:
         """Gives the checkpoints that uploads in the background may still read."""
@@ -156,13 +158,16 @@ class Checkpointing(Saving):
 
     @with_engine
     def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.args.push_to_hub:
-            self._finish_current_push()
+        self._wait_for_pushes()
         output = super()._finalize_training(trial, *args, **kwargs)
         if (limit := self.args.save_total_limit or 0) > 0 and self._saved:
             # With a limit of 1, transformers has left only the best checkpoint, but not on every disk.
-            best = [Path(self.state.best_model_checkpoint)] if self.state.best_model_checkpoint else []
-            last = [] if best and limit == 1 else [self._saved[max(self._saved)]]
+            last = [] if self._best and limit == 1 else [self._saved[max(self._saved)]]
             self._mesh.meet("end training")
-            Store(Path(self._get_output_dir(trial)), self._mesh).rotate(limit, self.state.global_step, [*best, *last])
+            self._store.rotate(limit, self.state.global_step, [*self._best, *last])
         return output
+
+    def _wait_for_pushes(self) -> None:
+        if self.args.push_to_hub:
+            self._finish_current_push()
+            self._mesh.meet_patiently("wait for a push")

@@ -111,7 +111,7 @@ class AutoTPMixin(TrueCounts, Evaluation, Resuming):
             with temporarily(self.args, logging_nan_inf_filter=False):
                 return super().train(checkpoint, *args, **kwargs)
         except Preempted:
-            self._mesh.share(self._finish_current_push)
+            self._wait_for_pushes()
             raise
         finally:
             for callback in self.callback_handler.callbacks:

@@ -52,7 +52,7 @@ class Resuming(Checkpointing):
     @with_engine
     def _init_training_state(self, max_steps: int, steps_per_epoch: int, epochs: int, *args: Any) -> tuple[int, int]:
         self._bookmark = Bookmark(*super()._init_training_state(max_steps, steps_per_epoch, epochs, *args))
-        self._saved, self._awaiting_evaluation, self._owed = {}, None, None
+        self._saved, self._unpublished_step, self._owed = {}, None, None
         if self._resumed is None:
             return 0, 0
         self._find_place(self._resumed)
@@ -77,6 +77,8 @@ class Resuming(Checkpointing):
             self.state.best_model_checkpoint = str(beside)
         self._saved[self.state.global_step] = resumed
         self._note_best_checkpoint(self._saved)
+        if None in self._mesh.collect(self.state.best_model_checkpoint):  # where a node has lost that folder
+            self.state.best_model_checkpoint = None
 
     def _find_what_is_owed(self, is_finished: bool) -> TrainerControl:
         due, flow = TrainerControl(should_training_stop=is_finished), DefaultFlowCallback()
