@@ -270,6 +270,26 @@ def test_a_checkpoint_with_weights_alone_is_refused(tp2, tmp_path):
             assert "holds no ZeRO optimizer state" in message
 
 
+def test_quantized_optimizer_state_is_refused_on_another_layout(tp2, tp4, tmp_path):
+    class Quantizing(torch.optim.SGD):
+        def step(self):
+            super().step()
+            for weight in (weight for group in self.param_groups for weight in group["params"]):
+                self.state[weight]["codes"] = torch.zeros_like(weight, dtype=torch.uint8)
+
+    job = with_options(JOB, lambda model: {"optimizer_cls_and_kwargs": (Quantizing, {"lr": 0.1})})
+    tp2.run(train, changed(job, max_steps=2), tmp_path, 2)
+    for message in tp4.errors(resume, job, tmp_path, 4):
+        assert "'codes' cannot be cut anew" in message
+        assert "autotp_size=2 on 2 processes" in message
+
+
+@pytest.mark.parametrize(("word", "first_step"), [("True", 2), ("false", 0)])
+def test_true_and_false_may_come_as_words(tp2, checkpoint, word, first_step, tmp_path):
+    shutil.copytree(checkpoint, tmp_path / checkpoint.name)
+    assert tp2.run(resume, JOB, tmp_path, 2, word)[0].first_step == first_step
+
+
 def test_a_wrong_path_is_refused(tp2, checkpoint, tmp_path):
     for message in tp2.errors(resume, JOB, tmp_path, 2, tmp_path / "typo"):
         assert "There is no checkpoint at" in message

@@ -25,6 +25,7 @@ class Resuming(Checkpointing):
     def _choose_checkpoint(self, wanted: str | Path | bool | None) -> str | None:
         """Check that the output folder can be written, and that the checkpoint, if one is wanted, is whole."""
         self._store, self._resumed = Store(Path(self.args.output_dir), self._mesh), None
+        wanted = {"true": True, "false": False}.get(str(wanted).lower(), wanted)  # as a command line gives them
         if len(set(self._mesh.collect(Path(wanted).name if isinstance(wanted, str | Path) else bool(wanted)))) > 1:
             raise ValueError("resume_from_checkpoint differs between the ranks. Give all of them True, or one path.")
         if not wanted:
