@@ -14,11 +14,11 @@ def on_loopback(rank):
     return {"LOCAL_RANK": str(rank), "MASTER_ADDR": "127.0.0.1"}
 
 
-def stock_config(tp, stage=1, **settings):
+def stock_config(tp, stage=1):
     automatic = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"
     return {
         **dict.fromkeys(automatic, "auto"),
-        "zero_optimization": {"stage": stage, **settings},
+        "zero_optimization": {"stage": stage},
         "tensor_parallel": {"autotp_size": tp},
     }
 

@@ -12,6 +12,7 @@ from hf_autotp import _upstream
 from hf_autotp.checkpoint.shards import MASTER_WEIGHTS, Shards, affine_maps, flat_spans, overlap
 from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.layer import split_layers
+from hf_autotp.weights.export import whole_shape_of
 
 _LOSS_SCALING = keys.LOSS_SCALER, "dynamic_loss_scale", "overflow"
 _OF_THIS_RUN = "params", "param_names", "fused", "foreach", "capturable"  # among a parameter group's entries
@@ -141,8 +142,7 @@ class Restorer:
         if unmatched := (needed - saved.keys()) | (saved.keys() - self._tensors.keys()):
             raise ValueError(f"{min(unmatched)} is in only one of the checkpoint and the model. {way_out}")
         for name in saved:
-            tensor = self._tensors[name]
-            shape = self._layers[tensor].whole_shape(tensor) if tensor in self._layers else tuple(tensor.shape)
+            shape = whole_shape_of(self._tensors[name], self._layers)
             if (old_shape := self._shards.whole_shape(name)) != shape:
                 raise ValueError(f"{name} has the shape {old_shape} in it, but {shape} in the model. {way_out}")
 

@@ -60,6 +60,7 @@ class Shards:
         if any(folder.glob("zero_pp_rank_*_model_states.pt")):
             raise ValueError("it was written under ZeRO-3, whose shards hf_autotp cannot read")
         self.folder, self._loaded = folder, dict[str, Any]()
+        self._spans: dict[tuple[int, int], dict[str, range]] = {}  # by TP rank and parameter group
         if (any_model_file := min(folder.glob("mp_rank_*_model_states.pt"), default=None)) is None:
             raise DamageError(f"{folder.name}/{self._model_file(0)} is missing")
         self.engine_state = self._load(any_model_file.name)  # but for the weights, the same on all ranks
@@ -124,7 +125,9 @@ class Shards:
     def _join_partitions(self, name: str, key: str, tp: int) -> Tensor:
         group = self.groups[name]
         shapes = self.model_state(tp)[keys.PARAM_SHAPES][group]
-        span = flat_spans(shapes, self.optimizer_state(tp, 0), group)[name]
+        if (tp, group) not in self._spans:
+            self._spans[tp, group] = flat_spans(shapes, self.optimizer_state(tp, 0), group)
+        span = self._spans[tp, group][name]
         parts, start = [], 0
         for partition in self._partitions(key, group, tp):
             parts.append(partition[overlap(range(start, start + len(partition)), span)[0]].detach())

@@ -1,18 +1,17 @@
 """Puts a split model's weights together again."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from hf_autotp import _upstream
 from hf_autotp.mesh import Group
-from hf_autotp.parallel.layer import split_layers
+from hf_autotp.parallel.layer import PlannedLayer, split_layers
 
 
 def whole_state_dict(model: nn.Module, group: Group, keep: bool) -> dict[str, Tensor]:
@@ -29,7 +28,7 @@ def whole_state_dict(model: nn.Module, group: Group, keep: bool) -> dict[str, Te
         if (first_name := first_names.setdefault(tensor, name)) != name:
             whole = state.get(first_name, tensor)
         else:
-            whole = layers[tensor].gather(tensor.detach()) if tensor in layers else tensor.detach()
+            whole = _gather(tensor, layers)
         if keep:
             # A copy, because ZeRO makes every weight a view of one flat buffer.
             state[name] = whole.to("cpu", copy=first_name == name)
@@ -51,7 +50,10 @@ class WholeWeights:
     def __init__(self, model: Any) -> None:
         self._model, self._layers = model, split_layers(model)
         self._shards = model.state_dict(keep_vars=True)
-        stand_ins = {shard: self._stand_in(shard) for shard in self._shards.values()}
+        stand_ins = {
+            shard: shard.new_empty(whole_shape_of(shard, self._layers), device="meta")
+            for shard in self._shards.values()
+        }
         stored = _upstream.stored_weights(model, {name: stand_ins[shard] for name, shard in self._shards.items()})
         # A weight stored in parts or merged with others (experts, say) is converted together with its decoder layer.
         by_layer = _upstream.converts_weights(model)
@@ -60,19 +62,19 @@ class WholeWeights:
 
     def gather(self) -> Iterator[tuple[str, Tensor]]:
         """All ranks of the TP group must run through it."""
-        return self._converted(self._whole)
+        return self._converted(lambda name: _gather(self._shards[name], self._layers))
 
     def _converted(self, read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
         for names in self._batches:
             yield from revert_weight_conversion(self._model, {name: read(name) for name in names}).items()
 
-    def _stand_in(self, shard: Tensor) -> Tensor:
-        shape = self._layers[shard].whole_shape(shard) if shard in self._layers else shard.shape
-        return torch.empty(shape, dtype=shard.dtype, device="meta")
 
-    def _whole(self, name: str) -> Tensor:
-        shard = self._shards[name]
-        return self._layers[shard].gather(shard.detach()) if shard in self._layers else shard.detach()
+def whole_shape_of(tensor: Tensor, layers: Mapping[Tensor, PlannedLayer]) -> tuple[int, ...]:
+    return layers[tensor].whole_shape(tensor) if tensor in layers else tuple(tensor.shape)
+
+
+def _gather(tensor: Tensor, layers: Mapping[Tensor, PlannedLayer]) -> Tensor:
+    return layers[tensor].gather(tensor.detach()) if tensor in layers else tensor.detach()
 
 
 def _layer_of(name: str) -> str:
