@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
-from functools import reduce
+from functools import partial, reduce
 from importlib import import_module, metadata
 from typing import Any
 
@@ -28,12 +28,19 @@ VERSIONS = {
 
 CONTRACT = {
     "torch:_assert_async": "rejects a token outside the vocabulary without waiting for the GPU",
+    "torch:Tensor._make_subclass": "makes a deferred tensor",
+    "torch:_C.DisableTorchFunctionSubclass": "lets a deferred tensor describe itself",
+    "torch.utils._pytree:tree_map_only": "finds the deferred tensors among an operation's arguments",
     "torch.distributed.distributed_c10d:_set_pg_timeout": "gives DeepSpeed's groups the user's ddp_timeout",
     "deepspeed.comm.torch:build_shm_op": "is switched off on CPU, where it can hang or crash",
     "deepspeed.runtime.config:_REMOVED_TOP_LEVEL_CONFIG_KEYS": "tells a removed key from a misspelt one",
     "deepspeed.runtime.config:_REMOVED_ZERO_CONFIG_KEYS": "tells a removed key from a misspelt one",
     "deepspeed.utils.groups:_init_tp_mesh_device": "makes the TP and DP groups before the engine exists",
     "deepspeed.utils.groups:_TENSOR_MODEL_PARALLEL_GROUP": "tells the callbacks a stock Trainer's TP size",
+    "deepspeed.utils.groups:_ZERO_PARAM_INTRA_PARALLEL_GROUP": "is hpZ's group, which must not mix TP ranks",
+    "deepspeed.runtime.zero:Init._convert_to_zero_parameters": "partitions one parameter",
+    "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3._create_fp16_sub_groups": "must agree across TP",
+    "deepspeed:DeepSpeedEngine._get_param_fragment_func": "gives the values of a quantized partition",
     "deepspeed.runtime.tensor_parallel.init_utils:_TP_MODEL_INIT_ARGS": "ties a process to its first engine's dtype",
     "deepspeed.module_inject.tp_shard:AutoTPMeta.training": "keeps split weights trainable",
     "deepspeed.module_inject.layers:VocabParallelLinear": "is the base of the split head",
@@ -54,6 +61,11 @@ CONTRACT = {
     "accelerate.state:GradientState._remove_dataloader": "tells evaluation which loader is running",
     "transformers.conversion_mapping:get_model_conversion_mapping": "says how a family stores its weights",
     "transformers.core_model_loading:revert_weight_conversion": "gives weights their stored names and shapes",
+    "transformers.core_model_loading:_materialize_copy": "reads one stored tensor, which we defer",
+    "transformers.core_model_loading:WeightConverter.materialize_tensors": "gives the parts of a fused weight",
+    "transformers.modeling_utils:is_deepspeed_zero3_enabled": "decides whether from_pretrained uses zero.Init",
+    "transformers:PreTrainedModel._from_config": "builds a model of a given class",
+    "transformers:PreTrainedModel._init_weights": "draws one module's random weights",
     "transformers.modeling_utils:remove_tied_weights_from_state_dict": "picks the name that a tied weight is kept by",
     "transformers:PreTrainedModel._keys_to_ignore_on_save": "lists the weights that are not stored",
     "transformers:Trainer._determine_best_metric": "is where the best checkpoint is noted",
@@ -110,8 +122,10 @@ assert_on_device = torch._assert_async
 
 
 def hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    """Apart from the engine's own."""
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-    return [hook for table in tables for hook in table.values()]
+    hooks = (hook for table in tables for hook in table.values())
+    return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("deepspeed.runtime.")]
 
 
 def move_hooks(old: torch.nn.Module, new: torch.nn.Module) -> None:
@@ -171,6 +185,78 @@ def building_engine() -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(is_news)
+
+
+def around_sub_groups(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Inside, ZeRO-3 has `wrapper(make_groups, parameters)` divide a parameter group into its flat buffers."""
+    optimizer = import_module("deepspeed.runtime.zero.stage3").DeepSpeedZeroOptimizer_Stage3
+    own = optimizer._create_fp16_sub_groups
+    return temporarily(optimizer, _create_fp16_sub_groups=lambda self, each: wrapper(partial(own, self, each), each))
+
+
+def shape_of(tensor: torch.Tensor) -> torch.Size:
+    """Between its uses, a parameter that ZeRO-3 has partitioned is empty."""
+    return getattr(tensor, "ds_shape", tensor.shape)
+
+
+def is_partitioned(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "ds_id")
+
+
+def partition_of(parameter: Any) -> torch.Tensor:
+    """This rank's flat, padded part of a partitioned parameter."""
+    if parameter.ds_tensor.dtype == parameter.dtype:
+        return parameter.ds_tensor
+    return import_module("deepspeed").DeepSpeedEngine._get_param_fragment_func(None, parameter)
+
+
+def partitioner(config: dict[str, Any], dtype: torch.dtype, group: Any, hpz_group: Any) -> Callable[[Any], None]:
+    """Gives a function that partitions a parameter over `group`, from the values that its first rank has."""
+    groups: Any = import_module("deepspeed.utils.groups")
+    groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = hpz_group
+    # Only when it is given a module does Init install the linear function that lets go of gathered weights.
+    init = import_module("deepspeed.runtime.zero").Init(
+        torch.nn.Module(), group, config_dict_or_path=config, dtype=dtype, zero_param_parallel_group=hpz_group
+    )
+    return lambda parameter: init._convert_to_zero_parameters([parameter])
+
+
+def forget_partition(parameter: torch.Tensor) -> None:
+    """Removes ZeRO-3's attributes, and leaves AutoTP's."""
+    for name in list(vars(parameter)):
+        if re.match("ds_(?!autotp|is_replaced)|all_gather|partition|item$|_z3_|_ds_zero", name):
+            delattr(parameter, name)
+
+
+def destroy_engine(engine: Any) -> None:
+    """Also removes what ZeRO-3 would leave on the model, which would call this engine from under the next one."""
+    if engine.zero_optimization_stage() == 3:
+        engine.optimizer.empty_partition_cache()
+        for module in engine.module.modules():
+            for name in ("pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt"):
+                vars(module).pop(name, None)
+        for parameter in engine.module.parameters():
+            parameter.ds_persist = False
+    engine.destroy()
+
+
+def wrap_loader(read: Callable[..., Any], convert: Callable[..., Any], uses_zero_init: Callable[[], bool]) -> None:
+    """`read` and `convert` each get the function that they replace as their first argument."""
+    loading: Any = import_module("transformers.core_model_loading")
+    modeling: Any = import_module("transformers.modeling_utils")
+    own_convert = loading.WeightConverter.convert
+    loading._materialize_copy = partial(read, loading._materialize_copy)
+    loading.WeightConverter.convert = lambda *args, **context: convert(own_convert, *args, **context)
+    modeling.is_deepspeed_zero3_enabled = uses_zero_init
+
+
+def from_config(model_class: Any, config: Any, **options: Any) -> Any:
+    """For an Auto class or a model's own."""
+    return (getattr(model_class, "from_config", None) or model_class._from_config)(config, **options)
+
+
+def initialise_weights(model: Any, module: torch.nn.Module) -> None:
+    model._init_weights(module)
 
 
 def saving_shards_only(engine: Any) -> AbstractContextManager[None]:

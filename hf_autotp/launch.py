@@ -37,7 +37,12 @@ def join_ranks(timeout: timedelta) -> torch.device:
         deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False, timeout=timeout)
     # A gloo thread needs the GIL to free its last tensors, and aborts the process if Python is shutting down by then.
     atexit.register(time.sleep, 0.5)
-    return torch.device(get_accelerator().current_device_name())
+    return current_device()
+
+
+def current_device() -> torch.device:
+    """The host, until the ranks have joined."""
+    return torch.device(get_accelerator().current_device_name() if dist.is_initialized() else "cpu")
 
 
 def _complete_environment() -> None:

@@ -6,13 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from unittest.mock import patch
 
+import peft
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 from torch.utils.data import IterableDataset
+from transformers.core_model_loading import revert_weight_conversion
 
 import hf_autotp
+from hf_autotp.parallel.partitions import held_values
 
 TOLERANCE = 1e-3
 VOCABULARY = 67  # no TP size divides it, nor the MLP width
@@ -37,6 +40,13 @@ FAMILIES = {
     "mistral": {**_DECODER, "model_type": "mistral", "sliding_window": 5},
     "qwen2": {**_DECODER, "model_type": "qwen2", "tie_word_embeddings": True, "num_key_value_heads": 2},
     "qwen3": {**_DECODER, "model_type": "qwen3", "head_dim": 8},
+    # Fused projections, and attention beside the MLP.
+    "gpt_neox": {
+        **{key: value for key, value in _DECODER.items() if key not in ("num_key_value_heads", "head_dim")},
+        "model_type": "gpt_neox",
+        "hidden_size": 40,
+        "num_attention_heads": 5,
+    },
     # SmolLM2's heads: uneven at TP 2, and fewer key-value heads than ranks at TP 4.
     "smol": {
         **_DECODER,
@@ -58,6 +68,7 @@ MODELS = {
         "max_position_embeddings": 32,
         **{f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("layers", "attention_heads", "ffn_dim")},
     },
+    "mixtral": {**_DECODER, "model_type": "mixtral", "intermediate_size": 48, "num_local_experts": 3},
     "gpt2": {"model_type": "gpt2", "vocab_size": VOCABULARY, "n_embd": 16, "n_layer": 1, "n_head": 2},
 }
 
@@ -75,6 +86,17 @@ def make_model(name="llama", kind="CausalLM", seed=0, **changes):
             if parameter.ndim == 1:  # zeros and ones would hide a wrong cut
                 parameter.add_(0.2 * torch.randn_like(parameter))
     return model
+
+
+def with_lora(model, seed=3, **settings):
+    """B is not zero, or A would get no gradient."""
+    torch.manual_seed(seed)
+    defaults = {"r": 3, "target_modules": "all-linear", "init_lora_weights": False, "task_type": "CAUSAL_LM"}
+    return peft.get_peft_model(model, peft.LoraConfig(**defaults | settings))
+
+
+def lora_model(name="llama", **settings):
+    return with_lora(make_model(name), **settings)
 
 
 def rounded(dtype):
@@ -182,12 +204,19 @@ class Run:
 def finish(trainer, folder, **train_options):
     trainer.train(**train_options)
     trainer.save_model(str(folder / "export"))
-    held = sum(parameter.numel() for parameter in trainer.model.parameters())
+    held = sum(held_values(parameter).numel() for parameter in trainer.model.parameters())
     return Run(trainer.state.log_history, held, folder / "export")
 
 
 def train(case, folder, tp=None):
     return finish(make_trainer(case, folder, tp), folder)
+
+
+def stored_weights(model):
+    """By the names that they have in the model's or the adapter's file."""
+    if hasattr(model, "peft_config"):
+        return peft.get_peft_model_state_dict(model)
+    return revert_weight_conversion(model, model.state_dict())
 
 
 def assert_same_run(runs, reference, start, tolerance=TOLERANCE):
@@ -196,7 +225,7 @@ def assert_same_run(runs, reference, start, tolerance=TOLERANCE):
     for run in runs:
         for key in ("loss", "grad_norm", "eval_loss"):
             assert run.series(key) == pytest.approx(reference.series(key), rel=tolerance), key
-    before, ours, theirs = start.state_dict(), runs[0].weights, reference.weights
+    before, ours, theirs = stored_weights(start), runs[0].weights, reference.weights
     assert ours.keys() == theirs.keys()
     for name, weight in theirs.items():
         assert (ours[name].shape, ours[name].dtype) == (weight.shape, weight.dtype), name
@@ -230,3 +259,12 @@ def on(event, action, step=None):
 
 def zero(stage, **settings):
     return {"deepspeed": {"zero_optimization": {"stage": stage, **settings}}}
+
+
+def zero3(**settings):
+    """By default DeepSpeed would keep a tiny model's weights gathered, and hide a use of one that is not."""
+    return zero(3, **{"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0, **settings})
+
+
+OFFLOAD_OPTIMIZER = {"offload_optimizer": {"device": "cpu"}}
+OFFLOAD_BOTH = {**OFFLOAD_OPTIMIZER, "offload_param": {"device": "cpu"}}

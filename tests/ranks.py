@@ -1,5 +1,6 @@
 """Real ranks for tests: processes that stay up between calls, so that one launch serves many cases."""
 
+import faulthandler
 import multiprocessing
 import os
 import socket
@@ -33,11 +34,13 @@ def free_port():
 def _serve(environment, pipe):
     os.environ.update(environment)
     while True:
-        function, args, kwargs = cloudpickle.loads(pipe.recv_bytes())
+        function, args, kwargs, time_limit = cloudpickle.loads(pipe.recv_bytes())
+        faulthandler.dump_traceback_later(time_limit - 5)  # says where a rank hangs
         try:
             result = function(*args, **kwargs)
         except (Exception, SystemExit) as error:
             result = Raised(str(error), traceback.format_exc())
+        faulthandler.cancel_dump_traceback_later()
         pipe.send_bytes(cloudpickle.dumps(result))
 
 
@@ -93,7 +96,7 @@ class Ranks:
         if not self._processes:
             self._start()
         for pipe in self._pipes:
-            pipe.send_bytes(cloudpickle.dumps((function, args, kwargs)))
+            pipe.send_bytes(cloudpickle.dumps((function, args, kwargs, TIME_LIMIT)))
         results, waiting, failed = [None] * self.size, list(self._pipes), []
         deadline = time.monotonic() + TIME_LIMIT
         while waiting and not (failed and stop_at_failure):

@@ -160,7 +160,7 @@ def test_older_and_looser_forms(typed, meant):
         ({"amp": {"enabled": True}}, "amp is gone from DeepSpeed"),
         ({"bf16": {"enabled": "maybe"}}, "bf16.enabled is 'maybe'"),
         ({"zero_optimization": {"stage": 4}}, "zero_optimization.stage is 4"),
-        ({"zero_optimization": {"stage": 3}}, "Use stage 1 or 2"),
+        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, 'offload_param.device.*Use "cpu"'),
         ({"tensor_parallel": {"preset_model": "llama"}}, "does not support tensor_parallel.preset_model"),
         ({"sequence_parallel_size": 2}, "does not support sequence_parallel_size"),
         *(({"tensor_parallel": {"autotp_size": bad}}, "autotp_size is ") for bad in (0, -2, 1.5, True, "two", "auto")),

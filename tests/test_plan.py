@@ -3,9 +3,10 @@
 import peft
 import pytest
 import torch
-from cases import make_model
+from cases import lora_model, make_model, with_lora
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers.utils.quantization_config import QuantizationMethod
 
 from hf_autotp.plan.build import build_plan
 from hf_autotp.plan.heads import split_heads
@@ -71,6 +72,13 @@ def with_hook():
     return model
 
 
+def marked_quantised():
+    """As transformers' quantisers mark a model. They need a GPU."""
+    model = make_model()
+    model.quantization_method = QuantizationMethod.BITS_AND_BYTES
+    return model
+
+
 class OtherLinear(torch.nn.Linear):
     pass
 
@@ -79,7 +87,15 @@ class OtherLinear(torch.nn.Linear):
     ("model", "tp", "message"),
     [
         (lambda: make_model("gpt2"), 2, "GPT2LMHeadModel cannot be split.*Llama.*autotp_size=1"),
-        (lambda: peft.get_peft_model(make_model(), peft.LoraConfig()), 2, "PEFT adapters.*autotp_size=1"),
+        (lambda: lora_model(use_dora=True), 2, r"DoRA \(use_dora\) cannot be split.*autotp_size=1"),
+        (lambda: lora_model(lora_bias=True), 2, "LoRA with lora_bias cannot be split"),
+        (lambda: lora_model(trainable_token_indices=[3]), 2, "LoRA with trainable_token_indices"),
+        (lambda: lora_model(alora_invocation_tokens=[3]), 2, "variant of LoRA .alora_invocation_tokens"),
+        (lambda: lora_model(target_modules=["lm_head"]), 2, "LoRA on .*lm_head cannot be split.*modules_to_save"),
+        (lambda: lora_model(target_modules=["embed_tokens"]), 2, "LoRA on .*embed_tokens cannot be split"),
+        (lambda: lora_model(target_modules=["q_proj"], modules_to_save=["mlp"]), 2, "single layers in PEFT's modules"),
+        (lambda: peft.get_peft_model(make_model(), peft.IA3Config()), 2, "PEFT's IA3 cannot be split.*Use LoRA"),
+        (lambda: with_lora(marked_quantised()), 2, r"A quantised model \(bitsandbytes\) cannot be split"),
         (lambda: with_module("model.layers.1.mlp", torch.nn.Identity()), 2, "Identity in place of .* MLP"),
         (lambda: with_module("lm_head", OtherLinear(32, 67)), 2, "lm_head is a OtherLinear, not a plain Linear"),
         (with_repeated_layer, 2, "model.layers.1.self_attn.q_proj.weight and .* are one weight"),

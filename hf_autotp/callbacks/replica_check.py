@@ -9,6 +9,7 @@ from transformers import TrainerCallback
 from hf_autotp.mesh import Mesh, engine_mesh
 from hf_autotp.parallel.collectives import all_gather, all_reduce
 from hf_autotp.parallel.layer import split_layers
+from hf_autotp.parallel.partitions import held_values
 
 _SAMPLED_VALUES = 2**18  # of each weight; only a replicated embedding or head has more
 
@@ -45,15 +46,16 @@ class ReplicaCheckCallback(TrainerCallback):
             if parameter in layers and layers[parameter].layout.has_copies:
                 spans = layers[parameter].layout.spans
                 verdicts[name] = self._differs(parameter, spans.index(spans[mesh.tp.rank]), mesh)
-            elif not hasattr(parameter, "tensor_model_parallel") and parameter.numel():
+            elif not hasattr(parameter, "tensor_model_parallel") and held_values(parameter).numel():
                 verdicts[name] = self._differs(parameter, 0, mesh)
         if not verdicts:
             return []
         anywhere = all_reduce(all_reduce(torch.stack(list(verdicts.values())).int(), mesh.tp), mesh.dp)
         return [name for name, ranks in zip(verdicts, anywhere.tolist(), strict=True) if ranks]
 
-    def _differs(self, weight: Tensor, first_holder: int, mesh: Mesh) -> Tensor:
-        mine = weight.flatten()[:: 1 + weight.numel() // _SAMPLED_VALUES].float()
+    def _differs(self, parameter: Tensor, first_holder: int, mesh: Mesh) -> Tensor:
+        weight = held_values(parameter)  # under ZeRO-3, the ranks of a TP group hold the same partition of a copy
+        mine = weight.flatten()[:: 1 + weight.numel() // _SAMPLED_VALUES].to(mesh.device, torch.float32)
         first = all_gather(mine, mesh.tp)[first_holder]
         tolerance = max(1e-5, 2 * torch.finfo(weight.dtype).eps) if self.tolerance is None else self.tolerance
         return ((mine - first).abs().max() > tolerance * first.abs().max()) | (mine.isnan() != first.isnan()).any()

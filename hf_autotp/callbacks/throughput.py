@@ -9,6 +9,7 @@ from deepspeed.module_inject.layers import VocabParallelEmbedding
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
+from hf_autotp._upstream import shape_of
 from hf_autotp.mesh import Mesh, engine_mesh
 from hf_autotp.parallel.collectives import all_reduce
 
@@ -93,9 +94,10 @@ def _matrix_weights(model: Any, mesh: Mesh | None) -> int:
     """In the whole model. Like ZeRO's gradient norm, it counts a split weight where it is marked, and others once."""
     lookups = nn.Embedding, VocabParallelEmbedding  # a tied head still counts, as a module of its own
     modules = (module for module in model.modules() if not isinstance(module, lookups))
-    matrices = {weight for module in modules for weight in module.parameters(recurse=False) if weight.ndim > 1}
+    shapes = {weight: shape_of(weight) for module in modules for weight in module.parameters(recurse=False)}
     is_first = mesh is None or mesh.tp.rank == 0
-    mine = sum(weight.numel() for weight in matrices if getattr(weight, "tensor_model_parallel", is_first))
+    counted = (shape for weight, shape in shapes.items() if getattr(weight, "tensor_model_parallel", is_first))
+    mine = sum(shape.numel() for shape in counted if len(shape) > 1)
     return mine if mesh is None else int(all_reduce(torch.tensor(mine, device=mesh.device), mesh.tp))
 
 

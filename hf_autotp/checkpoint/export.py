@@ -14,15 +14,18 @@ from torch import Tensor
 
 from hf_autotp.checkpoint.integrity import check_file, expected_files
 from hf_autotp.checkpoint.manifest import DamageError, read_manifest
-from hf_autotp.checkpoint.shards import MASTER_WEIGHTS, Shards, shard_folder
+from hf_autotp.checkpoint.shards import is_partitioned, open_shards, shard_folder
 from hf_autotp.checkpoint.store import checkpoints_in
+from hf_autotp.checkpoint.zero_state import MASTER_WEIGHTS
 from hf_autotp.durable import files_in
 from hf_autotp.weights.files import DEFAULT_SHARD_SIZE, WEIGHTS_FILE, check_shard_size, replacing_model, write_weights
+from hf_autotp.weights.merging import write_merged
 
 _TRAINING_FILE = re.compile(
     r"[_.].*|global_step\d+/.*|checkpoint-\d+/.*|runs/.*|.*\.pth?|latest(_universal)?|zero_to_\w+\.py|manifest\.json"
     r"|trainer_state\.json|training_args\.bin"
 )
+_ADAPTER_FILE = re.compile(r"(.*/)?adapter_.*|README\.md")  # PEFT's model card describes an adapter
 
 
 class _Source(NamedTuple):
@@ -35,17 +38,34 @@ def export(
 ) -> None:
     """Write the weights, configs and tokenizer to `out`. What stands in the way is raised as a ValueError."""
     check_shard_size(max_shard_size)
-    _check_folders(checkpoint, out)
-    files = _Files(checkpoint)
-    side_files = [name for name in files.names if not (_TRAINING_FILE.fullmatch(name) or WEIGHTS_FILE.fullmatch(name))]
-    files.check(side_files)
+    files = _open(checkpoint, out)
     source = None if _is_adapter(files, dtype) else _choose_source(files, dtype)
     with replacing_model(out) as scratch:
-        for name in side_files:
-            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(checkpoint / name, scratch / name)
+        files.copy(files.side_files, scratch)
         if source is not None:
             _write(scratch, source, dtype, max_shard_size)
+
+
+def export_merged(
+    checkpoint: Path, out: Path, base: str | None, dtype: torch.dtype | None, max_shard_size: int | str
+) -> None:
+    """`export` for a PEFT adapter: write its base model, or the one that is named, with the adapter merged in."""
+    check_shard_size(max_shard_size)
+    files = _open(checkpoint, out)
+    if not _is_adapter(files, dtype=None):
+        raise ValueError("it holds no PEFT adapter, so there is nothing to merge. Leave out --merge")
+    if (out / "adapter_config.json").exists():
+        raise ValueError(f"{out} holds an adapter, which from_pretrained would apply a second time. Give another OUT")
+    with replacing_model(out) as scratch:
+        files.copy([name for name in files.side_files if not _ADAPTER_FILE.fullmatch(name)], scratch)
+        write_merged(checkpoint, base, scratch, dtype, max_shard_size)
+
+
+def _open(checkpoint: Path, out: Path) -> "_Files":
+    _check_folders(checkpoint, out)
+    files = _Files(checkpoint)
+    files.check(files.side_files)
+    return files
 
 
 def _write(folder: Path, source: _Source, dtype: torch.dtype | None, max_shard_size: int | str) -> None:
@@ -68,6 +88,12 @@ class _Files:
         manifest = read_manifest(folder)
         self.folder, self._records = folder, expected_files(folder, manifest) if manifest else {}
         self.names = sorted({*files_in(folder), *self._records})
+        self.side_files = [n for n in self.names if not (_TRAINING_FILE.fullmatch(n) or WEIGHTS_FILE.fullmatch(n))]
+
+    def copy(self, names: Iterable[str], target: Path) -> None:
+        for name in names:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self.folder / name, target / name)
 
     def check(self, names: Iterable[str]) -> None:
         for name in names:
@@ -93,7 +119,7 @@ def _is_adapter(files: _Files, dtype: torch.dtype | None) -> bool:
     if "adapter_model.safetensors" not in files.names:
         raise ValueError("it is a PEFT checkpoint without adapter_model.safetensors. Resume it, and call save_model")
     if dtype is not None:
-        raise ValueError("it is a PEFT adapter, which is exported as it is. Leave out --dtype")
+        raise ValueError("it is a PEFT adapter, which is exported as it is. Leave out --dtype, or add --merge")
     return True
 
 
@@ -125,10 +151,11 @@ def _from_plain_files(files: _Files, names: list[str]) -> _Source:
 def _from_shards(files: _Files, masters: bool) -> _Source:
     """With `masters`, the trained weights are ZeRO's fp32 copies, which hold more digits than a 16-bit model's."""
     folder = shard_folder(files.folder)
-    endings = ("_model_states.pt", "_optim_states.pt") if masters else "_model_states.pt"
+    assert folder is not None
+    endings = ("_model_states.pt", "_optim_states.pt") if masters or is_partitioned(folder) else "_model_states.pt"
     present = (name for name in files.names if (files.folder / name).parent == folder)
     files.check(name for name in present if name.endswith(endings))
-    shards = Shards(files.folder)
+    shards = open_shards(files.folder)
     if missing := shards.missing_files(optimizer=masters):
         raise DamageError(f"{missing[0]} is missing. If it is on another node's disk, copy it here")
 

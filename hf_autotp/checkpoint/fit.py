@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from hf_autotp.checkpoint.integrity import Checkpoint
-from hf_autotp.checkpoint.shards import Shards, shard_folder
+from hf_autotp.checkpoint.shards import open_shards, shard_folder
 
 _ADAMS = {"Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam"}  # which keep the same states
 _ANYWAY = "To go on all the same, from the start of an epoch, set ignore_data_skip=True"
 
 
 def check_has_optimizer(checkpoint: Checkpoint) -> None:
-    if shard_folder(checkpoint.folder) is None or not Shards(checkpoint.folder).has_optimizer:
+    if shard_folder(checkpoint.folder) is None or not open_shards(checkpoint.folder).has_optimizer:
         raise ValueError(
             "it holds no ZeRO optimizer state, as after save_only_model or a run without ZeRO. To start from its "
             "weights, run `hf-autotp export` on it and load the result with from_pretrained"
@@ -25,7 +25,7 @@ def check_same_optimizer(checkpoint: Checkpoint, name: str, defaults: Mapping[st
         fits = saved == name or {saved, name} <= _ADAMS
     else:
         numbers = {key for key, value in defaults.items() if type(value) in (int, float, tuple, list)}
-        lacking = numbers - Shards(checkpoint.folder).optimizer_settings
+        lacking = numbers - open_shards(checkpoint.folder).optimizer_settings
         saved, fits = f"one without {' or '.join(sorted(lacking))}", not lacking
     if not fits:
         raise ValueError(
@@ -39,7 +39,7 @@ def check_same_steps(checkpoint: Checkpoint, global_batch: int, steps_per_epoch:
     if (manifest := checkpoint.manifest) is not None:
         old_batch, old_steps = manifest.progress.global_batch, manifest.progress.steps_per_epoch
     else:
-        old_batch, old_steps = Shards(checkpoint.folder).global_batch, steps_per_epoch
+        old_batch, old_steps = open_shards(checkpoint.folder).global_batch, steps_per_epoch
     if old_batch != global_batch:
         raise ValueError(
             f"its global batch was {old_batch} and this run's is {global_batch}, so its steps would stand for other "

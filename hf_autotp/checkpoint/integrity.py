@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from hf_autotp.checkpoint.manifest import MANIFEST_NAME, DamageError, Manifest, read_manifest
-from hf_autotp.checkpoint.shards import Shards, shard_folder
+from hf_autotp.checkpoint.shards import open_shards, shard_folder
 from hf_autotp.checkpoint.store import checkpoints_in, finish_amendment
 from hf_autotp.durable import FileRecord, files_in
 from hf_autotp.mesh import Mesh
@@ -84,7 +84,7 @@ def _verify(folder: Path, mesh: Mesh) -> Checkpoint:
     on_all(check_my_share)
     if manifest is None and mesh.share(lambda: shard_folder(folder)) is not None:
         # Each rank names what it lacks, which another node's disk may have.
-        lacking = on_all(lambda: set(Shards(folder).missing_files()))
+        lacking = on_all(lambda: set(open_shards(folder).missing_files()))
         if lost := set.intersection(*lacking):
             raise DamageError(f"{min(lost)} is missing")
     return Checkpoint(folder, manifest)

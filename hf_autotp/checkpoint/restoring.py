@@ -9,9 +9,11 @@ from deepspeed.checkpoint import constants as keys
 from torch import Tensor
 
 from hf_autotp import _upstream
-from hf_autotp.checkpoint.shards import MASTER_WEIGHTS, Shards, affine_maps, flat_spans, overlap
+from hf_autotp.checkpoint.shards import PartitionedShards, Shards, affine_maps
+from hf_autotp.checkpoint.zero_state import MASTER_WEIGHTS, Piece, ZeroState, partition_piece
 from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.layer import split_layers
+from hf_autotp.plan.adapters import adapter_configs
 from hf_autotp.weights.export import whole_shape_of
 
 _LOSS_SCALING = keys.LOSS_SCALER, "dynamic_loss_scale", "overflow"
@@ -35,74 +37,101 @@ class Restorer:
     def load_weights(self) -> None:
         """Trained and frozen weights, and buffers."""
         self._check_weights()
-        if not self._has_my_cut:
+        shards, tp, dp = self._shards, self._mesh.tp.rank, self._mesh.dp.rank
+        if is_partitioned := self._engine.zero_optimization_stage() == 3:
+            self._engine.optimizer.checkpoint_event_prologue()  # or gathered copies would keep the old values
+            self._engine.optimizer.invalidate_secondary_tensor()
+        if isinstance(shards, PartitionedShards) and is_partitioned and self._has_my_files:
+            for name in shards.first_names:
+                if _upstream.is_partitioned(self._tensors[name]):
+                    self._set_partition(name, shards.partition(name, tp, dp))
+                else:
+                    self._tensors[name].copy_(shards.model_state(tp, dp)["module"][name])
+            return
+        if isinstance(shards, PartitionedShards) or not self._has_my_cut:
             self._require_all_files(optimizer=False)
-        for name in self._shards.first_names:
-            if self._has_my_cut:
-                self._tensors[name].copy_(self._shards.model_state(self._mesh.tp.rank)["module"][name])
+        for name in shards.first_names:
+            shard = shards.shard(name, tp) if self._has_my_cut else self._cut(name, shards.weight(name))
+            if _upstream.is_partitioned(self._tensors[name]):
+                self._set_partition(
+                    name, shard.flatten()[partition_piece(shard.numel(), dp, self._mesh.dp.size).in_shard]
+                )
             else:
-                self._tensors[name].copy_(self._cut(name, self._shards.weight(name)))
+                self._tensors[name].copy_(shard)
 
     def load_optimizer(self, learning_rates: Sequence[float] | None = None) -> None:
         """Master weights, optimizer state and the engine's counters."""
         optimizer, mesh = self._engine.optimizer, self._mesh
-        self._check_groups()
-        state = optimizer.state_dict()
-        if self._has_my_partition(state):
-            saved = self._shards.optimizer_state(mesh.tp.rank, mesh.dp.rank)
+        live = ZeroState(optimizer.state_dict())
+        self._check_groups(live)
+        if self._has_my_buffers(live):
+            saved = self._shards.zero_state(mesh.tp.rank, mesh.dp.rank)
             # A copy, or an optimizer on the host would go on using the mapped file.
-            masters, states = saved[MASTER_WEIGHTS], deepcopy(saved[keys.BASE_OPTIMIZER_STATE]["state"])
+            masters, states = saved.masters, deepcopy(saved.states)
         else:
             self._require_all_files(optimizer=True)
-            saved = self._shards.optimizer_state(0, 0)
-            masters, states = self._repartition(saved, state)
-        groups = self._merge_groups(saved, state)
+            saved = self._shards.zero_state(0, 0)
+            masters, states = self._repartition(saved, live)
+        groups = _merge_groups(saved, live)
         if learning_rates is not None:
             groups = [_with_rate(group, rate) for group, rate in zip(groups, learning_rates, strict=True)]
         if type(optimizer.optimizer).__module__.startswith("deepspeed."):  # its Adams count steps in an int
             states = {i: {k: int(v) if k == "step" else v for k, v in each.items()} for i, each in states.items()}
-        state |= {MASTER_WEIGHTS: masters, keys.BASE_OPTIMIZER_STATE: {"state": states, "param_groups": groups}}
+        state = live.replaced(masters, states, groups)
         if self._engine.fp16_enabled() and self._shards.engine_state["ds_config"].get("fp16", {}).get("enabled"):
-            state |= {key: saved[key] for key in _LOSS_SCALING}
+            state |= {key: saved.entries[key] for key in _LOSS_SCALING}
         optimizer.load_state_dict([state] * mesh.dp.size, load_optimizer_states=True, load_from_fp32_weights=True)
 
         for counter in ("global_steps", "global_samples", "skipped_steps"):
             setattr(self._engine, counter, self._shards.engine_state[counter])
         self._load_scheduler()
 
-    def _has_my_partition(self, state: Mapping[str, Any]) -> bool:
-        shards, tp, dp = self._shards, self._mesh.tp.rank, self._mesh.dp.rank
-        if not (self._has_my_cut and shards.dp_size == self._mesh.dp.size and shards.has_rank(tp, dp)):
+    @property
+    def _has_my_files(self) -> bool:
+        """Whether a rank in this one's place, in a job of the same TP and DP sizes, wrote files that are here."""
+        is_same_layout = self._has_my_cut and self._shards.dp_size == self._mesh.dp.size
+        return is_same_layout and self._shards.has_rank(self._mesh.tp.rank, self._mesh.dp.rank)
+
+    def _has_my_buffers(self, live: ZeroState) -> bool:
+        def arrangement(shapes: list[Any], state: ZeroState) -> Any:
+            order, lengths = [list(each.items()) for each in shapes], list(map(len, state.masters))
+            gaps = state.entries.get(keys.PARAM_ALIGNMENT_PADDINGS) or ()
+            return state.is_stage_3, order, lengths, [list(each) for each in gaps if any(each)]
+
+        if not self._has_my_files:
             return False
+        place = self._mesh.tp.rank, self._mesh.dp.rank
+        saved = arrangement(self._shards.model_state(*place)[keys.PARAM_SHAPES], self._shards.zero_state(*place))
+        return saved == arrangement(self._shapes, live)
 
-        def arrangement(shapes: list[Any], optimizer_state: Mapping[str, Any]) -> Any:
-            spans = [flat_spans(each, optimizer_state, group) for group, each in enumerate(shapes)]
-            return spans, [partition.shape for partition in optimizer_state[MASTER_WEIGHTS]]
+    def _set_partition(self, name: str, values: Tensor) -> None:
+        partition = _upstream.partition_of(self._tensors[name])
+        if partition is not self._tensors[name].ds_tensor:
+            raise ValueError(f"{name} is quantized in this run. Resume without zero_quantized_nontrainable_weights")
+        partition[: len(values)].copy_(values)
 
-        saved = arrangement(shards.model_state(tp)[keys.PARAM_SHAPES], shards.optimizer_state(tp, dp))
-        return saved == arrangement(self._shapes, state)
-
-    def _repartition(self, saved: Mapping[str, Any], state: Mapping[str, Any]) -> tuple[list[Tensor], dict[int, Any]]:
-        """This rank's part of each group's master weights and states, cut from one whole tensor at a time."""
-        masters, states = [], dict[int, Any]()
-        for group, settings in enumerate(self._engine.optimizer.optimizer.param_groups):
-            (flat,) = settings["params"]
-            spans = flat_spans(self._shapes[group], state, group)
-            masters.append(self._partition(MASTER_WEIGHTS, spans, len(flat)))
-            for key, value in saved[keys.BASE_OPTIMIZER_STATE]["state"].get(group, {}).items():
-                is_elementwise = self._is_elementwise(key, value, len(saved[MASTER_WEIGHTS][group]))
-                new_value = self._partition(key, spans, len(flat)) if is_elementwise else deepcopy(value)
-                states.setdefault(group, {})[key] = new_value
+    def _repartition(self, saved: ZeroState, live: ZeroState) -> tuple[list[Tensor], dict[int, Any]]:
+        """This rank's buffers of master weights and states, cut from one whole tensor at a time."""
+        masters, states, dp = [], dict[int, Any](), self._mesh.dp
+        for buffer, shapes in enumerate(self._shapes):
+            padded = (
+                live.masters[buffer] if live.is_stage_3 else self._engine.optimizer.param_groups[buffer]["params"][0]
+            )
+            pieces = live.pieces(shapes, buffer, len(padded), dp.rank, dp.size)
+            masters.append(self._fill_buffer(MASTER_WEIGHTS, pieces, len(padded)))
+            old = saved.groups[live.group_of(buffer)]["params"][0]  # a group's buffers have the same kinds of state
+            for key, value in saved.states.get(old, {}).items():
+                is_elementwise = self._is_elementwise(key, value, len(saved.masters[old]))
+                new_value = self._fill_buffer(key, pieces, len(padded)) if is_elementwise else deepcopy(value)
+                states.setdefault(buffer, {})[key] = new_value
         return masters, states
 
-    def _partition(self, key: str, spans: Mapping[str, range], size: int) -> Tensor:
-        partition = torch.zeros(size, dtype=torch.float32, device="cpu")
-        mine = range(self._mesh.dp.rank * size, (self._mesh.dp.rank + 1) * size)
-        for name, span in spans.items():
-            in_partition, in_shard = overlap(mine, span)
+    def _fill_buffer(self, key: str, pieces: Mapping[str, Piece], size: int) -> Tensor:
+        buffer = torch.zeros(size, dtype=torch.float32, device="cpu")
+        for name, (in_buffer, in_shard) in pieces.items():
             if in_shard.stop > in_shard.start:
-                partition[in_partition] = self._cut(name, self._shards.state(name, key)).flatten()[in_shard]
-        return partition
+                buffer[in_buffer] = self._cut(name, self._shards.state(name, key)).flatten()[in_shard]
+        return buffer
 
     def _cut(self, name: str, whole: Tensor) -> Tensor:
         layer = self._layers.get(self._tensors[name])
@@ -115,14 +144,6 @@ class Restorer:
         if type(value) is Tensor and value.is_floating_point() and value.ndim == 1 and len(value) >= elements:
             return True
         raise ValueError(f"the optimizer's state {key!r} cannot be cut anew (it may be quantized). {self._old_layout}")
-
-    def _merge_groups(self, saved: Mapping[str, Any], state: Mapping[str, Any]) -> list[dict[str, Any]]:
-        """As in one process, the checkpoint's learning rate and other settings win over the arguments."""
-        old_groups, groups = (each[keys.BASE_OPTIMIZER_STATE]["param_groups"] for each in (saved, state))
-        return [
-            group | {key: value for key, value in old.items() if key not in _OF_THIS_RUN}
-            for old, group in zip(old_groups, groups, strict=True)
-        ]
 
     def _load_scheduler(self) -> None:
         scheduler, saved = self._engine.lr_scheduler, self._shards.engine_state["lr_scheduler"]
@@ -137,7 +158,7 @@ class Restorer:
     def _check_weights(self) -> None:
         saved, way_out = self._shards.first_names, "Pass the model that it was trained with"
         # A PEFT checkpoint leaves out the frozen base model.
-        may_lack_frozen = bool(getattr(self._engine.module, "peft_config", None))
+        may_lack_frozen = bool(adapter_configs(self._engine.module))
         needed = {name for name, tensor in self._tensors.items() if tensor.requires_grad or not may_lack_frozen}
         if unmatched := (needed - saved.keys()) | (saved.keys() - self._tensors.keys()):
             raise ValueError(f"{min(unmatched)} is in only one of the checkpoint and the model. {way_out}")
@@ -146,8 +167,8 @@ class Restorer:
             if (old_shape := self._shards.whole_shape(name)) != shape:
                 raise ValueError(f"{name} has the shape {old_shape} in it, but {shape} in the model. {way_out}")
 
-    def _check_groups(self) -> None:
-        groups = {name: group for group, shapes in enumerate(self._shapes) for name in shapes}
+    def _check_groups(self, live: ZeroState) -> None:
+        groups = {name: live.group_of(buffer) for buffer, shapes in enumerate(self._shapes) for name in shapes}
         if changed := groups.items() ^ self._shards.groups.items():
             raise ValueError(
                 f"{min(changed)[0]} was frozen, trained or grouped otherwise than in this run. Train the same weights "
@@ -165,7 +186,16 @@ class Restorer:
     @property
     def _old_layout(self) -> str:
         tp, dp = self._shards.tp_size, self._shards.dp_size
-        return f"The checkpoint resumes as it is with autotp_size={tp} on {tp * dp} processes"
+        stage = " under ZeRO-3" if isinstance(self._shards, PartitionedShards) else ""
+        return f"The checkpoint resumes as it is with autotp_size={tp} on {tp * dp} processes{stage}"
+
+
+def _merge_groups(saved: ZeroState, live: ZeroState) -> list[dict[str, Any]]:
+    """As in one process, the checkpoint's learning rate and other settings win over the arguments."""
+    return [
+        group | {key: value for key, value in old.items() if key not in _OF_THIS_RUN}
+        for old, group in zip(saved.groups, live.groups, strict=True)
+    ]
 
 
 def _with_rate(group: dict[str, Any], rate: float) -> dict[str, Any]:

@@ -5,9 +5,8 @@ same maps, but knows only Adam's states, drops frozen weights, and needs room on
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +17,7 @@ from deepspeed.checkpoint.utils import torch_load_mmap
 from torch import Tensor
 
 from hf_autotp.checkpoint.manifest import DamageError
-
-MASTER_WEIGHTS = keys.SINGLE_PARTITION_OF_FP32_GROUPS
-Shapes = Mapping[str, Sequence[int]]
+from hf_autotp.checkpoint.zero_state import MASTER_WEIGHTS, Piece, ZeroState, partition_piece
 
 
 def shard_folder(checkpoint: Path) -> Path | None:
@@ -29,21 +26,15 @@ def shard_folder(checkpoint: Path) -> Path | None:
     return max(folders, key=lambda path: int(path.name.removeprefix("global_step")), default=None)
 
 
-def flat_spans(shapes: Shapes, optimizer_state: Mapping[str, Any], group: int) -> dict[str, range]:
-    """Where each weight of a parameter group lies in the flat buffer that ZeRO divides among the DP ranks."""
-    gaps = optimizer_state.get(keys.PARAM_ALIGNMENT_PADDINGS)
-    spans, start = {}, 0
-    for index, (name, shape) in enumerate(shapes.items()):
-        spans[name] = range(start, start + prod(shape))
-        start = spans[name].stop + (gaps[group][index] if gaps else 0)
-    return spans
+def is_partitioned(folder: Path) -> bool:
+    """Whether ZeRO-3 wrote this `global_step*` folder."""
+    return any(folder.glob("zero_pp_rank_*_model_states.pt"))
 
 
-def overlap(span: range, other: range) -> tuple[slice, slice]:
-    """What two spans have in common, counted from the start of each."""
-    start = max(span.start, other.start)
-    stop = max(start, min(span.stop, other.stop))
-    return slice(start - span.start, stop - span.start), slice(start - other.start, stop - other.start)
+def open_shards(checkpoint: Path) -> "Shards":
+    if (folder := shard_folder(checkpoint)) is None:
+        raise ValueError("it holds no DeepSpeed shards")
+    return PartitionedShards(folder) if is_partitioned(folder) else Shards(folder)
 
 
 def affine_maps(description: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -52,17 +43,13 @@ def affine_maps(description: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 class Shards:
-    """The files are mapped into memory, so only the bytes that are used are read."""
+    """Of ZeRO stages 0 to 2. The files are mapped into memory, so only the bytes that are used are read."""
 
-    def __init__(self, checkpoint: Path) -> None:
-        if (folder := shard_folder(checkpoint)) is None:
-            raise ValueError("it holds no DeepSpeed shards")
-        if any(folder.glob("zero_pp_rank_*_model_states.pt")):
-            raise ValueError("it was written under ZeRO-3, whose shards hf_autotp cannot read")
+    def __init__(self, folder: Path) -> None:
         self.folder, self._loaded = folder, dict[str, Any]()
-        self._spans: dict[tuple[int, int], dict[str, range]] = {}  # by TP rank and parameter group
-        if (any_model_file := min(folder.glob("mp_rank_*_model_states.pt"), default=None)) is None:
-            raise DamageError(f"{folder.name}/{self._model_file(0)} is missing")
+        self._pieces: dict[tuple[int, int, int], dict[str, Piece]] = {}  # by TP rank, DP rank and buffer
+        if (any_model_file := min(folder.glob("*mp_rank_*_model_states.pt"), default=None)) is None:
+            raise DamageError(f"{folder.name}/{self._model_file(0, 0)} is missing")
         self.engine_state = self._load(any_model_file.name)  # but for the weights, the same on all ranks
         self.tp_size: int = self.engine_state["mp_world_size"]
         self.dp_size: int = self.engine_state["dp_world_size"]
@@ -78,23 +65,23 @@ class Shards:
     @property
     def optimizer_settings(self) -> set[str]:
         """Their names, such as `betas`."""
-        state = self._load(min(self.folder.glob("*_optim_states.pt")).name)[keys.OPTIMIZER_STATE_DICT]
-        return set(state[keys.BASE_OPTIMIZER_STATE]["param_groups"][0])
+        return set(self._any_zero_state.groups[0])
 
     def missing_files(self, optimizer: bool = True) -> list[str]:
-        names = [self._model_file(tp) for tp in range(self.tp_size)]
+        ranks = [(tp, dp) for tp in range(self.tp_size) for dp in range(self.dp_size)]
+        names = list(dict.fromkeys(self._model_file(*rank) for rank in ranks))
         if optimizer and self.has_optimizer:
-            names += [self._optimizer_file(tp, dp) for tp in range(self.tp_size) for dp in range(self.dp_size)]
+            names += [self._optimizer_file(*rank) for rank in ranks]
         return [f"{self.folder.name}/{name}" for name in names if not (self.folder / name).exists()]
 
     def has_rank(self, tp: int, dp: int) -> bool:
-        return all((self.folder / name).exists() for name in (self._model_file(tp), self._optimizer_file(tp, dp)))
+        return all((self.folder / name).exists() for name in (self._model_file(tp, dp), self._optimizer_file(tp, dp)))
 
-    def model_state(self, tp: int) -> dict[str, Any]:
-        return self._load(self._model_file(tp))
+    def model_state(self, tp: int, dp: int = 0) -> dict[str, Any]:
+        return self._load(self._model_file(tp, dp))
 
-    def optimizer_state(self, tp: int, dp: int) -> dict[str, Any]:
-        return self._load(self._optimizer_file(tp, dp))[keys.OPTIMIZER_STATE_DICT]
+    def zero_state(self, tp: int, dp: int) -> ZeroState:
+        return ZeroState(self._load(self._optimizer_file(tp, dp))[keys.OPTIMIZER_STATE_DICT])
 
     @cached_property
     def first_names(self) -> dict[str, str]:
@@ -108,36 +95,47 @@ class Shards:
     @cached_property
     def groups(self) -> dict[str, int]:
         """The parameter group of each weight that was trained."""
-        return {name: group for group, shapes in enumerate(self.engine_state[keys.PARAM_SHAPES]) for name in shapes}
+        return self._buffers
 
     def whole_shape(self, name: str) -> tuple[int, ...]:
         cut = self._map(name)
-        return tuple(self.engine_state["module"][name].shape) if cut is None else cut.logical_shape
+        return tuple(self._shape(name, self.engine_state)) if cut is None else cut.logical_shape
 
     def weight(self, name: str) -> Tensor:
         """A weight or a buffer, in the type that the model had."""
-        return self._join(name, lambda tp: self.model_state(tp)["module"][name])
+        return self._join(name, lambda tp: self.shard(name, tp))
+
+    def shard(self, name: str, tp: int) -> Tensor:
+        """One TP rank's part of `weight`."""
+        return self.model_state(tp)["module"][name]
 
     def state(self, name: str, key: str) -> Tensor:
         """A trained weight's `MASTER_WEIGHTS`, or one of the optimizer's states for it, such as `exp_avg`."""
-        return self._join(name, lambda tp: self._join_partitions(name, key, tp))
 
-    def _join_partitions(self, name: str, key: str, tp: int) -> Tensor:
-        group = self.groups[name]
-        shapes = self.model_state(tp)[keys.PARAM_SHAPES][group]
-        if (tp, group) not in self._spans:
-            self._spans[tp, group] = flat_spans(shapes, self.optimizer_state(tp, 0), group)
-        span = self._spans[tp, group][name]
-        parts, start = [], 0
-        for partition in self._partitions(key, group, tp):
-            parts.append(partition[overlap(range(start, start + len(partition)), span)[0]].detach())
-            start += len(partition)
-        return torch.cat(parts).view(shapes[name])
+        def read_shard(tp: int) -> Tensor:
+            parts = [self._state_piece(name, key, tp, dp) for dp in range(self.dp_size)]
+            return torch.cat(parts).view(self._shape(name, self.model_state(tp)))
 
-    def _partitions(self, key: str, group: int, tp: int) -> Iterator[Tensor]:
-        for dp in range(self.dp_size):
-            saved = self.optimizer_state(tp, dp)
-            yield saved[key][group] if key == MASTER_WEIGHTS else saved[keys.BASE_OPTIMIZER_STATE]["state"][group][key]
+        return self._join(name, read_shard)
+
+    @cached_property
+    def _buffers(self) -> dict[str, int]:
+        return {name: buffer for buffer, shapes in enumerate(self.engine_state[keys.PARAM_SHAPES]) for name in shapes}
+
+    @property
+    def _any_zero_state(self) -> ZeroState:
+        return ZeroState(self._load(min(self.folder.glob("*_optim_states.pt")).name)[keys.OPTIMIZER_STATE_DICT])
+
+    def _shape(self, name: str, model_state: Mapping[str, Any]) -> torch.Size:
+        return model_state["module"][name].shape
+
+    def _state_piece(self, name: str, key: str, tp: int, dp: int) -> Tensor:
+        buffer, state = self._buffers[name], self.zero_state(tp, dp)
+        if (tp, dp, buffer) not in self._pieces:
+            shapes = self.model_state(tp, dp)[keys.PARAM_SHAPES][buffer]
+            size = len((state if state.is_stage_3 else self.zero_state(tp, 0)).masters[buffer])
+            self._pieces[tp, dp, buffer] = state.pieces(shapes, buffer, size, dp, self.dp_size)
+        return state.tensor(key, buffer)[self._pieces[tp, dp, buffer][name].in_buffer]
 
     def _join(self, name: str, read_shard: Callable[[int], Tensor]) -> Tensor:
         if (cut := self._map(name)) is None:
@@ -171,8 +169,54 @@ class Shards:
             self._loaded[name] = torch_load_mmap(self.folder / name, map_location="cpu", weights_only=False)
         return self._loaded[name]
 
-    def _model_file(self, tp: int) -> str:
+    def _model_file(self, tp: int, dp: int) -> str:
         return f"mp_rank_{tp:02d}_model_states.pt"
 
     def _optimizer_file(self, tp: int, dp: int) -> str:
         return f"{self._prefix}zero_pp_rank_{dp}_mp_rank_{tp:02d}_optim_states.pt"
+
+
+class PartitionedShards(Shards):
+    """Of ZeRO-3, where every rank has a model file. Its parameters are empty: a trained weight is its master copy."""
+
+    def missing_files(self, optimizer: bool = True) -> list[str]:
+        return super().missing_files(optimizer=True)
+
+    @cached_property
+    def first_names(self) -> dict[str, str]:
+        tied = self.engine_state["shared_params"]
+        stored = {*self._buffers, *self._frozen, *self.engine_state[keys.BUFFER_NAMES]}
+        return {name: first for name in self.engine_state["module"] if (first := tied.get(name, name)) in stored}
+
+    @cached_property
+    def groups(self) -> dict[str, int]:
+        state = self._any_zero_state
+        return {name: state.group_of(buffer) for name, buffer in self._buffers.items()}
+
+    def shard(self, name: str, tp: int) -> Tensor:
+        if name in self.engine_state[keys.BUFFER_NAMES]:
+            return super().shard(name, tp)
+        parts = [self.partition(name, tp, dp) for dp in range(self.dp_size)]
+        return torch.cat(parts).view(self._shape(name, self.model_state(tp)))
+
+    def partition(self, name: str, tp: int, dp: int) -> Tensor:
+        """One rank's flat part of a parameter, without padding. It needs no other rank's files."""
+        name, saved = self.first_names[name], self.model_state(tp, dp)
+        if name in self._buffers:
+            return self._state_piece(name, MASTER_WEIGHTS, tp, dp).to(saved["module"][name].dtype)
+        piece = partition_piece(self._shape(name, saved).numel(), dp, self.dp_size)
+        return saved[keys.FROZEN_PARAM_FRAGMENTS][name][piece.in_buffer]
+
+    @property
+    def _frozen(self) -> Mapping[str, torch.Size]:
+        return self.engine_state.get(keys.FROZEN_PARAM_SHAPES) or {}
+
+    def _shape(self, name: str, model_state: Mapping[str, Any]) -> torch.Size:
+        if (name := self.first_names[name]) in self._buffers:
+            return model_state[keys.PARAM_SHAPES][self._buffers[name]][name]
+        return (
+            model_state[keys.FROZEN_PARAM_SHAPES][name] if name in self._frozen else super()._shape(name, model_state)
+        )
+
+    def _model_file(self, tp: int, dp: int) -> str:
+        return f"zero_pp_rank_{dp}_mp_rank_{tp:02d}_model_states.pt"

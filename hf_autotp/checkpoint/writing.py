@@ -2,15 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
+from torch import nn
 
 from hf_autotp import _upstream
+from hf_autotp.checkpoint.manifest import JobLayout
 from hf_autotp.checkpoint.store import Store
 from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import temporarily
+from hf_autotp.plan.adapters import adapter_configs
 
 
 class _Collector(TorchCheckpointEngine):
@@ -27,16 +32,44 @@ class _Collector(TorchCheckpointEngine):
 
 @contextmanager
 def writing_afterwards(engine: Any, store: Store, mesh: Mesh) -> Iterator[None]:
-    """What `engine.save_checkpoint` would write between its barriers is written when the block ends."""
+    """Inside, `engine.save_checkpoint` is DeepSpeed's, without an adapter's frozen base.
+
+    What it would write between its barriers is written when the block ends.
+    """
     collector = _Collector()
     # DP replicas have the same weights. One copy on each disk lets every rank resume from its own.
     holders = [rank for rank in store.neighbours if rank % mesh.tp.size == mesh.tp.rank]
+    writes_weights = mesh.rank == holders[0] or engine.zero_optimization_stage() == 3
+    has_adapters = bool(adapter_configs(engine.module))
+    save = partial(DeepSpeedEngine.save_checkpoint, engine, exclude_frozen_parameters=has_adapters)
     with (
-        temporarily(engine, checkpoint_engine=collector, save_non_zero_checkpoint=mesh.rank == holders[0]),
+        temporarily(engine, checkpoint_engine=collector, save_non_zero_checkpoint=writes_weights, save_checkpoint=save),
         _upstream.saving_shards_only(engine),
     ):
         yield
     for path, state in collector.files.items():
+        if "module" in state:
+            _mend_tied_weights(state, engine.module, drops_frozen=has_adapters)
         store.write_pickle(state, path)
         if store.is_keeper:
             (path.parent.parent / "latest").write_text(path.parent.name)  # for DeepSpeed's own tools
+
+
+def job_layout(engine: Any, mesh: Mesh) -> JobLayout:
+    return JobLayout(
+        tp_size=mesh.tp.size,
+        dp_size=mesh.dp.size,
+        zero_stage=engine.zero_optimization_stage(),
+        dtype=str(engine.get_data_types()[0]).removeprefix("torch."),
+        optimizer=type(engine.optimizer.optimizer).__name__,
+    )
+
+
+def _mend_tied_weights(state: dict[str, Any], model: nn.Module, drops_frozen: bool) -> None:
+    """DeepSpeed lists their second names on the first rank alone, and keeps a frozen one under those."""
+    first_names = {parameter: name for name, parameter in model.named_parameters()}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if name != first_names[parameter]:
+            state["shared_params"][name] = first_names[parameter]
+            if drops_frozen and not parameter.requires_grad:
+                state["module"].pop(name, None)

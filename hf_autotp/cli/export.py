@@ -8,6 +8,7 @@ import torch
 import typer
 
 from hf_autotp.checkpoint.export import export as export_checkpoint
+from hf_autotp.checkpoint.export import export_merged
 from hf_autotp.weights.files import DEFAULT_SHARD_SIZE
 
 
@@ -24,11 +25,19 @@ def export(
         Dtype | None, typer.Option(help="By default, the type trained in. float32 gives ZeRO's master weights.")
     ] = None,
     max_shard_size: Annotated[str, typer.Option(help="The size limit of each weights file.")] = DEFAULT_SHARD_SIZE,
+    merge: Annotated[bool, typer.Option("--merge", help="Merge a PEFT adapter into its base model.")] = False,
+    base: Annotated[str | None, typer.Option(help="For --merge: the base, if not the one the adapter names.")] = None,
 ) -> None:
     """Turn a checkpoint into plain weights for from_pretrained, in one process and with no GPU."""
+    if base is not None and not merge:
+        raise typer.BadParameter("it has a meaning only with --merge.", param_hint="--base")
+    torch_dtype = getattr(torch, dtype) if dtype else None
     try:
-        export_checkpoint(checkpoint, out, getattr(torch, dtype) if dtype else None, max_shard_size)
-    except (ValueError, OSError) as error:
+        if merge:
+            export_merged(checkpoint, out, base, torch_dtype, max_shard_size)
+        else:
+            export_checkpoint(checkpoint, out, torch_dtype, max_shard_size)
+    except (ValueError, OSError, ImportError) as error:
         typer.echo(f"Cannot export {checkpoint}: {str(error).removesuffix('.')}.", err=True)
         raise typer.Exit(1) from None
     typer.echo(f"Wrote the model to {out}.")

@@ -21,7 +21,6 @@ DEFAULTS: Config = {
 
 # Each key with the values under which a run still equals one process, and the way out.
 _LIMITS: dict[str, tuple[tuple[Any, ...], str]] = {
-    "zero_optimization.stage": ((0, 1, 2), "Use stage 1 or 2, and a larger autotp_size to divide the weights."),
     "zero_optimization.zenflow": ((), "Delete it: its delayed updates differ from those of one process."),
     "tensor_parallel.partition_config": ((), "Delete it: the split comes from the model's structure."),
     "tensor_parallel.preset_model": ((), "Delete it: the split comes from the model's structure."),
@@ -31,6 +30,20 @@ _LIMITS: dict[str, tuple[tuple[Any, ...], str]] = {
     "hybrid_engine.enabled": ((False,), "Delete it; model.generate works on the split model."),
     "gradient_allreduce_op": (("mean",), "Delete it: a sum would multiply the gradient by the DP size."),
     "managed_gradient_accumulation": ((True,), "Delete it: the Trainer sets the accumulation."),
+}
+_ON_THE_HOST = 'Use "cpu": checkpoints cannot reach state that is swapped to NVMe.'
+_ZERO3_LIMITS: dict[str, tuple[tuple[Any, ...], str]] = {
+    "zero_optimization.offload_optimizer.device": (("none", "cpu"), _ON_THE_HOST),
+    "zero_optimization.offload_param.device": (("none", "cpu"), _ON_THE_HOST),
+    "zero_optimization.offload_optimizer.super_offload": ((False,), "Delete it: its state is in another process."),
+    "zero_optimization.reflow": ((), "Delete it: its optimizer steps outside the order that checkpoints rely on."),
+}
+_TP_ZERO3_LIMITS: dict[str, tuple[tuple[Any, ...], str]] = {
+    "zero_optimization.zero_quantized_gradients": (
+        (False,),
+        "It would mix TP shards: delete it, or use autotp_size=1.",
+    ),
+    "zero_optimization.enable_sanity_checks": ((False,), "Delete it: it expects all ranks to have the same shards."),
 }
 
 
@@ -73,6 +86,10 @@ def tp_size_of(config: Config) -> int:
     return lookup(config, TP_SIZE)
 
 
+def partitions_weights(config: Config) -> bool:
+    return lookup(config, "zero_optimization.stage") == 3
+
+
 def lookup(config: Config, path: str) -> Any:
     value: Any = config
     for key in path.split("."):
@@ -103,7 +120,10 @@ def _fill(config: Config, defaults: Config) -> None:
 
 
 def _check_limits(config: Config) -> None:
-    for path, (allowed, way_out) in _LIMITS.items():
+    limits = dict(_LIMITS)
+    if partitions_weights(config):
+        limits |= _ZERO3_LIMITS | (_TP_ZERO3_LIMITS if tp_size_of(config) > 1 else {})
+    for path, (allowed, way_out) in limits.items():
         if (value := lookup(config, path)) is not None and value not in allowed:
             raise ValueError(f"hf_autotp does not support {path} = {value!r:.60} in the DeepSpeed config. {way_out}")
 

@@ -1,6 +1,6 @@
 """The data loader of a rank: the same batches on all ranks of a TP group, because only the first one makes them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import copy
 from itertools import islice
 from math import ceil
@@ -71,6 +71,12 @@ class GroupLoader:
         followed = copy(self)
         followed._bookmark = bookmark
         return followed
+
+    def gather(self, results: Sequence[Any]) -> list[Any]:
+        """From a result for each row of the batch last given: all replicas' results, in order and without fillers."""
+        mine = send_to_device(list(results[: self.rows]), "cpu")
+        self._mesh.meet("gather results")
+        return [result for each in self._mesh.dp.collect(mine) for result in each]
 
     def __iter__(self) -> Iterator[Any]:
         if hasattr(self._loader, "set_epoch"):

@@ -16,7 +16,7 @@ tokens pad that axis to a multiple of n; they are dropped again before attention
 Nothing here writes to its input, which another branch of the graph may share.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import prod
 from typing import Any
@@ -29,6 +29,8 @@ from torch.nn.functional import pad
 from hf_autotp import _upstream
 from hf_autotp.mesh import Group
 from hf_autotp.plan.layout import Layout
+
+PIECE_ELEMENTS = 2**21
 
 
 def all_reduce(tensor: Tensor, group: Group) -> Tensor:
@@ -54,6 +56,20 @@ def all_gather_uneven(shard: Tensor, dim: int, sizes: Sequence[int], group: Grou
 
 def gather_whole(shard: Tensor, layout: Layout, group: Group) -> Tensor:
     return layout.join(all_gather_uneven(shard, layout.dim, layout.sizes, group))
+
+
+def gather_in_pieces(shard: Tensor, layout: Layout, group: Group) -> Iterator[Tensor]:
+    """`gather_whole` a few rows at a time: twice a whole embedding can be a third of a small model."""
+    rows = max(1, PIECE_ELEMENTS // prod(layout.shape_with(shard.shape, layout.total)[1:]))
+    if layout.dim > 0:
+        yield from (gather_whole(piece, layout, group) for piece in shard.split(rows))
+        return
+    for holder in filter(layout.is_first_copy, range(group.size)):
+        for start in range(0, layout.sizes[holder], rows):
+            count = min(rows, layout.sizes[holder] - start)
+            piece = shard[start : start + count] if holder == group.rank else shard.new_empty(count, *shard.shape[1:])
+            dist.broadcast(piece, group.ranks[holder], group=group.devices)
+            yield piece
 
 
 def _padded_shards(whole: Tensor, group: Group) -> Tensor:

@@ -20,10 +20,10 @@ from hf_autotp.parallel.linear import ColumnLinear
 def enter_block(
     shard: Tensor, shape: Sequence[int], columns: Sequence[ColumnLinear], group: Group, keep_whole: bool
 ) -> Tensor:
-    """Shard [1, T/n, H] -> the block's whole input, of `shape`, carrying each column layer's output for it."""
+    """Shard [1, T/n, H] -> the block's whole input, of `shape`, carrying the shard and each column's output."""
     parameters = [parameter for column in columns for parameter in (column.weight, column.bias)]
     whole, *projections = _GatherAndProject.apply(shard, shape, group, keep_whole, *parameters)
-    whole.projections = dict(zip(columns, projections, strict=True))
+    whole.shard, whole.projections = shard, dict(zip(columns, projections, strict=True))
     return whole
 
 

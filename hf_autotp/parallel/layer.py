@@ -30,10 +30,10 @@ class PlannedLayer(TensorParallel_Layer):
 
     def split_parameters(self) -> list[nn.Parameter]:
         """The weight, and the bias where it has the split dimension."""
-        return [parameter for parameter in self.parameters() if parameter.ndim > self.layout.dim]
+        return [parameter for parameter in self.parameters() if len(_upstream.shape_of(parameter)) > self.layout.dim]
 
     def whole_shape(self, shard: Tensor) -> tuple[int, ...]:
-        return self.layout.shape_with(shard.shape, self.layout.total)
+        return self.layout.shape_with(_upstream.shape_of(shard), self.layout.total)
 
     def _sum_over_copies(self, gradient: Tensor) -> Tensor:
         whole = gradient.new_zeros(self.whole_shape(gradient))
@@ -46,10 +46,10 @@ class PlannedLayer(TensorParallel_Layer):
 
     @torch.no_grad()
     def _tp_partition(self, parameters: Sequence[nn.Parameter | None]) -> None:
+        """Leaves views, which are there for their shapes until `Placer.fill`."""
         for parameter in parameters:
             if parameter is not None and parameter.ndim > self.layout.dim:
-                shard = self.layout.cut(parameter.data, self.group.rank)
-                parameter.data = shard.clone(memory_format=torch.contiguous_format)
+                parameter.data = self.layout.cut(parameter.data, self.group.rank)
 
     def gather_params(self, parameters: Sequence[nn.Parameter | None]) -> None:
         # DeepSpeed gathers by rebinding `.data`, which would detach a weight from ZeRO's flat buffer.
@@ -68,8 +68,8 @@ class PlannedLayer(TensorParallel_Layer):
                 logical_shape=whole_shape,
                 original_shape=whole_shape,
                 partition_sizes=self.layout.sizes,
-                target_partition_shape=parameter.shape,
-                is_bias=parameter.ndim == 1,
+                target_partition_shape=_upstream.shape_of(parameter),
+                is_bias=len(whole_shape) == 1,
                 affine_map=self.layout.affine_map(whole_shape),
             )
 

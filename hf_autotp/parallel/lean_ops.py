@@ -9,14 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 
-from hf_autotp.plan.families import is_stock, is_unpatched
+from hf_autotp.plan.families import family_of, is_stock, is_unpatched
 
 
 def use_lean_ops(model: nn.Module) -> None:
     for module in model.modules():
+        family = family_of(module, "Attention")
         if is_stock(module, "RMSNorm"):
             module.forward = partial(_normalise, module)
-        elif is_stock(module, "Attention"):
+        elif is_stock(module, "Attention") and family is not None and family.rotates_whole_heads:
             forward = inspect.unwrap(type(module).forward)
             if is_unpatched(forward.__globals__.get("apply_rotary_pos_emb")):
                 module.forward = partial(_with_lean_rotary(forward), module)

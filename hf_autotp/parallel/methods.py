@@ -1,41 +1,67 @@
-"""Replaces the methods of a split model that would go wrong on shards."""
+"""Replaces the methods of a split or partitioned model that would go wrong on shards."""
 
 import hashlib
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.generation import MaxTimeCriteria
 
-from hf_autotp.mesh import Group
+from hf_autotp.mesh import Mesh
+from hf_autotp.parallel.partitions import has_partitions
 from hf_autotp.parallel.random import first_ranks_stream
+from hf_autotp.plan.adapters import without_adapters
 
+_MERGE = "has no whole weights. Call trainer.save_model(folder), then run: hf-autotp export --merge folder OUT"
+_ADD = "would add layers that are not. Call it before you make the Trainer."
 _REFUSALS = {
     "save_pretrained": "would write one rank's part of each weight. Call trainer.save_model(folder) on all ranks.",
     "push_to_hub": "would send one rank's part of each weight. Call trainer.push_to_hub() on all ranks.",
     "resize_token_embeddings": "cannot resize a split vocabulary. Call it before you make the Trainer.",
+    **dict.fromkeys(["merge_and_unload", "merge_adapter", "unload"], _MERGE),
+    **dict.fromkeys(["add_adapter", "load_adapter"], _ADD),
 }
 
 
-def guard_methods(model: Any, group: Group) -> None:
+def guard_methods(model: Any, mesh: Mesh) -> None:
+    """Also takes the guards off a model that was partitioned, and is whole again."""
+    core = without_adapters(model)
+    guards: dict[tuple[nn.Module, str], Any] = {}
     for part in model.modules():
-        if isinstance(part, PreTrainedModel):  # the backbone is one too
-            for method in _REFUSALS:
-                setattr(part, method, partial(_refuse, method))
-    if hasattr(model, "generate"):
-        model.generate = partial(_generate, model, group)
-        model.get_compiled_call = lambda config: model.__call__  # a static cache would put collectives in CUDA graphs
+        if part is model or isinstance(part, PreTrainedModel):  # the backbone is one too
+            guards |= {(part, method): partial(_refuse, method) for method in _REFUSALS if hasattr(part, method)}
+    if hasattr(type(core), "generate"):
+        guards[core, "generate"] = partial(_generate, core, mesh)
+        guards[core, "get_compiled_call"] = partial(_uncompiled_call, core)
+    is_sharded = mesh.tp.size > 1 or has_partitions(model)
+    for (part, method), guard in guards.items():
+        if is_sharded:
+            setattr(part, method, guard)
+        elif getattr(vars(part).get(method), "func", None) is guard.func:
+            delattr(part, method)
 
 
 def _refuse(method: str, *args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError(f"The model is split across ranks, so {method} {_REFUSALS[method]}")
 
 
-def _generate(model: Any, group: Group, *args: Any, **kwargs: Any) -> Any:
+def _uncompiled_call(model: Any, config: Any) -> Any:
+    """A static cache would put collectives in CUDA graphs."""
+    return model.__call__
+
+
+def _generate(model: Any, mesh: Mesh, *args: Any, **kwargs: Any) -> Any:
     """All ranks see the same logits, so they pick the same tokens if they have one prompt and one random state."""
-    group.meet(f"generate (from inputs {_fingerprint(*args, *(kwargs[name] for name in sorted(kwargs)))})")
+    group = mesh.tp
+    group.meet(f"generate (from inputs {fingerprint(args, kwargs)})")
+    # Replicas that share their weights may have different prompts, but must run until the last one is done.
+    if mesh.dp.size > 1 and has_partitions(model):
+        mesh.dp.meet("generate")
+        kwargs["synced_gpus"] = True
+    else:
+        kwargs.setdefault("synced_gpus", False)
     settings = kwargs.get("generation_config") or model.generation_config
     watches_clock = any(isinstance(criterion, MaxTimeCriteria) for criterion in kwargs.get("stopping_criteria") or ())
     if watches_clock or kwargs.get("max_time", settings.max_time) is not None:
@@ -46,10 +72,10 @@ def _generate(model: Any, group: Group, *args: Any, **kwargs: Any) -> Any:
         return type(model).generate(model, *args, **kwargs)
 
 
-def _fingerprint(*inputs: Any) -> str:
+def fingerprint(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     """Covers tensors and plain settings. A streamer or another object may rightly differ from rank to rank."""
     digest = hashlib.blake2s(digest_size=4)
-    for value in inputs:
+    for value in (*args, *(kwargs[name] for name in sorted(kwargs))):
         if isinstance(value, Tensor):
             digest.update(value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
         elif isinstance(value, int | float | str):

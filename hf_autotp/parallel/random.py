@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from hf_autotp.deferred import HOST
 from hf_autotp.mesh import Group
 
-HOST = torch.device("cpu")
 States = list[Any]  # of Python, NumPy, torch on the host, and torch on the GPU if there is one
 
 

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_autotp._upstream import is_partitioned
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import join_features, join_tokens, leave_block, split_tokens
 from hf_autotp.parallel.entry import enter_block
-from hf_autotp.parallel.linear import ColumnLinear, RowLinear
+from hf_autotp.parallel.linear import ColumnLinear
 from hf_autotp.parallel.random import draw_key, stream
 from hf_autotp.plan.heads import Heads
 
@@ -27,10 +28,8 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 class BlockBoundary:
     """Hooks that give an attention or MLP block all the tokens, and give each rank its share of the block's sum."""
 
-    def __init__(
-        self, layer: nn.Module, block: nn.Module, columns: list[ColumnLinear], row: RowLinear, group: Group
-    ) -> None:
-        self.layer, self.columns, self.row, self.group = layer, columns, row, group
+    def __init__(self, layer: nn.Module, block: nn.Module, columns: list[ColumnLinear], group: Group) -> None:
+        self.layer, self.columns, self.group = layer, columns, group
         block.register_forward_pre_hook(self.enter, with_kwargs=True)
         block.register_forward_hook(self.leave)
 
@@ -40,13 +39,13 @@ class BlockBoundary:
         shape = kwargs.pop(_WHOLE_SHAPE, None) or (1, shard.size(1) * self.group.size, shard.size(2))
         # A checkpointed layer keeps its activations only from its replay to its backward pass.
         keep_whole = bool(self.layer.gradient_checkpointing)
-        return (enter_block(shard, shape, self.columns, self.group, keep_whole), *args[1:]), kwargs
+        # ZeRO-3 has a weight at hand only inside its own module's forward and backward.
+        columns = [column for column in self.columns if not is_partitioned(column.weight)]
+        return (enter_block(shard, shape, columns, self.group, keep_whole), *args[1:]), kwargs
 
     def leave(self, block: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         is_tuple = isinstance(output, tuple)
         shard = leave_block(output[0] if is_tuple else output, self.group)
-        if self.row.bias is not None:
-            shard = shard + self.row.bias
         return (shard, *output[1:]) if is_tuple else shard
 
 

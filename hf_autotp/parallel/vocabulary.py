@@ -2,17 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+import torch
 from deepspeed.module_inject.layers import VocabParallelEmbedding, VocabParallelLinear
 from torch import Tensor, nn
-from torch.nn.functional import embedding, linear, pad
+from torch.nn import functional
+from torch.nn.functional import embedding, pad
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from hf_autotp import _upstream
 from hf_autotp.parallel.collectives import join_features, sum_gradient, sum_parts
 from hf_autotp.parallel.layer import PlannedLayer
 from hf_autotp.parallel.loss import token_losses
+from hf_autotp.plan.adapters import without_adapters
 from hf_autotp.plan.families import is_stock
 
 
@@ -34,7 +38,7 @@ class SplitEmbedding(PlannedLayer, VocabParallelEmbedding):
 
     @property
     def embedding_dim(self) -> int:
-        return self.weight.size(1)
+        return _upstream.shape_of(self.weight)[1]
 
     def forward(self, input_ids: Tensor) -> Tensor:
         _require_in_vocabulary(input_ids, self.vocab_size, "input_ids")
@@ -44,64 +48,76 @@ class SplitEmbedding(PlannedLayer, VocabParallelEmbedding):
 
 
 class SplitHead(PlannedLayer, VocabParallelLinear):
-    """Gives whole logits, except inside `loss_only`, where it leaves the projection to `causal_lm_loss`."""
+    """Gives whole logits, except inside `loss_only`, where it leaves the projection to the loss."""
 
     defers_to_loss = False
     deferred: Any = None
     was_called = False
 
-    def forward(self, hidden: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
+        """With `targets`, gives each one's loss. That is a call of the module so that ZeRO-3 gathers the weight."""
         self.was_called = True
+        if targets is not None:
+            return token_losses(hidden, self.weight, self.bias, targets, self.vocab_start_index, self.group)
         if self.defers_to_loss:
             self.deferred = hidden
             return hidden.new_empty(*hidden.shape[:-1], 0)  # so that nothing can mistake it for logits
-        logits = linear(sum_gradient(hidden, self.group), self.weight, self.bias)
+        logits = functional.linear(sum_gradient(hidden, self.group), self.weight, self.bias)
         return join_features(logits, self.layout.along(-1), self.group)
 
-    def causal_lm_loss(
-        self,
-        logits: Tensor,
-        labels: Tensor,
-        num_items_in_batch: Tensor | int | None = None,
-        ignore_index: int = -100,
-        shift_labels: Tensor | None = None,
-        **_: Any,
-    ) -> Tensor:
-        """transformers' `ForCausalLMLoss`, from the hidden states that `forward` kept in place of `logits`."""
-        hidden, self.deferred = self.deferred, None
-        if shift_labels is None:
-            shift_labels = pad(labels[..., 1:], (0, 1), value=ignore_index)
-        targets = shift_labels.flatten().to(hidden.device)
-        counted = targets != ignore_index
-        _require_in_vocabulary(targets * counted, self.vocab_size, "labels")
-        losses = token_losses(
-            hidden.flatten(0, -2), self.weight, self.bias, targets, self.vocab_start_index, self.group
-        )
-        return (losses * counted).sum() / (counted.sum() if num_items_in_batch is None else num_items_in_batch)
 
-    def refuse_bypass(self, model: nn.Module, args: Any, outputs: Any) -> None:
-        """A forward hook for the model: a fused loss that multiplies by `weight` itself sees one rank's tokens."""
-        was_called, self.was_called = self.was_called, False
-        if not was_called:
-            raise RuntimeError(
-                f"{type(model).__name__}.forward did not call lm_head, whose weight holds only this rank's part of the "
-                "vocabulary. Remove the patch or fused loss that replaces it: the built-in loss needs no whole logits."
-            )
+def refuse_bypass(heads: list[SplitHead], model: nn.Module, args: Any, outputs: Any) -> None:
+    """A forward hook for the model: a fused loss that multiplies by a head's weight itself sees one rank's tokens."""
+    if not any(head.was_called for head in heads):
+        raise RuntimeError(
+            f"{type(model).__name__}.forward did not call lm_head, whose weight holds only this rank's part of the "
+            "vocabulary. Remove the patch or fused loss that replaces it: the built-in loss needs no whole logits."
+        )
+    for head in heads:
+        head.was_called = False
 
 
 @contextmanager
-def loss_only(model: Any) -> Iterator[None]:
+def loss_only(model: nn.Module) -> Iterator[None]:
     """Inside, a call with labels computes its loss without ever holding the logits, so they must not be read.
 
     A model with a forward, a loss function or head hooks of its own may read them, and is left as it is.
     """
-    head: Any = getattr(model, "lm_head", None)
-    is_plain = isinstance(head, SplitHead) and not _upstream.hooks_of(head)
-    if not (is_plain and model.loss_function is ForCausalLMLoss and is_stock(model, "ForCausalLM")):
+    core = without_adapters(model)
+    parts = list(core.lm_head.modules()) if isinstance(getattr(core, "lm_head", None), nn.Module) else []
+    heads = [part for part in parts if isinstance(part, SplitHead)]  # with modules_to_save, one for each adapter
+    is_plain = heads and not any(map(_upstream.hooks_of, parts))
+    if not (is_plain and core.loss_function is ForCausalLMLoss and is_stock(core, "ForCausalLM")):
         yield
         return
-    head.defers_to_loss, model.loss_function = True, head.causal_lm_loss
+    core.loss_function = partial(_causal_lm_loss, heads)
+    for head in heads:
+        head.defers_to_loss = True
     try:
         yield
     finally:
-        head.defers_to_loss, model.loss_function = False, ForCausalLMLoss
+        core.loss_function = ForCausalLMLoss
+        for head in heads:
+            head.defers_to_loss = False
+
+
+def _causal_lm_loss(
+    heads: list[SplitHead],
+    logits: Tensor,
+    labels: Tensor,
+    num_items_in_batch: Tensor | int | None = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **_: Any,
+) -> Tensor:
+    """transformers' `ForCausalLMLoss`, from the hidden states that a head has kept in place of `logits`."""
+    head = next(head for head in heads if head.deferred is not None)
+    hidden, head.deferred = head.deferred, None
+    if shift_labels is None:
+        shift_labels = pad(labels[..., 1:], (0, 1), value=ignore_index)
+    targets = shift_labels.flatten().to(hidden.device)
+    counted = targets != ignore_index
+    _require_in_vocabulary(targets * counted, head.vocab_size, "labels")
+    losses = head(hidden.flatten(0, -2), targets=targets)
+    # Not a product, whose gradient would be NaN for a batch with no targets.
+    return torch.where(counted, losses, 0).sum() / (counted.sum() if num_items_in_batch is None else num_items_in_batch)

@@ -5,16 +5,25 @@ from collections.abc import Iterable
 from torch import nn
 
 from hf_autotp import _upstream
+from hf_autotp.deferred import Deferred
 from hf_autotp.plan.families import WITHOUT_TP
+
+
+def require_unquantised(model: nn.Module, purpose: str) -> None:
+    if (method := getattr(model, "quantization_method", None)) is not None:
+        raise ValueError(
+            f"A quantised model ({getattr(method, 'value', method)}) cannot {purpose}. Load it without "
+            "quantization_config, or train it with autotp_size=1 at ZeRO stage 1 or 2."
+        )
 
 
 def require_plain(model: nn.Module, name: str, kind: type[nn.Module]) -> None:
     """A quantised, wrapped or already distributed layer has more to it than the weight that we would cut."""
     module = model.get_submodule(name)
-    if type(module) is not kind or type(module.weight) is not nn.Parameter or "forward" in vars(module):
+    if type(module) is not kind or type(module.weight) not in (nn.Parameter, Deferred) or "forward" in vars(module):
         raise ValueError(
             f"{name} is a {type(module).__name__}, not a plain {kind.__name__}, so it cannot be split. Load the model "
-            f"without quantization_config, distributed_config, device_map or adapters. {WITHOUT_TP}"
+            f"without quantization_config, distributed_config or device_map. {WITHOUT_TP}"
         )
 
 
@@ -38,5 +47,5 @@ def require_unshared(model: nn.Module, may_tie: Iterable[str], split: Iterable[s
     first_names: dict[nn.Parameter, str] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         first = first_names.setdefault(parameter, name)
-        if parameter in cut and first != name and {first, name} != tied:
+        if parameter in cut and first != name and not {first, name} <= tied:
             raise ValueError(f"{name} and {first} are one weight, so it cannot be split. Untie them. {WITHOUT_TP}")

@@ -15,7 +15,7 @@ from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.collectives import all_gather_uneven
 from hf_autotp.training.limits import check_optimizer
 from hf_autotp.training.stepper import Stepper
-from hf_autotp.weights.export import whole_state_dict
+from hf_autotp.weights.export import holders_of, whole_state_dict
 
 
 class MeshAccelerator(Accelerator):
@@ -75,8 +75,8 @@ class MeshAccelerator(Accelerator):
         return recursively_apply(lambda tensor: self._gather_rows(torch.atleast_1d(tensor)[:rows]), input_data)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Tensor]:
-        self.mesh.tp.meet("gather the weights")
-        return whole_state_dict(self.unwrap_model(model), self.mesh.tp, keep=True)
+        holders_of(model, self.mesh).meet("gather the weights")
+        return whole_state_dict(self.unwrap_model(model), self.mesh, keep=True)
 
     def wait_for_everyone(self) -> None:
         self.mesh.meet("wait for everyone")

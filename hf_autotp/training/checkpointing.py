@@ -11,10 +11,10 @@ from transformers import TrainerState
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
-from hf_autotp.checkpoint.manifest import JobLayout, Progress
+from hf_autotp.checkpoint.manifest import Progress
 from hf_autotp.checkpoint.random_state import collect_random_states, write_random_states
 from hf_autotp.checkpoint.store import Store
-from hf_autotp.checkpoint.writing import writing_afterwards
+from hf_autotp.checkpoint.writing import job_layout, writing_afterwards
 from hf_autotp.data.bookmark import Bookmark
 from hf_autotp.durable import save_pickle
 from hf_autotp.overrides import temporarily
@@ -88,7 +88,7 @@ class Checkpointing(Saving):
             if self._store.is_keeper:
                 write_run_state(folder / f"checkpoint-{step}")
 
-        self._saved[step] = self._store.save(write, self._job_layout(), self._progress())
+        self._saved[step] = self._store.save(write, job_layout(self.model_wrapped, self._mesh), self._progress())
         self._unpublished_step = step
 
     @with_engine
@@ -112,16 +112,6 @@ class Checkpointing(Saving):
                 save_pickle(self.lr_scheduler.state_dict(), folder / SCHEDULER_NAME)
 
         return write
-
-    def _job_layout(self) -> JobLayout:
-        engine = self.model_wrapped
-        return JobLayout(
-            tp_size=self._mesh.tp.size,
-            dp_size=self._mesh.dp.size,
-            zero_stage=engine.zero_optimization_stage(),
-            dtype=str(engine.get_data_types()[0]).removeprefix("torch."),
-            optimizer=type(engine.optimizer.optimizer).__name__,
-        )
 
     def _progress(self) -> Progress:
         epoch, batches = self._bookmark.epoch, self._bookmark.batches

@@ -1,6 +1,5 @@
 """Brings a set of training arguments, transformers' or ours, into agreement with the config and the mesh."""
 
-import warnings
 from contextlib import AbstractContextManager
 from copy import copy, deepcopy
 from datetime import timedelta
@@ -13,12 +12,11 @@ from accelerate.utils import parse_flag_from_env, patch_environment
 from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 
 from hf_autotp import launch
-from hf_autotp.config.normalise import Config
-from hf_autotp.config.resolve import lookup, resolve_config, tp_size_of
+from hf_autotp.config.completion import HALF_TYPES, settle_engine_choices, settle_global_batch, settle_precision
+from hf_autotp.config.resolve import partitions_weights, resolve_config, tp_size_of
 from hf_autotp.mesh import Mesh, get_mesh
 from hf_autotp.training.limits import check_arguments
-
-_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+from hf_autotp.weights.deferring import defer_under
 
 
 def start_engine_job(args: Any) -> Mesh | None:
@@ -49,18 +47,14 @@ def install_config(args: Any, mesh: Mesh, model_dtype: torch.dtype | None = None
     check_arguments(args)
     _declare_ranks(args, mesh)
     config = deepcopy(args.deepspeed)
-    _check_global_batch(config, args, mesh)
-    precision = _choose_precision(config, args, model_dtype)
+    batch = args.per_device_train_batch_size, args.gradient_accumulation_steps, mesh.dp.size
+    settle_global_batch(config, *batch, micro_batch_name="per_device_train_batch_size")
+    flags = [name for name in HALF_TYPES if getattr(args, name) or args.mixed_precision == name]
+    precision = settle_precision(config, flags, model_dtype)
+    settle_engine_choices(config)
     filler = copy(args)  # the precision may come from the model, and must not follow the arguments to another
+    filler.bf16, filler.fp16 = precision == "bf16", precision == "fp16"
     filler.bf16_full_eval = filler.fp16_full_eval = False
-    for name in _HALF_TYPES:
-        config.setdefault(name, {})["enabled"] = name == precision
-        setattr(filler, name, name == precision)
-    # accelerate would swap any optimizer for CPU Adam under offload, SGD too.
-    config["zero_force_ds_cpu_optimizer"] = False
-    # These choose among DeepSpeed's ways to write and read shards, and our checkpoints have one format.
-    config.pop("checkpoint", None)
-    config["zero_optimization"].pop("elastic_checkpoint", None)
 
     args.hf_deepspeed_config = HfTrainerDeepSpeedConfig(config)
     args.hf_deepspeed_config.trainer_config_process(filler)
@@ -69,6 +63,8 @@ def install_config(args: Any, mesh: Mesh, model_dtype: torch.dtype | None = None
             "\n".join(["The DeepSpeed config (ds) and the training arguments (hf) disagree:", *mismatches])
             + '\nSet these keys to "auto" in the config, or give the arguments the same values.'
         )
+    if partitions_weights(config):
+        defer_under(args.hf_deepspeed_config)
     with accelerate_environment():
         args.deepspeed_plugin = DeepSpeedPlugin(hf_ds_config=args.hf_deepspeed_config)
 
@@ -81,33 +77,3 @@ def _declare_ranks(args: Any, mesh: Mesh) -> None:
     state.backend = dist.get_backend()
     state.num_processes, state.process_index = dist.get_world_size(), dist.get_rank()
     state.local_process_index, state.device = launch.local_rank(), mesh.device
-
-
-def _check_global_batch(config: Config, args: Any, mesh: Mesh) -> None:
-    """DeepSpeed wants train_batch_size times the TP size, so the true value is checked here and not passed on."""
-    given, config["train_batch_size"] = config["train_batch_size"], "auto"
-    micro_batch, accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
-    true_size = micro_batch * accumulation * mesh.dp.size
-    if given in ("auto", true_size):
-        return
-    explanation = (
-        f"train_batch_size is {given} in the DeepSpeed config, but a step has {true_size} rows: "
-        f"per_device_train_batch_size {micro_batch} x gradient_accumulation_steps {accumulation} x {mesh.dp.size} "
-        'data-parallel replicas. Set it to "auto", and choose the batch with those two arguments.'
-    )
-    if given != true_size * mesh.tp.size:  # the only number that stock DeepSpeed accepts, so configs have it
-        raise ValueError(explanation)
-    warnings.warn(explanation, stacklevel=2)
-
-
-def _choose_precision(config: Config, args: Any, model_dtype: torch.dtype | None) -> str | None:
-    """What the arguments or the config ask for; else a 16-bit model keeps its type, as it would in one process."""
-    enabled = {name: lookup(config, f"{name}.enabled") for name in _HALF_TYPES}
-    asked = [name for name in _HALF_TYPES if enabled[name] or getattr(args, name) or args.mixed_precision == name]
-    if len(asked) > 1:
-        raise ValueError("Both bf16 and fp16 are set, between the arguments and the DeepSpeed config. Keep one.")
-    for name in asked:
-        if enabled[name] is False:
-            raise ValueError(f'{name} is set, but {name}.enabled is false in the DeepSpeed config. Make that "auto".')
-        return name
-    return next((name for name, dtype in _HALF_TYPES.items() if dtype == model_dtype and enabled[name] is None), None)

@@ -31,16 +31,20 @@ def check_arguments(args: Any) -> None:
     for setting, (is_set, reason) in refusals.items():
         if is_set:
             raise ValueError(f"{setting} does not work with hf_autotp: {reason}")
-    if name := lookup(args.deepspeed, "optimizer.type"):
-        _check_name(name, f"optimizer.type {name!r} in the DeepSpeed config")
+    check_configured_optimizer(args.deepspeed)
     _check_name(args.optim.value, f"optim={args.optim.value!r}")
 
 
-def check_given_once(config: Config, **given: object) -> None:
-    """transformers would take the config's optimizer or scheduler, and drop the trainer's in silence."""
+def check_configured_optimizer(config: Config) -> None:
+    if name := lookup(config, "optimizer.type"):
+        _check_name(name, f"optimizer.type {name!r} in the DeepSpeed config")
+
+
+def check_given_once(config: Config, receiver: str, **given: object) -> None:
+    """transformers and DeepSpeed would take one optimizer or scheduler, and drop the other in silence."""
     for section, value in given.items():
         if value is not None and section in config:
-            raise ValueError(f"The trainer was given its own {section}, and the DeepSpeed config has one. Keep one.")
+            raise ValueError(f"{receiver} was given its own {section}, and the DeepSpeed config has one. Keep one.")
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer) -> None:

@@ -3,7 +3,6 @@
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary, ref
 
 import torch
 import transformers
@@ -14,20 +13,20 @@ from hf_autotp import _upstream
 from hf_autotp.callbacks import Preempted, PreemptionCallback, ReplicaCheckCallback, ThroughputCallback
 from hf_autotp.checkpoint.store import unwritable
 from hf_autotp.overrides import temporarily
-from hf_autotp.parallel.apply import distribute
+from hf_autotp.parallel.apply import distribute, prepare_for_engine
+from hf_autotp.parallel.engines import building_engine, note_engine
+from hf_autotp.parallel.partitions import loaded_dtype
 from hf_autotp.training.accelerator import MeshAccelerator
 from hf_autotp.training.base import with_engine
 from hf_autotp.training.engine_setup import accelerate_environment, install_config, start_engine_job
 from hf_autotp.training.evaluation import Evaluation
 from hf_autotp.training.limits import check_given_once
+from hf_autotp.training.loading import load_model
 from hf_autotp.training.reporting import TrueCounts
 from hf_autotp.training.resuming import Resuming
 from hf_autotp.weights.census import take_census
 
 DEFAULT_CALLBACKS = ReplicaCheckCallback, ThroughputCallback, PreemptionCallback
-
-# An engine hooks into its model's gradients, so it has to go before the model gets another.
-_engines: WeakKeyDictionary[nn.Module, ref[Any]] = WeakKeyDictionary()
 
 
 class AutoTPMixin(TrueCounts, Evaluation, Resuming):
@@ -46,6 +45,8 @@ class AutoTPMixin(TrueCounts, Evaluation, Resuming):
 
     @wraps(transformers.Trainer.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if super().__init__.__module__.startswith("transformers."):  # another's trainer may read names its own way
+            args, kwargs = _with_loaded_model(args, kwargs)
         super().__init__(*args, **kwargs)
         if self._uses_engine:
             self.training_step = partial(self._weighted_step, self.training_step)
@@ -85,13 +86,14 @@ class AutoTPMixin(TrueCounts, Evaluation, Resuming):
 
     def _distribute(self, model: nn.Module) -> None:
         if isinstance(model, str):
-            raise TypeError(f"model is the name {model!r}. Load it first, with AutoModelForCausalLM.from_pretrained.")
-        distribute(model, self._mesh, self._configure_for(model))
+            raise TypeError(f"model is the name {model!r}. Load it first, with hf_autotp.load_model(name, args).")
+        dtype = self._configure_for(model)
+        distribute(model, self._mesh, dtype, self.args.hf_deepspeed_config.config)
         self._census = take_census(model, self._mesh.tp.size)
 
     def _configure_for(self, model: nn.Module) -> torch.dtype:
         """Put the config in force, filled in from the arguments as they are now, and give the dtype to train in."""
-        install_config(self.args, self._mesh, getattr(model, "dtype", None))
+        install_config(self.args, self._mesh, loaded_dtype(model))
         self.accelerator.use_config(self.args.deepspeed_plugin)
         return self.args.hf_deepspeed_config.dtype()
 
@@ -139,13 +141,14 @@ class AutoTPMixin(TrueCounts, Evaluation, Resuming):
         dtype = self._configure_for(self.model)  # the script or a search may have changed the arguments since
         self._given_optimizer = self.optimizer
         self._given_scheduler = None if self._created_lr_scheduler else self.lr_scheduler
-        check_given_once(self.args.deepspeed, optimizer=self._given_optimizer, scheduler=self._given_scheduler)
-        if self.model in _engines and (previous := _engines[self.model]()) is not None:
-            previous.destroy()
+        given = {"optimizer": self._given_optimizer, "scheduler": self._given_scheduler}
+        check_given_once(self.args.deepspeed, "The trainer", **given)
+        prepare_for_engine(self.model, self._mesh, dtype, self.args.hf_deepspeed_config.config)
         loader = self.accelerator.prepare_data_loader(train_dataloader)
-        with _upstream.building_engine():
+        with building_engine(self._mesh):
             engine, loader = super()._prepare_for_training(max_steps, loader, resume_from_checkpoint=None)
-        _engines[self.model], self._has_trained = ref(engine), True
+        note_engine(engine, self._mesh)
+        self._has_trained = True
         if self.is_world_process_zero():
             print(self._summary(dtype), flush=True)
         self._restore_engine()
@@ -168,3 +171,14 @@ class AutoTPMixin(TrueCounts, Evaluation, Resuming):
         callbacks += missing
         # After the flow callback, which marks the log steps, and before those that print or report the logs.
         callbacks.sort(key=lambda c: (not isinstance(c, DefaultFlowCallback), not isinstance(c, DEFAULT_CALLBACKS)))
+
+
+def _with_loaded_model(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The trainer's arguments, with a model in place of a model's name."""
+    given = dict(zip(("model", "args"), args, strict=False)) | kwargs
+    if not isinstance(given.get("model"), str | Path):
+        return args, kwargs
+    if given.get("args") is not None:
+        transformers.set_seed(given["args"].seed)  # for the weights that the files lack
+    model = load_model(given["model"], given.get("args"))
+    return ((model, *args[1:]), kwargs) if args else (args, kwargs | {"model": model})

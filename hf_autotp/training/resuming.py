@@ -1,17 +1,17 @@
 """Continues a run from a checkpoint as if it had never stopped, on this layout or another."""
 
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from transformers import DefaultFlowCallback, TrainerControl
+from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import has_length
 
-from hf_autotp.checkpoint.fit import check_has_optimizer, check_same_optimizer, check_same_steps
+from hf_autotp.checkpoint.fit import check_has_optimizer, check_same_steps
 from hf_autotp.checkpoint.integrity import Checkpoint, newest_whole, verify_named
+from hf_autotp.checkpoint.loading import load_everything, load_weights, on_all_ranks
 from hf_autotp.checkpoint.random_state import restore_random_states
-from hf_autotp.checkpoint.restoring import Restorer
-from hf_autotp.checkpoint.shards import Shards
 from hf_autotp.checkpoint.store import Store
 from hf_autotp.data.bookmark import Bookmark
 from hf_autotp.training.base import with_engine
@@ -35,13 +35,10 @@ class Resuming(Checkpointing):
             checkpoint = verify_named(Path(wanted), self._mesh, "Name another, or pass resume_from_checkpoint=True.")
         else:
             checkpoint = newest_whole(self._store.folder, self._mesh)
-        self._on_all_ranks(check_has_optimizer, checkpoint)
+        on_all_ranks(partial(check_has_optimizer, checkpoint), checkpoint, self._mesh)
+        on_all_ranks(partial(_check_has_trainer_state, checkpoint), checkpoint, self._mesh)
         self._resumed = checkpoint
         return str(checkpoint.folder)
-
-    def _on_all_ranks(self, load: Callable[..., None], checkpoint: Checkpoint, *args: Any) -> None:
-        problem = f"{checkpoint.folder} cannot be loaded"
-        self._mesh.each(lambda: load(checkpoint, *args), lambda reason: ValueError(f"{problem}: {reason}."))
 
     @with_engine
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
@@ -66,7 +63,8 @@ class Resuming(Checkpointing):
         if self.args.ignore_data_skip:
             return
         global_batch = self.get_total_train_batch_size(self.args)
-        self._on_all_ranks(check_same_steps, checkpoint, global_batch, self._steps_per_epoch, self._mesh.dp.size)
+        check = partial(check_same_steps, checkpoint, global_batch, self._steps_per_epoch, self._mesh.dp.size)
+        on_all_ranks(check, checkpoint, self._mesh)
         if checkpoint.manifest is not None:  # the step alone does not tell how often a stream has been read through
             progress = checkpoint.manifest.progress
             self._bookmark = Bookmark(progress.epoch, progress.steps_in_epoch * self.args.gradient_accumulation_steps)
@@ -95,19 +93,10 @@ class Resuming(Checkpointing):
         """Load the chosen checkpoint, if there is one, into the engine that has just been built."""
         if (checkpoint := self._resumed) is None:
             return
-        self._on_all_ranks(self._load_everything, checkpoint)
-        if checkpoint.manifest is None or checkpoint.manifest.layout.dtype != self._job_layout().dtype:
-            self.model_wrapped.optimizer.update_lp_params()  # the master weights may have more digits
+        load_everything(self.model_wrapped, checkpoint, self._mesh)
+        on_all_ranks(partial(self._load_optimizer_and_scheduler, str(checkpoint.folder)), checkpoint, self._mesh)
         if self.is_world_process_zero():
             print(f"  resuming from {checkpoint.folder}", flush=True)
-
-    def _load_everything(self, checkpoint: Checkpoint) -> None:
-        optimizer, manifest = self.model_wrapped.optimizer.optimizer, checkpoint.manifest
-        check_same_optimizer(checkpoint, type(optimizer).__name__, optimizer.defaults)
-        restorer = Restorer(self.model_wrapped, Shards(checkpoint.folder), self._mesh)
-        restorer.load_weights()
-        restorer.load_optimizer(manifest.progress.learning_rates if manifest else None)
-        self._load_optimizer_and_scheduler(str(checkpoint.folder))
 
     @with_engine
     def _run_epoch(self, *, train_dataloader: Any, **loop: Any) -> None:
@@ -130,10 +119,13 @@ class Resuming(Checkpointing):
     def _load_best_model(self) -> None:
         self._mesh.meet("load the best model")
         way_out = "The model still has the last step's weights."
-        self._on_all_ranks(
-            self._load_weights, verify_named(Path(self.state.best_model_checkpoint), self._mesh, way_out)
-        )
+        best = verify_named(Path(self.state.best_model_checkpoint), self._mesh, way_out)
+        load_weights(self.model_wrapped, best, self._mesh)
 
-    def _load_weights(self, checkpoint: Checkpoint) -> None:
-        Restorer(self.model_wrapped, Shards(checkpoint.folder), self._mesh).load_weights()
-        self.model_wrapped.optimizer.refresh_fp32_params()
+
+def _check_has_trainer_state(checkpoint: Checkpoint) -> None:
+    if not (checkpoint.folder / TRAINER_STATE_NAME).exists():
+        raise ValueError(
+            f"it has no {TRAINER_STATE_NAME}, since a hand-written loop wrote it. Resume it there, or start from its "
+            "weights with load_model"
+        )

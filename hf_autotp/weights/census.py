@@ -5,6 +5,7 @@ from math import prod
 
 from torch import nn
 
+from hf_autotp._upstream import shape_of
 from hf_autotp.parallel.layer import split_layers
 from hf_autotp.parallel.vocabulary import SplitEmbedding
 
@@ -22,7 +23,7 @@ def take_census(model: nn.Module, tp_size: int) -> Census:
     total, outside_embeddings, by_rank = 0, 0, [0] * tp_size
     for parameter in model.parameters():
         layer = layers.get(parameter)
-        whole = parameter.numel() if layer is None else prod(layer.whole_shape(parameter))
+        whole = shape_of(parameter).numel() if layer is None else prod(layer.whole_shape(parameter))
         total += whole
         outside_embeddings += 0 if parameter in tables else whole
         for rank in range(tp_size):

@@ -1,38 +1,66 @@
-"""Puts a split model's weights together again."""
+"""Puts the weights of a split or partitioned model together again."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Collection, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from hf_autotp import _upstream
-from hf_autotp.mesh import Group
+from hf_autotp.deferred import values_of
+from hf_autotp.mesh import Group, Mesh
+from hf_autotp.parallel.collectives import gather_in_pieces
 from hf_autotp.parallel.layer import PlannedLayer, split_layers
+from hf_autotp.parallel.partitions import has_partitions, join_partitions
+from hf_autotp.plan.adapters import adapter_configs
+
+Layers = Mapping[Tensor, PlannedLayer]
 
 
-def whole_state_dict(model: nn.Module, group: Group, keep: bool) -> dict[str, Tensor]:
-    """The whole weights, on the host of each rank that wants to `keep` them. All ranks of the group must call it.
+def holders_of(model: nn.Module, mesh: Mesh) -> Group | Mesh:
+    """The ranks that it takes to put the weights together."""
+    return mesh if has_partitions(model) else mesh.tp
 
-    A device holds one whole tensor at a time. Tied weights stay one tensor, so that they are written once.
+
+def whole_state_dict(
+    model: nn.Module, mesh: Mesh, keep: bool, names: Collection[str] | None = None
+) -> dict[str, Tensor]:
+    """The whole weights, on the host of each rank that wants to `keep` them. All their holders must call it.
+
+    A device holds one whole tensor at a time. Tied weights stay one tensor, so that they are written once. If `names`
+    are given, the other weights are on the meta device.
     """
-    if not any(group.collect(keep)):
+    if not any(holders_of(model, mesh).collect(keep)):
         return {}
-    layers = split_layers(model)
-    state: dict[str, Tensor] = {}
-    first_names: dict[Tensor, str] = {}
+    layers, state = split_layers(model), _outline(model)
+    wholes: dict[Tensor, Tensor] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if (first_name := first_names.setdefault(tensor, name)) != name:
-            whole = state.get(first_name, tensor)
-        else:
-            whole = _gather(tensor, layers)
-        if keep:
-            # A copy, because ZeRO makes every weight a view of one flat buffer.
-            state[name] = whole.to("cpu", copy=first_name == name)
-    return state
+        if names is None or name in names:
+            if tensor not in wholes:
+                whole = _gather(tensor, layers)
+                # A copy, because ZeRO makes every weight a view of one flat buffer.
+                wholes[tensor] = whole.to("cpu", copy=True) if keep else state[name]
+            state[name] = wholes[tensor]
+    return state if keep else {}
+
+
+def adapter_names(model: Any) -> set[str] | None:
+    """The weights that PEFT would store for LoRA adapters. None for any other model, which may need all of them."""
+    if not (configs := adapter_configs(model)) or any(config.peft_type != "LORA" for config in configs):
+        return None
+    from peft import get_peft_model_state_dict
+
+    outline = _outline(model)
+    with warnings.catch_warnings(action="ignore"):  # they come again when it saves
+        stored = {
+            like for name in model.peft_config for like in get_peft_model_state_dict(model, outline, name).values()
+        }
+    return {name for name, like in outline.items() if like in stored}
 
 
 def can_stream(model: nn.Module) -> bool:
@@ -40,7 +68,7 @@ def can_stream(model: nn.Module) -> bool:
     return (
         getattr(type(model), "save_pretrained", None) is PreTrainedModel.save_pretrained
         and getattr(model, "hf_quantizer", None) is None
-        and not getattr(model, "peft_config", None)
+        and not adapter_configs(model)
     )
 
 
@@ -50,31 +78,44 @@ class WholeWeights:
     def __init__(self, model: Any) -> None:
         self._model, self._layers = model, split_layers(model)
         self._shards = model.state_dict(keep_vars=True)
-        stand_ins = {
-            shard: shard.new_empty(whole_shape_of(shard, self._layers), device="meta")
-            for shard in self._shards.values()
-        }
-        stored = _upstream.stored_weights(model, {name: stand_ins[shard] for name, shard in self._shards.items()})
+        stored = _upstream.stored_weights(model, _outline(model))
         # A weight stored in parts or merged with others (experts, say) is converted together with its decoder layer.
-        by_layer = _upstream.converts_weights(model)
-        self._batches = [list(names) for _, names in groupby(stored, _layer_of if by_layer else None)]
-        self.outline = dict(self._converted(stored.__getitem__))
+        self._by_layer = _upstream.converts_weights(model)
+        self._batches = [list(names) for _, names in groupby(stored, _layer_of if self._by_layer else None)]
+        outlines = (revert_weight_conversion(model, {name: stored[name] for name in names}) for names in self._batches)
+        self.outline = {name: like for outline in outlines for name, like in outline.items()}
 
     def gather(self) -> Iterator[tuple[str, Tensor]]:
-        """All ranks of the TP group must run through it."""
-        return self._converted(lambda name: _gather(self._shards[name], self._layers))
-
-    def _converted(self, read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """A large tensor may come as several runs of its rows. All holders must run through it."""
         for names in self._batches:
-            yield from revert_weight_conversion(self._model, {name: read(name) for name in names}).items()
+            for weights in self._read(names):
+                yield from revert_weight_conversion(self._model, weights).items()
+
+    def _read(self, names: list[str]) -> Iterator[dict[str, Tensor]]:
+        if self._by_layer or (layer := self._layers.get(self._shards[names[0]])) is None:
+            yield {name: _gather(self._shards[name], self._layers) for name in names}
+        else:
+            pieces = gather_in_pieces(_own_shard(self._shards[names[0]]), layer.layout, layer.group)
+            yield from ({names[0]: piece} for piece in pieces)
 
 
-def whole_shape_of(tensor: Tensor, layers: Mapping[Tensor, PlannedLayer]) -> tuple[int, ...]:
-    return layers[tensor].whole_shape(tensor) if tensor in layers else tuple(tensor.shape)
+def whole_shape_of(tensor: Tensor, layers: Layers) -> tuple[int, ...]:
+    return layers[tensor].whole_shape(tensor) if tensor in layers else tuple(_upstream.shape_of(tensor))
 
 
-def _gather(tensor: Tensor, layers: Mapping[Tensor, PlannedLayer]) -> Tensor:
-    return layers[tensor].gather(tensor.detach()) if tensor in layers else tensor.detach()
+def _outline(model: nn.Module) -> dict[str, Tensor]:
+    """The whole model's state dict, on the meta device."""
+    layers, tensors = split_layers(model), model.state_dict(keep_vars=True)
+    likes = {t: torch.empty(whole_shape_of(t, layers), dtype=t.dtype, device="meta") for t in tensors.values()}
+    return {name: likes[tensor] for name, tensor in tensors.items()}
+
+
+def _own_shard(tensor: Tensor) -> Tensor:
+    return join_partitions(tensor) if _upstream.is_partitioned(tensor) else values_of(tensor)
+
+
+def _gather(tensor: Tensor, layers: Layers) -> Tensor:
+    return layers[tensor].gather(_own_shard(tensor)) if tensor in layers else _own_shard(tensor)
 
 
 def _layer_of(name: str) -> str:

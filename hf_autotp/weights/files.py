@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -34,20 +35,25 @@ def check_shard_size(size: int | str) -> int | str:
 def write_weights(
     folder: Path, outline: Mapping[str, Tensor], tensors: Iterable[tuple[str, Tensor]], max_shard_size: int | str
 ) -> None:
-    """`outline` gives each tensor's shape and type beforehand; `tensors` brings the values, in any order."""
+    """`outline` gives each tensor's shape and type beforehand; `tensors` brings the values, in any order.
+
+    A tensor may come in pieces, each with the next of its rows.
+    """
     outline = {name: torch.empty(like.shape, dtype=like.dtype, device="meta") for name, like in outline.items()}
     split = split_torch_state_dict_into_shards(outline, max_shard_size=check_shard_size(max_shard_size))
     starts: dict[str, int] = {}
     for file_name, names in split.filename_to_tensors.items():
         starts |= _write_header(folder / file_name, {name: outline[name] for name in names})
-    for name, tensor in tensors:
-        if (tensor.shape, tensor.dtype) != (outline[name].shape, outline[name].dtype):
+    written: Counter[str] = Counter()  # bytes
+    for name, rows in tensors:
+        like = outline[name]
+        if (rows.shape[1:], rows.dtype) != (like.shape[1:], like.dtype) or written[name] + rows.nbytes > like.nbytes:
             raise ValueError(f"{name} has another shape or type than the file's header announces.")
         with (folder / split.tensor_to_filename[name]).open("r+b") as file:
-            file.seek(starts.pop(name))
-            file.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    if starts:
-        raise ValueError(f"No values came for {', '.join(starts)}.")
+            file.seek(starts[name] + written[name])
+            written[name] += file.write(rows.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    if lacking := [name for name, like in outline.items() if written[name] < like.nbytes]:
+        raise ValueError(f"No values came for {', '.join(lacking)}, or too few.")
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")

@@ -1,0 +1,73 @@
+"""How ZeRO lays a rank's master weights and optimizer state out in flat buffers, live or in a checkpoint.
+
+Stages 1 and 2 put each parameter group's weights end to end, and give every DP rank one stretch of that. Stage 3
+divides each weight among the DP ranks, and puts a rank's parts end to end, in one or more buffers for each group.
+"""
+
+from collections.abc import Mapping, Sequence
+from math import ceil, prod
+from typing import Any, NamedTuple
+
+from deepspeed.checkpoint import constants as keys
+from torch import Tensor
+
+MASTER_WEIGHTS = "master weights"  # in place of the name of one of the optimizer's states
+Shapes = Mapping[str, Sequence[int]]  # of the TP shards in one buffer, in their order
+
+
+class Piece(NamedTuple):
+    """Where the elements that a DP rank has of a weight lie in its buffer, and in the flattened TP shard."""
+
+    in_buffer: slice
+    in_shard: slice
+
+
+class ZeroState:
+    """Reads what `optimizer.state_dict()` gives."""
+
+    def __init__(self, entries: dict[str, Any]) -> None:
+        self.entries = entries
+        self.is_stage_3 = keys.FP32_FLAT_GROUPS in entries
+        self._masters_key = keys.FP32_FLAT_GROUPS if self.is_stage_3 else keys.SINGLE_PARTITION_OF_FP32_GROUPS
+        self._inner_key = keys.OPTIMIZER_STATE_DICT if self.is_stage_3 else keys.BASE_OPTIMIZER_STATE
+        self.masters: list[Tensor] = entries[self._masters_key]
+        self.states: dict[int, dict[str, Any]] = entries[self._inner_key]["state"]  # by buffer
+        self.groups: list[dict[str, Any]] = entries[self._inner_key]["param_groups"]
+
+    def group_of(self, buffer: int) -> int:
+        return next(index for index, group in enumerate(self.groups) if buffer in group["params"])
+
+    def tensor(self, key: str, buffer: int) -> Tensor:
+        return (self.masters[buffer] if key == MASTER_WEIGHTS else self.states[buffer][key]).detach()
+
+    def pieces(self, shapes: Shapes, buffer: int, size: int, dp_rank: int, dp_size: int) -> dict[str, Piece]:
+        """`size` is the buffer's length before the last ranks' padding is dropped."""
+        gaps = self.entries.get(keys.PARAM_ALIGNMENT_PADDINGS)
+        pieces, start = {}, 0
+        for index, (name, shape) in enumerate(shapes.items()):
+            if self.is_stage_3:
+                in_partition, in_shard = partition_piece(prod(shape), dp_rank, dp_size)
+                pieces[name] = Piece(slice(start, start + in_partition.stop), in_shard)
+                start += ceil(prod(shape) / dp_size)
+            else:
+                pieces[name] = _overlap(range(dp_rank * size, (dp_rank + 1) * size), range(start, start + prod(shape)))
+                start += prod(shape) + (gaps[buffer][index] if gaps else 0)
+        if self.is_stage_3 and start != size:
+            raise ValueError("its weights were not all partitioned over the same ranks, as zero.Init does under TP")
+        return pieces
+
+    def replaced(self, masters: list[Tensor], states: dict[int, Any], groups: list[dict[str, Any]]) -> dict[str, Any]:
+        return self.entries | {self._masters_key: masters, self._inner_key: {"state": states, "param_groups": groups}}
+
+
+def partition_piece(elements: int, dp_rank: int, dp_size: int) -> Piece:
+    """For a weight's own ZeRO-3 partition, whose rest is padding."""
+    size = ceil(elements / dp_size)
+    return _overlap(range(dp_rank * size, (dp_rank + 1) * size), range(elements))
+
+
+def _overlap(span: range, other: range) -> Piece:
+    """What two spans have in common, counted from the start of each."""
+    start = max(span.start, other.start)
+    stop = max(start, min(span.stop, other.stop))
+    return Piece(slice(start - span.start, stop - span.start), slice(start - other.start, stop - other.start))

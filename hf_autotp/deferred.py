@@ -1,0 +1,98 @@
+"""A tensor whose values are not made until they are needed, so that a whole model can exist at no cost in memory.
+
+To a script, to PEFT and to transformers it is an ordinary tensor on the host: the first operation that needs its
+values loads them, and it then becomes a plain tensor. Until then, `Values.read` gives any part without keeping it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+HOST = torch.device("cpu")
+
+_NEED_NO_VALUES = {"__get__", "__set__", "__hash__", "__len__", "dim", "element_size", "is_complex", "ndimension"}
+_NEED_NO_VALUES |= {"is_floating_point", "nelement", "numel", "register_hook", "requires_grad_", "size"}
+_VIEWS = {"H", "T", "imag", "mH", "mT", "real"}  # properties, unlike those of `__get__` that only describe
+
+
+@dataclass
+class Values:
+    """Shared by a deferred tensor and its detached aliases, so that a change through one shows in all."""
+
+    source: Callable[[], Tensor]  # of any type, on any device. It may be a file mapped into memory.
+    dtype: torch.dtype
+    seed: int | None = None  # of random values
+    loaded: Tensor | None = None
+
+    def read(self, device: torch.device = HOST, part: Callable[[Tensor], Tensor] = lambda whole: whole) -> Tensor:
+        """A copy of the caller's own. The part is chosen before the cast, so nothing else is ever made."""
+        whole = self.source() if self.loaded is None else self.loaded
+        return part(whole).to(device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def load(self) -> Tensor:
+        if self.loaded is None:
+            self.loaded = self.read()
+        return self.loaded
+
+
+class Deferred(Tensor):
+    promised: Values
+
+    @staticmethod
+    def of(shape: Sequence[int], values: Values) -> "Deferred":
+        tensor: Any = Tensor._make_subclass(Deferred, placeholder(shape, values.dtype))
+        tensor.promised = values
+        return tensor
+
+    def become(self, data: Tensor) -> None:
+        """From here on this is a plain tensor or parameter, with `data` in place of what it stood for."""
+        self.__class__ = nn.Parameter if vars(self).pop("_is_param", False) else Tensor  # type: ignore[assignment]
+        del self.promised
+        self.data = data
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        loaded = self.promised.loaded
+        twin = Deferred.of(self.shape, replace(self.promised, loaded=None if loaded is None else loaded.clone()))
+        return nn.Parameter(twin, self.requires_grad) if isinstance(self, nn.Parameter) else twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _loaded(self).__reduce_ex__(protocol)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        attribute = function.__self__.__name__ if name in ("__get__", "__set__") else None
+        if name == "detach" or (name, attribute) == ("__get__", "data"):
+            return Deferred.of(args[0].shape, args[0].promised)
+        if (name, attribute) == ("__set__", "data") and isinstance(args[0], Deferred):
+            return args[0].become(_loaded(args[1]))
+        if name in _NEED_NO_VALUES and attribute not in (*_VIEWS, "data"):
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs)
+        # transformers compares tied weights that a file holds twice, which is no reason to keep them.
+        args, kwargs = tree_map_only(Deferred, values_of if name == "equal" else _loaded, (args, kwargs))
+        return function(*args, **kwargs)
+
+
+def placeholder(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """It takes the memory of one number. That is NaN, so that whatever reads it by mistake is noticed."""
+    return torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=HOST).expand(tuple(shape))
+
+
+def is_unread(tensor: Tensor) -> bool:
+    return isinstance(tensor, Deferred) and tensor.promised.loaded is None
+
+
+def values_of(tensor: Tensor) -> Tensor:
+    """The values, detached, for one use. A deferred tensor stays deferred."""
+    return tensor.promised.read() if isinstance(tensor, Deferred) else tensor.detach()
+
+
+def _loaded(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, Deferred):
+        tensor.become(tensor.promised.load())
+    return tensor

@@ -1,0 +1,58 @@
+"""What PEFT has put around a model's layers, and which of that can be split. Nothing here imports PEFT."""
+
+from typing import Any
+
+from torch import nn
+
+from hf_autotp.plan.families import WITHOUT_TP
+
+# LoRA's settings that change more than the two matrices, or whose layers are not those of the plan.
+_UNSPLITTABLE = "lora_bias", "target_parameters", "trainable_token_indices", "layer_replication", "megatron_config"
+
+
+def adapter_configs(model: nn.Module) -> list[Any]:
+    """Of a PeftModel, or of a transformers model that has had `add_adapter` called."""
+    return list(getattr(model, "peft_config", {}).values())
+
+
+def without_adapters(model: Any) -> Any:
+    """The transformers model inside a PeftModel. Its layers keep their adapters."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def is_lora(module: nn.Module) -> bool:
+    return (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear")
+
+
+def layers_behind(slot: Any, dim: int) -> list[Any]:
+    """The layers that must be cut alike when the one that stood in `slot` is cut along `dim`. That one comes first."""
+    if is_lora(slot):
+        return [slot.base_layer, *(slot.lora_B if dim == 0 else slot.lora_A).values()]
+    if type(slot).__name__ == "ModulesToSaveWrapper":
+        return [slot.original_module, *slot.modules_to_save.values()]
+    return [slot]
+
+
+def require_splittable_adapters(model: nn.Module) -> None:
+    for config in adapter_configs(model):
+        if config.peft_type != "LORA":
+            raise _unsplittable(f"PEFT's {config.peft_type.value}", "Use LoRA")
+        for setting in _UNSPLITTABLE:
+            if getattr(config, setting, None):
+                raise _unsplittable(f"LoRA with {setting}", "Leave it out")
+    layer: Any
+    for layer in filter(is_lora, model.modules()):
+        for variant in layer.lora_variant.values():
+            settings = [name for names, kind in layer.lora_variants.items() if kind is type(variant) for name in names]
+            name = "DoRA" if "use_dora" in settings else "A variant of LoRA"
+            raise _unsplittable(f"{name} ({', '.join(settings)})", "Use plain LoRA")
+
+
+def require_partitionable_adapters(model: nn.Module) -> None:
+    for config in adapter_configs(model):
+        if config.is_prompt_learning:  # it runs a part of the model while it saves, on one rank alone
+            raise ValueError(f"PEFT's {config.peft_type.value} does not work under ZeRO-3. Use stage 1 or 2, or LoRA.")
+
+
+def _unsplittable(what: str, way_out: str) -> ValueError:
+    return ValueError(f"{what} cannot be split with autotp_size above 1. {way_out}. {WITHOUT_TP}")

@@ -1,0 +1,85 @@
+"""A model from its name, folder or config, with weights that take no memory until a rank reads its part of them."""
+
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+import transformers
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.utils import find_adapter_config_file
+
+from hf_autotp import _upstream
+from hf_autotp.progress import without_progress_bars
+from hf_autotp.weights.deferring import deferring
+from hf_autotp.weights.random import with_random_weights
+
+_HUB_OPTIONS = "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"
+_LABEL_OPTIONS = "num_labels", "id2label", "label2id", "problem_type"
+_CLASSES_BY_PEFT_TASK = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
+
+Name: TypeAlias = str | Path | PreTrainedConfig
+
+
+def load_deferred(name: Name, model_class: Any = None, **options: Any) -> Any:
+    """`options` are those of `from_pretrained`, or for a config those of `from_config`."""
+    if isinstance(name, PreTrainedConfig):
+        with deferring(), torch.device("meta"):
+            skeleton = _upstream.from_config(model_class or _choose_class(name, options), name, **options)
+        return with_random_weights(skeleton)
+    if find_adapter_config_file(str(name), **_only(options, *_HUB_OPTIONS)) is not None:
+        return load_with_adapter(name, None, model_class, **options)
+    config = options.get("config")
+    if not isinstance(config, PreTrainedConfig):
+        config = AutoConfig.from_pretrained(config or name, **_only(options, *_HUB_OPTIONS, "trust_remote_code"))
+    # transformers' bar would count weights that are not read yet.
+    with deferring(), without_progress_bars("Loading weights"):
+        return (model_class or _choose_class(config, options)).from_pretrained(name, **options)
+
+
+def load_with_adapter(adapter: str | Path, base: str | None, model_class: Any = None, **options: Any) -> Any:
+    """A trainable PeftModel. Its base has the vocabulary and the labels that the adapter was trained with."""
+    import peft
+
+    hub_options = _only(options, *_HUB_OPTIONS)
+    config = peft.PeftConfig.from_pretrained(str(adapter), **hub_options)
+    if not (base := base or config.base_model_name_or_path):
+        raise ValueError("its adapter_config.json does not name the base model. Set base_model_name_or_path there")
+    weights = peft.load_peft_weights(str(adapter), "cpu", **hub_options)
+    rows = {name.removeprefix("base_model.model."): len(weight) for name, weight in weights.items() if weight.ndim}
+    if labels := rows.get("score.weight") or rows.get("classifier.out_proj.weight") or rows.get("classifier.weight"):
+        options.setdefault("num_labels", labels)
+    if model_class is None and config.task_type in _CLASSES_BY_PEFT_TASK:
+        model_class = getattr(transformers, _CLASSES_BY_PEFT_TASK[config.task_type])
+    model = load_deferred(base, model_class, **options | {"revision": config.revision or "main", "subfolder": ""})
+    embedding = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
+    tokens = rows.get(f"{embedding}.weight") or rows.get(f"{embedding}.base_layer.weight")
+    if tokens not in (None, model.get_input_embeddings().num_embeddings):
+        model.resize_token_embeddings(tokens, mean_resizing=False)
+    return peft.PeftModel.from_pretrained(
+        model, str(adapter), is_trainable=not config.is_prompt_learning, **hub_options
+    )
+
+
+def _choose_class(config: Any, options: dict[str, Any]) -> Any:
+    """The class that the model was saved from; a classifier if labels are asked for; or else a language model."""
+    architecture = (config.architectures or [""])[0]
+    if _only(options, *_LABEL_OPTIONS) and "Classification" not in architecture:
+        return transformers.AutoModelForSequenceClassification
+    for auto_class, reference in getattr(config, "auto_map", {}).items():
+        if auto_class.startswith("AutoModelFor") and reference.endswith(f".{architecture}"):
+            return getattr(transformers, auto_class)
+    saved_from = getattr(transformers, architecture, None) if "For" in architecture else None
+    if getattr(saved_from, "config_class", None) is type(config):
+        return saved_from
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+
+
+def _only(options: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: options[name] for name in names if name in options}

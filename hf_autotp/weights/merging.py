@@ -1,0 +1,62 @@
+"""Writes a base model with a PEFT adapter merged into it, in one process that holds one layer at a time."""
+
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_autotp.deferred import Deferred, Values
+from hf_autotp.progress import without_progress_bars
+from hf_autotp.weights.export import WholeWeights
+from hf_autotp.weights.files import write_weights
+from hf_autotp.weights.loading import load_with_adapter
+
+
+def write_merged(
+    adapter: Path, base: str | None, out: Path, dtype: torch.dtype | None, max_shard_size: int | str
+) -> None:
+    """By default in the type that the base is stored in."""
+    model = _merged(load_with_adapter(adapter, base, dtype=dtype or "auto"))
+    with without_progress_bars("Writing model shards"):
+        model.save_pretrained(out, state_dict={})  # the configs
+    weights = WholeWeights(model)
+    write_weights(out, weights.outline, weights.gather(), max_shard_size)
+
+
+def _merged(model: Any) -> Any:
+    """Like `merge_and_unload`, but each layer is merged when it is read."""
+    from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+
+    if not isinstance(model.base_model, BaseTuner) or model.active_peft_config.is_prompt_learning:
+        raise ValueError(f"PEFT's {model.peft_type.value} changes no weights, so there is nothing to merge")
+    layers: list[Any] = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
+    inner = {part for layer in layers for child in layer.children() for part in child.modules()}
+    for layer in layers:
+        if layer not in inner:
+            _defer_merge(layer)
+    merged = model.unload()
+    head = merged.get_output_embeddings()
+    if head is not None and head.weight is not merged.get_input_embeddings().weight:
+        merged.config.tie_word_embeddings = False  # an adapter on one of two tied layers makes them differ
+    return merged
+
+
+def _defer_merge(layer: Any) -> None:
+    unmerged, base = deepcopy(layer), layer.get_base_layer()
+    for name, weight in list(base.named_parameters()):
+        owner, _, attribute = name.rpartition(".")
+        values = Values(partial(_merge, unmerged, name), weight.dtype)
+        setattr(base.get_submodule(owner), attribute, nn.Parameter(Deferred.of(weight.shape, values)))
+
+
+def _merge(unmerged: Any, name: str) -> Tensor:
+    """In fp32, so that the sum is rounded once. Adapters on several parameters of a module are nested."""
+    layer = deepcopy(unmerged).float()
+    base = layer.get_base_layer()
+    while layer is not base:
+        layer.merge(safe_merge=True)
+        layer = layer.base_layer
+    return base.get_parameter(name).detach()
