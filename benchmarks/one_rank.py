@@ -5,7 +5,6 @@ Memory and compute time are that rank's real ones. Wire time is left out, and th
 
 import argparse
 import json
-import os
 import statistics
 import tempfile
 import time
@@ -17,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
-from torch.testing._internal.distributed.fake_pg import FakeStore
+from fake_job import WithoutPeers, join_fake_job, require_steps
 from torch.utils._python_dispatch import TorchDispatchMode
 from works import MODELS, RANKS, WORKS, Setup, Work
 
@@ -51,12 +50,6 @@ class Meter(transformers.TrainerCallback):
         self.peak_bytes = 0
         self.wire = WireCounter()
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
-        # DeepSpeed's comparison of the first batch waits for answers from the other ranks.
-        for key, hook in list(model._forward_pre_hooks.items()):
-            if "check_dataloader" in getattr(hook, "__name__", ""):
-                del model._forward_pre_hooks[key]
-
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         torch.cuda.synchronize()
         if state.global_step == WARM_UP_STEPS:
@@ -71,8 +64,7 @@ class Meter(transformers.TrainerCallback):
 
 
 def measure(work: Work, setup: Setup) -> dict[str, float]:
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(RANKS))
-    dist.init_process_group("fake", rank=0, world_size=RANKS, store=FakeStore())
+    join_fake_job(RANKS)
     library = import_module(setup.library)
     config = transformers.AutoConfig.for_model(**MODELS[work.model], max_position_embeddings=work.length)
     with torch.device("cuda"):
@@ -94,10 +86,9 @@ def measure(work: Work, setup: Setup) -> dict[str, float]:
             **setup.arguments(),
         )
         rows = [{"input_ids": ids, "labels": ids}] * 1024
-        trainer = library.Trainer(model=model, args=args, train_dataset=rows, callbacks=[meter])
+        trainer = library.Trainer(model=model, args=args, train_dataset=rows, callbacks=[WithoutPeers(), meter])
         trainer.train()
-    if trainer.model_wrapped.skipped_steps or trainer.model_wrapped.global_steps != args.max_steps:
-        raise RuntimeError("The engine skipped optimizer steps, so the timing is not that of training.")
+    require_steps(trainer.model_wrapped, args.max_steps)
     seconds = statistics.median(end - start for start, end in pairwise(meter.ends))
     return {
         "peak_gib": meter.peak_bytes / 2**30,

@@ -215,7 +215,8 @@ def train(case, folder, tp=None):
 def stored_weights(model):
     """By the names that they have in the model's or the adapter's file."""
     if hasattr(model, "peft_config"):
-        return peft.get_peft_model_state_dict(model)
+        prefix = "" if isinstance(model, peft.PeftModel) else "base_model.model."
+        return {prefix + name: weight for name, weight in peft.get_peft_model_state_dict(model).items()}
     return revert_weight_conversion(model, model.state_dict())
 
 

@@ -3,12 +3,28 @@
 import os
 import pydoc_data.topics
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
-from cases import FAMILIES, Case, assert_same_run, make_model, make_trainer, rank, train, zero
+from cases import (
+    FAMILIES,
+    OFFLOAD_BOTH,
+    Case,
+    assert_same_run,
+    lora_model,
+    make_model,
+    make_trainer,
+    rank,
+    train,
+    zero,
+    zero3,
+)
+from interrupted import DROPPING_JOB, JOB, assert_identical, resume
 from ranks import Ranks
+
+from hf_autotp import load_model
 
 pytestmark = pytest.mark.skipif(not (torch.version.cuda and shutil.which("nvidia-smi")), reason="needs a CUDA GPU")
 
@@ -26,6 +42,12 @@ def gpu_environment(rank):
 @pytest.fixture(scope="module")
 def two():
     with Ranks(2, environment=gpu_environment, start_method="spawn") as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="module")
+def replicas():
+    with Ranks(1, 2, environment=gpu_environment, start_method="spawn") as ranks:
         yield ranks
 
 
@@ -59,6 +81,7 @@ BF16 = {
 VARIANTS = {
     "zero1": {},
     "zero2_checkpointed": {**zero(2), "activation_checkpointing": True},
+    "zero3": zero(3),
     "liger": {"use_liger_kernel": True},  # last, because Liger patches transformers for the whole process
 }
 
@@ -68,6 +91,37 @@ def test_fp32_equals_one_process(two, one, family, tmp_path):
     case = Case(partial(make_model, family), micro_batch=4)
     runs = two.run(train, case, tmp_path / "ranks", 2)
     assert_same_run(runs, one.run(train, case, tmp_path / "one")[0], case.model())
+
+
+@pytest.mark.parametrize("model", [make_model, lora_model])
+@pytest.mark.parametrize("settings", [{}, OFFLOAD_BOTH], ids=["on the GPU", "offloaded"])
+def test_zero_3_equals_one_process(two, replicas, one, model, settings, tmp_path):
+    case = Case(model, engine={**zero3(**settings), "activation_checkpointing": True}, micro_batch=2)
+    (reference,) = one.run(train, case, tmp_path / "one")
+    for ranks in (two, replicas):
+        assert_same_run(ranks.run(train, case, tmp_path / str(ranks.tp), ranks.tp), reference, model())
+
+
+@pytest.mark.parametrize("engine", [zero(1), zero3()], ids=["1", "3"])
+def test_resuming_is_exact_and_moves_to_another_layout(two, replicas, engine, tmp_path):
+    job = replace(
+        DROPPING_JOB, model=partial(make_model, attention_dropout=0.2, attn_implementation="eager"), engine=engine
+    )
+    unbroken = two.run(train, job, tmp_path / "unbroken", 2)[0]
+    assert_identical(two.run(resume, job, tmp_path / "same", 2, tmp_path / "unbroken/checkpoint-2")[0], unbroken)
+
+    unbroken = two.run(train, replace(JOB, engine=engine), tmp_path / "plain", 2)[0]
+    offloaded = replace(JOB, engine=zero3(**OFFLOAD_BOTH))
+    moved = replicas.run(resume, offloaded, tmp_path / "moved", 1, tmp_path / "plain/checkpoint-2")
+    assert_same_run(moved, unbroken, JOB.model())
+
+
+def test_a_model_from_files_equals_one_process(two, replicas, one, tmp_path):
+    make_model().bfloat16().save_pretrained(tmp_path / "model")
+    case = Case(partial(load_model, tmp_path / "model", dtype=torch.float32), micro_batch=4)
+    (reference,) = one.run(train, case, tmp_path / "one")
+    assert_same_run(two.run(train, case, tmp_path / "split", 2), reference, case.model())
+    assert_same_run(replicas.run(train, replace(case, engine=zero3()), tmp_path / "dp", 1), reference, case.model())
 
 
 def sample(folder, tp=None):

@@ -1,0 +1,113 @@
+"""Runs rank 0 of a big job alone on a GPU, from its first weight to its last step, and prints its memory as JSON."""
+
+import argparse
+import json
+import os
+import subprocess
+import tempfile
+from importlib import import_module
+from typing import Any
+
+import peft
+import torch
+import torch.distributed as dist
+import transformers
+from big_jobs import JOBS, LENGTH, LORA, MODELS, OFFLOAD, Job
+from fake_job import WithoutPeers, join_fake_job, require_steps
+
+STEPS = 4  # ZeRO-3 starts to prefetch in the third
+
+# What transformers' documentation gives for ZeRO-3, and so what the stock stack's users run.
+STOCK_ZERO = {
+    "overlap_comm": True,
+    **dict.fromkeys(
+        ["reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"], "auto"
+    ),
+}
+STOCK_CONFIG = {
+    **dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping"], "auto"),
+    "bf16": {"enabled": "auto"},
+    "zero_force_ds_cpu_optimizer": False,
+}
+
+
+def answer_with_own_values() -> None:
+    """The fake backend may leave a result unwritten. ZeRO-3 would find NaN, skip its steps, and hold no Adam state."""
+    gather, scatter = dist.all_gather_into_tensor, dist.reduce_scatter_tensor
+
+    def all_gather(output_tensor: torch.Tensor, input_tensor: torch.Tensor, **options: Any) -> Any:
+        for row in output_tensor.view(-1, input_tensor.numel()):
+            row.copy_(input_tensor.view(-1))
+        return gather(output_tensor, input_tensor, **options)
+
+    def reduce_scatter(output: torch.Tensor, input: torch.Tensor, **options: Any) -> Any:
+        output.view(-1).copy_(input.view(-1)[: output.numel()])
+        return scatter(output, input, **options)
+
+    dist.all_gather_into_tensor, dist.reduce_scatter_tensor = all_gather, reduce_scatter
+
+
+def make_arguments(job: Job, library: Any, folder: str) -> Any:
+    zero: dict[str, Any] = {"stage": 3 if job.tp_size == 1 else 1}
+    if job.training == OFFLOAD:
+        zero["offload_optimizer"] = {"device": "cpu"}
+    config = {"zero_optimization": zero, "tensor_parallel": {"autotp_size": job.tp_size}}
+    if library is transformers:
+        config = {**STOCK_CONFIG, "zero_optimization": zero | STOCK_ZERO}
+    return library.TrainingArguments(
+        folder,
+        deepspeed=config,
+        per_device_train_batch_size=1,
+        max_steps=STEPS,
+        learning_rate=1e-6,
+        bf16=True,
+        activation_checkpointing=True,
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+
+
+def context_bytes() -> int:
+    """What the driver counts for this process, beyond PyTorch's pool."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    mebibytes = dict(line.split(", ") for line in subprocess.check_output(query, text=True).splitlines())
+    return int(mebibytes[str(os.getpid())]) * 2**20 - torch.cuda.memory_reserved()
+
+
+def measure(job: Job, library_name: str) -> dict[str, float]:
+    join_fake_job(job.gpus)
+    answer_with_own_values()
+    library, config = import_module(library_name), transformers.AutoConfig.for_model(**MODELS[job.model])
+    config.tie_word_embeddings = job.model == "Falcon-40B"  # T5's config would tie what Flan-T5's files keep apart
+    with tempfile.TemporaryDirectory() as folder:
+        args = make_arguments(job, library, folder)
+        if library is transformers:  # under zero.Init, since the arguments came first
+            auto = (
+                transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+            )
+            model = auto.from_config(config, dtype=torch.bfloat16)
+        else:
+            model = library.load_model(config, args, dtype=torch.bfloat16)
+        parameters = sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in model.parameters())
+        if job.training == "LoRA":
+            model = peft.get_peft_model(model, peft.LoraConfig(**LORA))
+        ids = torch.randint(config.vocab_size, (LENGTH,))
+        rows = [{"input_ids": ids, "labels": ids}] * 1024
+        trainer = library.Trainer(model=model, args=args, train_dataset=rows, callbacks=[WithoutPeers()])
+        trainer.train()
+    require_steps(trainer.model_wrapped, STEPS)
+    return {
+        "parameters": parameters,
+        "allocated": torch.cuda.max_memory_allocated(),
+        "reserved": torch.cuda.max_memory_reserved(),
+        "context": context_bytes(),
+        "retries": torch.cuda.memory_stats()["num_alloc_retries"],
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", type=int, choices=range(len(JOBS)))
+    parser.add_argument("library", choices=["hf_autotp", "transformers"])
+    chosen = parser.parse_args()
+    print(json.dumps(measure(JOBS[chosen.job], chosen.library)))

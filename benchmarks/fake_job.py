@@ -1,0 +1,26 @@
+"""Makes this process rank 0 of a job whose other ranks do not exist, and whose collectives move no data."""
+
+import os
+from typing import Any
+
+import torch.distributed as dist
+import transformers
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+
+def join_fake_job(ranks: int) -> None:
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks))
+    dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+
+
+class WithoutPeers(transformers.TrainerCallback):
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
+        # DeepSpeed's comparison of the first batch waits for answers from the other ranks.
+        for key, hook in list(model._forward_pre_hooks.items()):
+            if "check_dataloader" in getattr(hook, "__name__", ""):
+                del model._forward_pre_hooks[key]
+
+
+def require_steps(engine: Any, steps: int) -> None:
+    if engine.skipped_steps or engine.global_steps != steps:
+        raise RuntimeError("The engine skipped optimizer steps, so the figures are not those of training.")
