@@ -6,7 +6,7 @@ import os
 import subprocess
 import tempfile
 from importlib import import_module
-from typing import Any
+from typing import Any, ClassVar
 
 import peft
 import torch
@@ -29,6 +29,12 @@ STOCK_CONFIG = {
     "bf16": {"enabled": "auto"},
     "zero_force_ds_cpu_optimizer": False,
 }
+
+
+class FlanT5(transformers.T5ForConditionalGeneration):
+    """Its files hold a head of its own, where T5's config always ties it to the embedding."""
+
+    _tied_weights_keys: ClassVar = {f"{stack}.embed_tokens.weight": "shared.weight" for stack in ("encoder", "decoder")}
 
 
 def answer_with_own_values() -> None:
@@ -78,16 +84,13 @@ def measure(job: Job, library_name: str) -> dict[str, float]:
     join_fake_job(job.gpus)
     answer_with_own_values()
     library, config = import_module(library_name), transformers.AutoConfig.for_model(**MODELS[job.model])
-    config.tie_word_embeddings = job.model == "Falcon-40B"  # T5's config would tie what Flan-T5's files keep apart
+    model_class = FlanT5 if config.is_encoder_decoder else transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     with tempfile.TemporaryDirectory() as folder:
         args = make_arguments(job, library, folder)
         if library is transformers:  # under zero.Init, since the arguments came first
-            auto = (
-                transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-            )
-            model = auto.from_config(config, dtype=torch.bfloat16)
+            model = model_class._from_config(config, dtype=torch.bfloat16)
         else:
-            model = library.load_model(config, args, dtype=torch.bfloat16)
+            model = library.load_model(config, args, model_class=model_class, dtype=torch.bfloat16)
         parameters = sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in model.parameters())
         if job.training == "LoRA":
             model = peft.get_peft_model(model, peft.LoraConfig(**LORA))

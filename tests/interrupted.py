@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from cases import Case, finish, make_model, make_rows, make_trainer
+from cases import Case, assert_same_run, finish, make_model, make_rows, make_trainer, train
 
 from hf_autotp.durable import FileRecord, files_in
 
@@ -68,3 +68,25 @@ def overwrite(path):
 
 def truncate(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+def assert_moves(layouts, job, source, target, folder, **changes):
+    """The rest of a run on another layout equals both the unbroken run and one process."""
+    source, target = layouts[source], layouts[target]
+    unbroken = source.run(train, job, folder / "unbroken", source.tp)[0]
+    checkpoint = folder / "unbroken/checkpoint-2"
+    before = snapshot(checkpoint)
+    runs = target.run(resume, replace(job, **changes), folder / "moved", target.tp, checkpoint)
+
+    assert runs[0].first_step == 2
+    assert snapshot(checkpoint) == before
+    for reference in (unbroken, train(job, folder / "one")):
+        assert_same_run(runs, reference, job.model())
+
+
+def partly_frozen(**options):
+    model = make_model("smol", **options)
+    model.model.layers[0].self_attn.requires_grad_(False)
+    model.model.norm.requires_grad_(False)
+    model.model.register_buffer("offset", torch.rand(3))
+    return model

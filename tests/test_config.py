@@ -160,6 +160,14 @@ def test_older_and_looser_forms(typed, meant):
         ({"amp": {"enabled": True}}, "amp is gone from DeepSpeed"),
         ({"bf16": {"enabled": "maybe"}}, "bf16.enabled is 'maybe'"),
         ({"zero_optimization": {"stage": 4}}, "zero_optimization.stage is 4"),
+        ({"zero_optimization": {"stage": 3, "reflow": {}}}, "reflow.*Delete it"),
+        (
+            {
+                "zero_optimization": {"stage": 3, "zero_quantized_gradients": True},
+                "tensor_parallel": {"autotp_size": 2},
+            },
+            "zero_quantized_gradients.*mix TP shards",
+        ),
         ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, 'offload_param.device.*Use "cpu"'),
         ({"tensor_parallel": {"preset_model": "llama"}}, "does not support tensor_parallel.preset_model"),
         ({"sequence_parallel_size": 2}, "does not support sequence_parallel_size"),

@@ -118,7 +118,8 @@ def test_resuming_is_exact_and_moves_to_another_layout(two, replicas, engine, tm
 
 def test_a_model_from_files_equals_one_process(two, replicas, one, tmp_path):
     make_model().bfloat16().save_pretrained(tmp_path / "model")
-    case = Case(partial(load_model, tmp_path / "model", dtype=torch.float32), micro_batch=4)
+    # transformers would fetch GPU kernels from the Hub.
+    case = Case(partial(load_model, tmp_path / "model", dtype=torch.float32, use_kernels=False), micro_batch=4)
     (reference,) = one.run(train, case, tmp_path / "one")
     assert_same_run(two.run(train, case, tmp_path / "split", 2), reference, case.model())
     assert_same_run(replicas.run(train, replace(case, engine=zero3()), tmp_path / "dp", 1), reference, case.model())

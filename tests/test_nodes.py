@@ -2,11 +2,13 @@
 
 import shutil
 from contextlib import chdir
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
-from cases import assert_same_run, rank, train
-from interrupted import EVALUATES, JOB, assert_identical, changed, checkpoints, resume, truncate
+from cases import assert_same_run, rank, train, zero3
+from interrupted import EVALUATES, JOB, assert_identical, changed, checkpoints, partly_frozen, resume, truncate
 from ranks import Ranks
 
 EACH_NODE = changed(JOB, **EVALUATES, save_on_each_node=True)
@@ -53,6 +55,17 @@ def test_each_node_resumes_and_rotates_on_its_own_disk(nodes, unbroken, each_nod
     run = nodes.run(on_own_disk, tmp_path, resume, job, 2)[0]
     assert (run.first_step, len(run.skipped)) == (4, 1)
     assert_identical(run, unbroken)
+
+
+def test_zero_3_resumes_from_each_nodes_own_partitions(nodes, tmp_path):
+    job = replace(JOB, model=partly_frozen, engine=zero3())
+    unbroken = nodes.run(on_own_disk, tmp_path, train, job, 2)[0]
+    for node in ("node0", "node1"):
+        shutil.copytree(tmp_path / node / "out/checkpoint-4", tmp_path / "later" / node / "out/checkpoint-4")
+    from_other_weights = replace(job, model=partial(partly_frozen, seed=5))
+    assert_identical(nodes.run(on_own_disk, tmp_path / "later", resume, from_other_weights, 2)[0], unbroken)
+    for message in nodes.errors(on_own_disk, tmp_path, resume, replace(job, engine={}), 2):
+        assert "autotp_size=2 on 4 processes under ZeRO-3" in message
 
 
 def test_damage_on_one_node_makes_all_go_back(nodes, unbroken, disks):

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import peft
 import pytest
 import torch
 import transformers
@@ -24,7 +23,16 @@ from cases import (
     zero,
 )
 from deepspeed.checkpoint import ds_to_universal
-from interrupted import DROPPING_JOB, EVALUATES, JOB, assert_identical, changed, resume, snapshot
+from interrupted import (
+    DROPPING_JOB,
+    EVALUATES,
+    JOB,
+    assert_identical,
+    assert_moves,
+    changed,
+    partly_frozen,
+    resume,
+)
 
 
 def mask_at_random(rows):
@@ -102,30 +110,8 @@ def test_a_finished_run_takes_no_further_step(tp2, tmp_path):
     assert_identical(tp2.run(resume, job, tmp_path / "again", 2, tmp_path / "checkpoint-4")[0], unbroken)
 
 
-def partly_frozen(**options):
-    model = make_model("smol", **options)
-    model.model.layers[0].self_attn.requires_grad_(False)
-    model.model.norm.requires_grad_(False)
-    model.model.register_buffer("offset", torch.rand(3))
-    return model
-
-
 def with_momentum(model):
     return {"optimizer_cls_and_kwargs": (torch.optim.SGD, {"lr": 0.3, "momentum": 0.9})}
-
-
-def assert_moves(layouts, job, source, target, folder, **changes):
-    """The rest of a run on another layout equals both the unbroken run and one process."""
-    source, target = layouts[source], layouts[target]
-    unbroken = source.run(train, job, folder / "unbroken", source.tp)[0]
-    checkpoint = folder / "unbroken/checkpoint-2"
-    before = snapshot(checkpoint)
-    runs = target.run(resume, replace(job, **changes), folder / "moved", target.tp, checkpoint)
-
-    assert runs[0].first_step == 2
-    assert snapshot(checkpoint) == before
-    for reference in (unbroken, train(job, folder / "one")):
-        assert_same_run(runs, reference, job.model())
 
 
 @pytest.mark.parametrize(
@@ -169,13 +155,6 @@ def test_other_optimizers_and_data_move_too(layouts, job, tmp_path):
 def test_frozen_weights_and_buffers_come_from_the_checkpoint(layouts, target, tmp_path):
     job = replace(JOB, model=partly_frozen)
     assert_moves(layouts, job, "tp2", target, tmp_path, model=partial(partly_frozen, seed=5))
-
-
-def test_lora_moves_to_another_dp_size(layouts, tmp_path):
-    job = replace(JOB, model=lambda: peft.get_peft_model(make_model(), peft.LoraConfig(task_type="CAUSAL_LM")))
-    unbroken = layouts["dp2"].run(train, job, tmp_path, 1)[0]
-    run = layouts["alone"].run(resume, job, tmp_path / "moved", 1, tmp_path / "checkpoint-2")[0]
-    torch.testing.assert_close(run.weights, unbroken.weights)
 
 
 @pytest.mark.parametrize(

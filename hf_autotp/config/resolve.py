@@ -18,6 +18,12 @@ DEFAULTS: Config = {
     "gradient_accumulation_steps": "auto",
     "gradient_clipping": "auto",  # DeepSpeed's own default would drop max_grad_norm
 }
+# With DeepSpeed's 1e9 for the first two, prefetching runs ahead until 2 GB of gathered weights lie waiting.
+ZERO3_DEFAULTS: Config = {
+    "stage3_max_live_parameters": 100_000_000,
+    "stage3_max_reuse_distance": 100_000_000,
+    "reduce_bucket_size": 50_000_000,
+}
 
 # Each key with the values under which a run still equals one process, and the way out.
 _LIMITS: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -62,6 +68,8 @@ def resolve_config(deepspeed: Source | None, autotp_size: int | None, ranks: int
     origins: dict[str, str] = {}
     for origin, source in sources.items():
         _merge(config, read_config(source, origin), origin, origins)
+    if partitions_weights(config):
+        _fill(config["zero_optimization"], ZERO3_DEFAULTS)
     _fill(config, DEFAULTS)
     _check_limits(config)
     _check_tp_size(tp_size_of(config), ranks)
