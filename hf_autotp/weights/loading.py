@@ -1,6 +1,7 @@
 """A model from its name, folder or config, with weights that take no memory until a rank reads its part of them."""
 
 from pathlib import Path
+from textwrap import shorten
 from typing import Any, TypeAlias
 
 import torch
@@ -27,6 +28,10 @@ _CLASSES_BY_PEFT_TASK = {
 Name: TypeAlias = str | Path | PreTrainedConfig
 
 
+class BaseModelError(ValueError):
+    """The model that an adapter was trained on is not the one at hand."""
+
+
 def load_deferred(name: Name, model_class: Any = None, **options: Any) -> Any:
     """`options` are those of `from_pretrained`, or for a config those of `from_config`."""
     if isinstance(name, PreTrainedConfig):
@@ -50,21 +55,35 @@ def load_with_adapter(adapter: str | Path, base: str | None, model_class: Any = 
     hub_options = _only(options, *_HUB_OPTIONS)
     config = peft.PeftConfig.from_pretrained(str(adapter), **hub_options)
     if not (base := base or config.base_model_name_or_path):
-        raise ValueError("its adapter_config.json does not name the base model. Set base_model_name_or_path there")
+        raise BaseModelError("its adapter_config.json has no base_model_name_or_path, so its base model is unknown")
     weights = peft.load_peft_weights(str(adapter), "cpu", **hub_options)
     rows = {name.removeprefix("base_model.model."): len(weight) for name, weight in weights.items() if weight.ndim}
     if labels := rows.get("score.weight") or rows.get("classifier.out_proj.weight") or rows.get("classifier.weight"):
         options.setdefault("num_labels", labels)
     if model_class is None and config.task_type in _CLASSES_BY_PEFT_TASK:
         model_class = getattr(transformers, _CLASSES_BY_PEFT_TASK[config.task_type])
-    model = load_deferred(base, model_class, **options | {"revision": config.revision or "main", "subfolder": ""})
+    try:
+        model = load_deferred(base, model_class, **options | {"revision": config.revision or "main", "subfolder": ""})
+    except OSError as error:
+        raise BaseModelError(f"its base model, {base}, cannot be read ({error})") from error
     embedding = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
     tokens = rows.get(f"{embedding}.weight") or rows.get(f"{embedding}.base_layer.weight")
     if tokens not in (None, model.get_input_embeddings().num_embeddings):
         model.resize_token_embeddings(tokens, mean_resizing=False)
-    return peft.PeftModel.from_pretrained(
-        model, str(adapter), is_trainable=not config.is_prompt_learning, **hub_options
-    )
+    options = {"is_trainable": not config.is_prompt_learning, "strict_adapter_check": "ignore", **hub_options}
+    try:
+        adapted = peft.PeftModel.from_pretrained(model, str(adapter), **options)
+        _require_matched(adapted.load_adapter(str(adapter), "default", **options))  # again, for its report
+    except RuntimeError as error:
+        raise BaseModelError(f"it does not fit the base model {base} ({shorten(str(error), 300)})") from error
+    return adapted
+
+
+def _require_matched(report: Any) -> None:
+    """PEFT's own strict check rejects the spare copy of a resized embedding that PEFT itself has saved."""
+    unexpected = [name for name in report.unexpected_keys if ".modules_to_save." not in name]
+    if unmatched := [*report.missing_keys, *unexpected]:
+        raise RuntimeError(f"only one of the two has {unmatched[0]}")
 
 
 def _choose_class(config: Any, options: dict[str, Any]) -> Any:

@@ -12,14 +12,18 @@ from hf_autotp.deferred import Deferred, Values
 from hf_autotp.progress import without_progress_bars
 from hf_autotp.weights.export import WholeWeights
 from hf_autotp.weights.files import write_weights
-from hf_autotp.weights.loading import load_with_adapter
+from hf_autotp.weights.loading import BaseModelError, load_with_adapter
 
 
 def write_merged(
     adapter: Path, base: str | None, out: Path, dtype: torch.dtype | None, max_shard_size: int | str
 ) -> None:
     """By default in the type that the base is stored in."""
-    model = _merged(load_with_adapter(adapter, base, dtype=dtype or "auto"))
+    try:
+        adapted = load_with_adapter(adapter, base, dtype=dtype or "auto")
+    except BaseModelError as error:
+        raise ValueError(f"{error}. Name the right one with --base") from error
+    model = _merged(adapted)
     with without_progress_bars("Writing model shards"):
         model.save_pretrained(out, state_dict={})  # the configs
     weights = WholeWeights(model)
@@ -29,9 +33,13 @@ def write_merged(
 def _merged(model: Any) -> Any:
     """Like `merge_and_unload`, but each layer is merged when it is read."""
     from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+    from peft.utils import ModulesToSaveWrapper
 
     if not isinstance(model.base_model, BaseTuner) or model.active_peft_config.is_prompt_learning:
         raise ValueError(f"PEFT's {model.peft_type.value} changes no weights, so there is nothing to merge")
+    for name, module in list(model.named_modules()):
+        if isinstance(module, ModulesToSaveWrapper):  # `unload` would keep its untrained original
+            model.set_submodule(name, module.modules_to_save[model.active_adapter])
     layers: list[Any] = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
     inner = {part for layer in layers for child in layer.children() for part in child.modules()}
     for layer in layers:
