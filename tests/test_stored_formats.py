@@ -1,19 +1,21 @@
 """Checkpoints that released versions wrote must keep opening, so those under `stored/` are never rewritten.
 
-Each is `checkpoint-2` of `JOB` at TP 2 x DP 2, beside the weights that its run started from.
+Each is `checkpoint-2` of one of `JOBS` at TP 2 x DP 2, beside the weights that its run started from.
 """
 
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from cases import assert_same_run, make_model, train
+from cases import assert_same_run, make_model, train, with_lora, zero3
 from commands import export
 from interrupted import EVALUATES, changed, resume
 from interrupted import JOB as FULL_SIZE_JOB
+from peft import set_peft_model_state_dict
 from safetensors.torch import load_file, load_model
 
 from hf_autotp.checkpoint.manifest import FORMAT_VERSION
@@ -28,25 +30,45 @@ def starting_model():
     return model
 
 
+def starting_adapter():
+    model = with_lora(starting_model(), r=2, target_modules=["q_proj", "down_proj"])
+    set_peft_model_state_dict(model, load_file(STORED / "start-adapter.safetensors"))
+    return model
+
+
+def with_other_values(make):
+    """Those that a checkpoint must bring back."""
+    model = make()
+    for parameter in model.parameters():
+        parameter.data += parameter.requires_grad
+    return model
+
+
 JOB = replace(changed(FULL_SIZE_JOB, **EVALUATES), model=starting_model)
+JOBS = {
+    "format-1": JOB,
+    "format-1-zero3": replace(JOB, engine=zero3(sub_group_size=200)),
+    "format-1-zero3-lora": replace(JOB, model=starting_adapter, engine=zero3()),
+}
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
-def checkpoint(request, tmp_path):
-    folder = shutil.copytree(STORED / f"format-{request.param}", tmp_path / "checkpoint-2")
-    assert json.loads((folder / "manifest.json").read_text())["format_version"] == request.param
-    return folder
+def test_each_format_has_a_sample():
+    versions = {json.loads((STORED / name / "manifest.json").read_text())["format_version"] for name in JOBS}
+    assert versions == set(range(1, FORMAT_VERSION + 1))
 
 
 @pytest.mark.parametrize("layout", ["tp2xdp2", "tp2"])
-def test_it_resumes(layouts, layout, checkpoint, tmp_path):
-    from_other_weights = replace(JOB, model=lambda: make_model("smol", seed=9, **TINY))
-    runs = layouts[layout].run(resume, from_other_weights, tmp_path / "ours", 2, checkpoint)
+@pytest.mark.parametrize("name", JOBS)
+def test_it_resumes(layouts, layout, name, tmp_path):
+    job, checkpoint = JOBS[name], shutil.copytree(STORED / name, tmp_path / "checkpoint-2")
+    changed_job = replace(job, model=partial(with_other_values, job.model))
+    runs = layouts[layout].run(resume, changed_job, tmp_path / "ours", 2, checkpoint)
     assert runs[0].first_step == 2
-    assert_same_run(runs, train(JOB, tmp_path / "one"), starting_model())
+    assert_same_run(runs, train(job, tmp_path / "one"), job.model())
 
 
-def test_its_shards_export_to_its_whole_weights(checkpoint, tmp_path):
-    export(checkpoint, tmp_path / "out", "--dtype", "float32")
-    ours, stored = (load_file(folder / "model.safetensors") for folder in (tmp_path / "out", checkpoint))
+@pytest.mark.parametrize("name", ["format-1", "format-1-zero3"])
+def test_its_shards_export_to_its_whole_weights(name, tmp_path):
+    export(STORED / name, tmp_path, "--dtype", "float32")
+    ours, stored = (load_file(folder / "model.safetensors") for folder in (tmp_path, STORED / name))
     torch.testing.assert_close(ours, stored, rtol=0, atol=0)
