@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup test lint demo benchmark benchmark-saves
+.PHONY: setup test lint demo demo-lora demo-loop benchmark benchmark-big benchmark-loading benchmark-saves
 
 setup: $(READY)
 
@@ -25,18 +25,34 @@ lint: $(READY)
 
 # Two GPUs if there are two; otherwise two CPU ranks.
 TWO_GPUS = $(shell $(BIN)/python -c 'import torch; print("yes" * (torch.cuda.device_count() >= 2))')
+DEVICES = $(if $(TWO_GPUS),,CUDA_VISIBLE_DEVICES= DS_ACCELERATOR=cpu)
+LAUNCH = $(DEVICES) $(BIN)/accelerate launch --use_deepspeed --num_processes 2 --num_machines 1 --mixed_precision no \
+	--dynamo_backend no
 
 demo: $(READY)
-	$(if $(TWO_GPUS),,CUDA_VISIBLE_DEVICES= DS_ACCELERATOR=cpu) \
-	$(BIN)/accelerate launch --use_deepspeed --num_processes 2 --num_machines 1 --mixed_precision no --dynamo_backend no \
-		examples/finetune.py --autotp_size 2 --model HuggingFaceTB/SmolLM2-135M-Instruct --output_dir out/demo \
+	$(LAUNCH) examples/finetune.py --autotp_size 2 --model HuggingFaceTB/SmolLM2-135M-Instruct --output_dir out/demo \
 		--length 128 --held_out_rows 16 --per_device_train_batch_size 4 --max_steps 16 --learning_rate 1e-4 \
 		--logging_steps 4 --eval_strategy steps --eval_steps 8 --save_strategy no --disable_tqdm true
 	$(BIN)/python examples/generate.py out/demo
 
+demo-lora: $(READY)
+	$(LAUNCH) examples/lora.py --autotp_size 2 --output_dir out/lora --num_train_epochs 2 --learning_rate 1e-3 \
+		--logging_steps 10 --save_strategy no --disable_tqdm true
+	$(BIN)/hf-autotp export --merge out/lora out/merged --dtype float32
+	$(BIN)/python examples/chat.py out/merged
+
+demo-loop: $(READY)
+	$(DEVICES) $(BIN)/torchrun --nproc_per_node 2 examples/own_loop.py
+
 benchmark: $(READY)
 	$(BIN)/pip install --quiet --editable '.[liger]'
 	$(BIN)/python benchmarks/compare.py
+
+benchmark-big: $(READY)
+	$(BIN)/python benchmarks/big_models.py
+
+benchmark-loading: $(READY)
+	$(BIN)/python benchmarks/load_memory.py
 
 benchmark-saves: $(READY)
 	$(BIN)/python benchmarks/save_pause.py

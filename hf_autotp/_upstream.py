@@ -6,6 +6,7 @@ only here; private methods are overridden where their class is subclassed.
 
 import logging
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
@@ -212,6 +213,8 @@ def partition_of(parameter: Any) -> torch.Tensor:
 
 def partitioner(config: dict[str, Any], dtype: torch.dtype, group: Any, hpz_group: Any) -> Callable[[Any], None]:
     """Gives a function that partitions a parameter over `group`, from the values that its first rank has."""
+    # ZeRO-3 calls these at every step, and a user can do nothing about it.
+    warnings.filterwarnings("ignore", "`torch.distributed.(all_gather_into|reduce_scatter)_tensor` is", FutureWarning)
     groups: Any = import_module("deepspeed.utils.groups")
     groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = hpz_group
     # Only when it is given a module does Init install the linear function that lets go of gathered weights.

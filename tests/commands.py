@@ -1,18 +1,22 @@
 """Runs launchers and scripts as a user would, with a time limit."""
 
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 from ranks import TIME_LIMIT, free_port
 from typer.testing import CliRunner
 
 from hf_autotp.cli import app
 
 ROOT = Path(__file__).parents[1]
+
+needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="DeepSpeed compiles its CPU Adam with g++")
 
 
 def accelerate(*flags):
@@ -27,12 +31,13 @@ def start(command, **environment):
     programs = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = {**os.environ, "PATH": programs, **{name: str(value) for name, value in environment.items()}}
     words = [str(word) for word in command]
-    return subprocess.Popen(words, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen(words, env=environment, text=True, **pipes)
 
 
-def output_of(process, succeeds=True):
+def output_of(process, succeeds=True, typed=None):
     try:
-        output, _ = process.communicate(timeout=TIME_LIMIT)
+        output, _ = process.communicate(typed, timeout=TIME_LIMIT)
     except subprocess.TimeoutExpired:
         parent = psutil.Process(process.pid)
         for member in [*parent.children(recursive=True), parent]:

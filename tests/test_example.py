@@ -1,5 +1,6 @@
-"""examples/finetune.py, with a tiny model and a tokenizer made here."""
+"""The examples, with tiny models and a tokenizer made here."""
 
+import json
 import re
 from pydoc_data.topics import topics
 
@@ -7,7 +8,7 @@ import pandas as pd
 import pytest
 import transformers
 from cases import make_model
-from commands import ROOT, accelerate, output_of, start
+from commands import ROOT, accelerate, export, needs_compiler, output_of, start, torchrun
 
 from examples.text_files import read_documents
 
@@ -59,16 +60,55 @@ def test_a_file_that_cannot_be_used_is_explained(name, content, message, tmp_pat
         read_documents(str(tmp_path / name))
 
 
+def save_base(folder, *description):
+    tokenizer = transformers.GPT2Tokenizer(pad_token="<pad>").train_new_from_iterator(topics.values(), 400)
+    tokenizer.save_pretrained(folder)
+    make_model(*description, vocab_size=len(tokenizer)).save_pretrained(folder)
+
+
+def held_out_losses(output):
+    return map(float, re.search(r"Held-out loss: ([\d.]+) -> (\d+\.\d+)", output).groups())
+
+
 def test_the_example_trains_exports_and_generates(tmp_path):
-    tokenizer = transformers.GPT2Tokenizer().train_new_from_iterator(topics.values(), 400)
-    tokenizer.save_pretrained(tmp_path / "base")
-    make_model("smol", vocab_size=len(tokenizer)).save_pretrained(tmp_path / "base")
+    save_base(tmp_path / "base", "smol")
     flags = ["--autotp_size", "2", "--length", "33", "--max_steps", "20", "--learning_rate", "1e-2"]
     script = [ROOT / "examples/finetune.py", "--model", tmp_path / "base", "--output_dir", tmp_path / "out", *flags]
 
     output = output_of(start([*accelerate("--use_deepspeed", "--num_processes", 2), *script]))
 
-    before, after = re.search(r"Held-out loss: ([\d.]+) -> (\d+\.\d+)", output).groups()
-    assert float(after) < 0.9 * float(before)
+    before, after = held_out_losses(output)
+    assert after < 0.9 * before
     continuation = output_of(start(["python", ROOT / "examples/generate.py", tmp_path / "out", "--prompt", "A class"]))
     assert re.search(r"A class.{10}", continuation, re.DOTALL)
+
+
+def test_the_lora_example_ends_in_a_chat_with_the_merged_model(tmp_path):
+    save_base(tmp_path / "base", "gpt_neox")
+    flags = ["--autotp_size", "2", "--max_steps", "30", "--learning_rate", "2e-2", "--output_dir", tmp_path / "lora"]
+
+    output = output_of(start([*torchrun(2), ROOT / "examples/lora.py", "--model", tmp_path / "base", *flags]))
+
+    before, after = held_out_losses(output)
+    assert after < 0.9 * before
+    export("--merge", tmp_path / "lora", tmp_path / "merged")
+    chat = start(["python", ROOT / "examples/chat.py", tmp_path / "merged"])
+    assert len(re.findall(r"^> .{5}", output_of(chat, typed="What does abs do?\nAnd max?\n\n"), re.MULTILINE)) == 2
+
+
+@needs_compiler
+def test_the_hand_written_loop_trains_and_goes_on_from_its_checkpoint(tmp_path):
+    save_base(tmp_path / "base", "t5", "Seq2SeqLM")
+    config = json.loads((ROOT / "examples/configs/zero3-offload-own-loop.json").read_text())
+    config["scheduler"]["params"]["warmup_max_lr"] = 1e-2  # its own would not move weights of this size in bf16
+    flags = ["--model", tmp_path / "base", "--config", json.dumps(config), "--output_dir", tmp_path, "--rows", 50]
+    command = [*torchrun(2), ROOT / "examples/own_loop.py", *flags]
+
+    first, second = (output_of(start([*command, "--epochs", epochs])) for epochs in (1, 2))
+
+    (untrained, trained), (resumed, last) = held_out_losses(first), held_out_losses(second)
+    assert untrained > trained == resumed > last
+    assert "at step 46" in second
+    assert "is deprecated" not in second
+    _, report = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values())

@@ -18,10 +18,12 @@ from cases import (
     zero,
     zero3,
 )
-from commands import export
+from commands import export, needs_compiler
 from interrupted import DROPPING_JOB, EVALUATES, JOB, assert_identical, assert_moves, changed, partly_frozen, resume
 from safetensors.torch import load_file
 from stock import stock_config, train_on_stock
+
+from hf_autotp.checkpoint.manifest import read_manifest
 
 SMALL_BUFFERS = zero3(**OFFLOAD_BOTH, sub_group_size=1000)
 LORA_JOB = replace(JOB, model=partial(lora_model, "smol", modules_to_save=["norm"]))
@@ -72,6 +74,17 @@ def test_adamw_moves_into_and_out_of_zero_3(layouts, source, before, target, aft
 )
 def test_lora_moves_to_another_layout(layouts, source, before, target, after, tmp_path):
     assert_moves(layouts, replace(LORA_JOB, engine=before), source, target, tmp_path, engine=after)
+
+
+@needs_compiler
+def test_deepspeeds_cpu_adam_equals_torchs_and_hands_over_to_it(layouts, tmp_path):
+    def adamw(engine, **choice):
+        settings = dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto") | choice
+        return {"deepspeed": {**engine["deepspeed"], "optimizer": {"type": "AdamW", "params": settings}}}
+
+    job = replace(changed(JOB, weight_decay=0.0), engine=adamw(SMALL_BUFFERS))
+    assert_moves(layouts, job, "tp2xdp2", "tp2", tmp_path, engine=adamw(zero(1), torch_adam=True))
+    assert read_manifest(tmp_path / "unbroken/checkpoint-2").layout.optimizer == "DeepSpeedCPUAdam"
 
 
 @pytest.mark.parametrize("engine", [zero(1), zero(2), zero3()], ids=["1", "2", "3"])
