@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup test lint demo demo-lora demo-loop benchmark benchmark-big benchmark-loading benchmark-saves
+.PHONY: setup test lint sweep demo demo-lora demo-loop benchmark benchmark-big benchmark-loading benchmark-saves
 
 setup: $(READY)
 
@@ -22,6 +22,9 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+sweep: $(READY)
+	$(BIN)/python tests/sweep.py
 
 # Two GPUs if there are two; otherwise two CPU ranks.
 TWO_GPUS = $(shell $(BIN)/python -c 'import torch; print("yes" * (torch.cuda.device_count() >= 2))')

@@ -2,6 +2,7 @@
 
 from hf_autotp import _upstream  # noqa: F401  First, so that an unsuitable dependency is named before it breaks.
 from hf_autotp.loop.setup import initialize
+from hf_autotp.plan.families import register_family
 from hf_autotp.training.arguments import Seq2SeqTrainingArguments, TrainingArguments
 from hf_autotp.training.loading import load_model
 from hf_autotp.training.mixin import AutoTPMixin
@@ -15,4 +16,5 @@ __all__ = [
     "TrainingArguments",
     "initialize",
     "load_model",
+    "register_family",
 ]

@@ -44,10 +44,7 @@ CONTRACT = {
     "deepspeed:DeepSpeedEngine._get_param_fragment_func": "gives the values of a quantized partition",
     "deepspeed.runtime.tensor_parallel.init_utils:_TP_MODEL_INIT_ARGS": "ties a process to its first engine's dtype",
     "deepspeed.module_inject.tp_shard:AutoTPMeta.training": "keeps split weights trainable",
-    "deepspeed.module_inject.layers:VocabParallelLinear": "is the base of the split head",
-    "deepspeed.module_inject.layers:VocabParallelEmbedding": "is the base of the split embedding",
-    "deepspeed.module_inject.layers:TensorParallel_Layer._freeze_partition_sizes": "takes the plan's shard sizes",
-    "deepspeed.module_inject.layers:TensorParallel_Layer._tp_partition": "cuts a weight by the plan",
+    "deepspeed.module_inject.layers:TensorParallel_Layer._tp_partition": "is refused: it cuts a weight in place",
     "deepspeed.module_inject.layers:TensorParallel_Layer._mark_uc_metadata": "describes a shard to checkpoints",
     "deepspeed.module_inject.layers:TensorParallel_Layer._set_param_uc_meta": "describes a shard to checkpoints",
     "deepspeed:DeepSpeedEngine.coalesce_grad_reduction": "lets ZeRO-2 reduce once a step",
@@ -127,11 +124,6 @@ def hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     hooks = (hook for table in tables for hook in table.values())
     return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("deepspeed.runtime.")]
-
-
-def move_hooks(old: torch.nn.Module, new: torch.nn.Module) -> None:
-    """The tables themselves move, so that the hooks' handles still remove them."""
-    vars(new).update({name: value for name, value in vars(old).items() if re.search("(for|back)ward.*hook", name)})
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
@@ -251,6 +243,10 @@ def wrap_loader(read: Callable[..., Any], convert: Callable[..., Any], uses_zero
     loading._materialize_copy = partial(read, loading._materialize_copy)
     loading.WeightConverter.convert = lambda *args, **context: convert(own_convert, *args, **context)
     modeling.is_deepspeed_zero3_enabled = uses_zero_init
+
+
+def without_zero_init() -> AbstractContextManager[None]:
+    return temporarily(import_module("transformers.modeling_utils"), is_deepspeed_zero3_enabled=lambda: False)
 
 
 def from_config(model_class: Any, config: Any, **options: Any) -> Any:

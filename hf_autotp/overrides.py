@@ -19,3 +19,14 @@ def temporarily(owner: object, **attributes: Any) -> Iterator[None]:
                 delattr(owner, name)  # a bound method that was put back would tie the object to itself
             else:
                 setattr(owner, name, value)
+
+
+@contextmanager
+def shadowed(module: object, **tensors: Any) -> Iterator[None]:
+    """Inside, a torch module's code finds `tensors` in place of its parameters, which it would not let us set."""
+    vars(module).update(tensors)
+    try:
+        yield
+    finally:
+        for name in tensors:
+            del vars(module)[name]

@@ -8,7 +8,7 @@ from transformers import TrainerCallback
 
 from hf_autotp.mesh import Mesh, engine_mesh
 from hf_autotp.parallel.collectives import all_gather, all_reduce
-from hf_autotp.parallel.layer import split_layers
+from hf_autotp.parallel.layer import splits_of
 from hf_autotp.parallel.partitions import held_values
 
 _SAMPLED_VALUES = 2**18  # of each weight; only a replicated embedding or head has more
@@ -40,12 +40,11 @@ class ReplicaCheckCallback(TrainerCallback):
 
     @torch.no_grad()
     def _drifted(self, model: nn.Module, mesh: Mesh) -> list[str]:
-        layers = split_layers(model)
+        splits = splits_of(model)
         verdicts: dict[str, Tensor] = {}
         for name, parameter in model.named_parameters():
-            if parameter in layers and layers[parameter].layout.has_copies:
-                spans = layers[parameter].layout.spans
-                verdicts[name] = self._differs(parameter, spans.index(spans[mesh.tp.rank]), mesh)
+            if parameter in splits and splits[parameter].layout.has_copies:
+                verdicts[name] = self._differs(parameter, splits[parameter].layout.first_holder(mesh.tp.rank), mesh)
             elif not hasattr(parameter, "tensor_model_parallel") and held_values(parameter).numel():
                 verdicts[name] = self._differs(parameter, 0, mesh)
         if not verdicts:

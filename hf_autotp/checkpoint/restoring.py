@@ -12,7 +12,7 @@ from hf_autotp import _upstream
 from hf_autotp.checkpoint.shards import PartitionedShards, Shards, affine_maps
 from hf_autotp.checkpoint.zero_state import MASTER_WEIGHTS, Piece, ZeroState, partition_piece
 from hf_autotp.mesh import Mesh
-from hf_autotp.parallel.layer import split_layers
+from hf_autotp.parallel.layer import splits_of
 from hf_autotp.plan.adapters import adapter_configs
 from hf_autotp.weights.export import whole_shape_of
 
@@ -25,7 +25,7 @@ class Restorer:
 
     def __init__(self, engine: Any, shards: Shards, mesh: Mesh) -> None:
         self._engine, self._shards, self._mesh = engine, shards, mesh
-        self._layers = split_layers(engine.module)
+        self._splits = splits_of(engine.module)
         self._tensors = engine.module.state_dict(keep_vars=True)
         self._shapes = _upstream.flat_buffer_shapes(engine)
         self._has_my_cut = (shards.tp_size, shards.maps) == (
@@ -134,8 +134,8 @@ class Restorer:
         return buffer
 
     def _cut(self, name: str, whole: Tensor) -> Tensor:
-        layer = self._layers.get(self._tensors[name])
-        return whole if layer is None else layer.layout.cut(whole, self._mesh.tp.rank)
+        split = self._splits.get(self._tensors[name])
+        return whole if split is None else split.layout.cut(whole, self._mesh.tp.rank)
 
     def _is_elementwise(self, key: str, value: Any, elements: int) -> bool:
         """Whether a state has a value for each element of a partition. Otherwise it must be one for all, as `step`."""
@@ -163,7 +163,7 @@ class Restorer:
         if unmatched := (needed - saved.keys()) | (saved.keys() - self._tensors.keys()):
             raise ValueError(f"{min(unmatched)} is in only one of the checkpoint and the model. {way_out}")
         for name in saved:
-            shape = whole_shape_of(self._tensors[name], self._layers)
+            shape = whole_shape_of(self._tensors[name], self._splits)
             if (old_shape := self._shards.whole_shape(name)) != shape:
                 raise ValueError(f"{name} has the shape {old_shape} in it, but {shape} in the model. {way_out}")
 

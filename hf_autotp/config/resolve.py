@@ -1,7 +1,11 @@
 """Merges the flag, the user's config and the launcher's settings into the one config that the engine gets."""
 
+import re
 import warnings
 from typing import Any
+
+from deepspeed.module_inject.autotp_config import AutoTPConfig, AutoTPPresets
+from deepspeed.runtime.tensor_parallel.config import TPTrainingConfig
 
 from hf_autotp.config.files import Source, load
 from hf_autotp.config.launcher import launcher_sources
@@ -28,8 +32,6 @@ ZERO3_DEFAULTS: Config = {
 # Each key with the values under which a run still equals one process, and the way out.
 _LIMITS: dict[str, tuple[tuple[Any, ...], str]] = {
     "zero_optimization.zenflow": ((), "Delete it: its delayed updates differ from those of one process."),
-    "tensor_parallel.partition_config": ((), "Delete it: the split comes from the model's structure."),
-    "tensor_parallel.preset_model": ((), "Delete it: the split comes from the model's structure."),
     "sequence_parallel_size": ((1,), "Delete it: autotp_size already splits the sequence."),
     "expert_parallel.enabled": ((False,), "Delete it: DeepSpeed's expert parallelism has its own groups."),
     "compile.deepcompile": ((False,), "Delete it; torch_compile=True works."),
@@ -72,6 +74,7 @@ def resolve_config(deepspeed: Source | None, autotp_size: int | None, ranks: int
         _fill(config["zero_optimization"], ZERO3_DEFAULTS)
     _fill(config, DEFAULTS)
     _check_limits(config)
+    users_partitions(config)
     _check_tp_size(tp_size_of(config), ranks)
     if config["zero_optimization"]["stage"] == 0:
         warnings.warn(
@@ -96,6 +99,27 @@ def tp_size_of(config: Config) -> int:
 
 def partitions_weights(config: Config) -> bool:
     return lookup(config, "zero_optimization.stage") == 3
+
+
+def users_partitions(config: Config) -> AutoTPConfig | None:
+    """The layers to split, if the config names them."""
+    section = config["tensor_parallel"]
+    preset, custom = section.get("preset_model"), section.get("partition_config")
+    if preset and AutoTPPresets.get_preset(preset) is None:
+        raise ValueError(f"tensor_parallel.preset_model is {preset!r}, which DeepSpeed does not know. Delete it.")
+    try:
+        partitions = TPTrainingConfig(preset_model=preset, partition_config=custom).get_partition_config_object()
+        for spec in partitions.layer_specs if partitions else ():
+            if not isinstance(spec.patterns, list) or not [re.compile(pattern) for pattern in spec.patterns]:
+                raise ValueError("a spec has no list of patterns")
+        if partitions and not partitions.layer_specs:
+            raise ValueError("it has no layer_specs")
+    except (ValueError, TypeError, AttributeError, re.error) as error:
+        raise ValueError(
+            f"tensor_parallel.partition_config cannot be read: {error}. Each of its layer_specs needs a list of "
+            'regular expressions in "patterns", and a "partition_type" of "column", "row" or "skip".'
+        ) from None
+    return partitions
 
 
 def lookup(config: Config, path: str) -> Any:

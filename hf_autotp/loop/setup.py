@@ -43,6 +43,7 @@ def initialize(
     config: Source | None = None,
     autotp_size: int | None = None,
     count_targets: CountTargets | None = None,
+    autotp_check: bool = True,
 ) -> tuple[Engine, Any, StepLoader | None, Any]:
     """Gives the engine, the optimizer, the loader and the scheduler, as DeepSpeed does. All ranks must call it.
 
@@ -56,6 +57,7 @@ def initialize(
         lr_scheduler: A scheduler, or a function from the optimizer to one. The engine steps it.
         count_targets: Gives the number that a micro-batch's loss is a mean over. By default that is its labels, or
             else its rows.
+        autotp_check: Whether the split of an unproven architecture is first tried on a shrunken copy.
     """
     if model is None:
         raise ValueError("initialize needs a model: an object, a name or a config.")
@@ -74,7 +76,7 @@ def initialize(
     loader = _as_loader(training_data, settings["train_micro_batch_size_per_gpu"], collate_fn)
 
     dtype = next((dtype for name, dtype in HALF_TYPES.items() if settings[name]["enabled"]), torch.float32)
-    distribute(module, mesh, dtype, settings)
+    distribute(module, mesh, dtype, settings, autotp_check and getattr(args, "autotp_check", True))
     prepare_for_engine(module, mesh, dtype, settings)
     parameters = [p for p in module.parameters() if p.requires_grad] if model_parameters is None else model_parameters
     if optimizer is not None:

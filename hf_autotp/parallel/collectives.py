@@ -10,6 +10,7 @@
 | `sum_parts`      | all-reduce                        | unchanged                         |
 | `sum_gradient`   | unchanged                         | all-reduce                        |
 | `join_features`  | all-gather along a layout         | own part                          |
+| `share_features` | all-gather along a layout         | own part of the all-reduce        |
 
 Rows and positions are flattened into one token axis, so a shard is contiguous and any batch shape will do. Zero
 tokens pad that axis to a multiple of n; they are dropped again before attention and so get no gradient.
@@ -64,9 +65,9 @@ def gather_in_pieces(shard: Tensor, layout: Layout, group: Group) -> Iterator[Te
     if layout.dim > 0:
         yield from (gather_whole(piece, layout, group) for piece in shard.split(rows))
         return
-    for holder in filter(layout.is_first_copy, range(group.size)):
-        for start in range(0, layout.sizes[holder], rows):
-            count = min(rows, layout.sizes[holder] - start)
+    for span, holder, first in layout.pieces:
+        for start in range(first, first + len(span), rows):
+            count = min(rows, first + len(span) - start)
             piece = shard[start : start + count] if holder == group.rank else shard.new_empty(count, *shard.shape[1:])
             dist.broadcast(piece, group.ranks[holder], group=group.devices)
             yield piece
@@ -147,3 +148,10 @@ def sum_gradient(whole: Tensor, group: Group) -> Tensor:
 
 def join_features(shard: Tensor, layout: Layout, group: Group) -> Tensor:
     return _exchange(shard, partial(gather_whole, layout=layout, group=group), partial(layout.cut, rank=group.rank))
+
+
+def share_features(shard: Tensor, layout: Layout, group: Group) -> Tensor:
+    """`join_features` for a whole of which each rank goes on to use a part."""
+    is_read = layout.first_holder(group.rank) == group.rank  # the gather takes nothing from a later copy
+    gather = partial(gather_whole, layout=layout, group=group)
+    return _exchange(shard, gather, lambda gradient: layout.cut(all_reduce(gradient, group), group.rank) * is_read)

@@ -1,4 +1,4 @@
-"""The families' norm and rotary embedding in fewer kernels. On a shard, launching one takes longer than running it."""
+"""Llama's norm and rotary embedding in fewer kernels. On a shard, launching one takes longer than running it."""
 
 import inspect
 from functools import cache, partial
@@ -9,15 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 
-from hf_autotp.plan.families import family_of, is_stock, is_unpatched
+from hf_autotp.plan.families import family_of, home_of, is_stock, is_unpatched
 
 
 def use_lean_ops(model: nn.Module) -> None:
+    if not family_of(model).has_llamas_ops:
+        return
     for module in model.modules():
-        family = family_of(module, "Attention")
+        if type(module).__module__ != home_of(model):
+            continue
         if is_stock(module, "RMSNorm"):
             module.forward = partial(_normalise, module)
-        elif is_stock(module, "Attention") and family is not None and family.rotates_whole_heads:
+        elif is_stock(module, "Attention"):
             forward = inspect.unwrap(type(module).forward)
             if is_unpatched(forward.__globals__.get("apply_rotary_pos_emb")):
                 module.forward = partial(_with_lean_rotary(forward), module)

@@ -12,7 +12,7 @@ from transformers.utils.logging import tqdm
 from hf_autotp import _upstream
 from hf_autotp.deferred import Deferred, Values, is_unread, placeholder
 from hf_autotp.mesh import Mesh
-from hf_autotp.parallel.layer import PlannedLayer, split_layers
+from hf_autotp.parallel.layer import Split, splits_of
 from hf_autotp.parallel.partitions import partition_reader
 
 PROGRESS_DELAY = 2.0  # seconds, so that a short load shows nothing
@@ -23,28 +23,28 @@ class Placer:
 
     def __init__(self, model: nn.Module, mesh: Mesh) -> None:
         self._model, self._mesh = model, mesh
-        self._were_split = set(split_layers(model))
+        self._were_split = set(splits_of(model))
         self._unread = _unread_everywhere(model, mesh)
         self._were_partitioned = set(filter(_upstream.is_partitioned, model.parameters()))
         self._values = {parameter: _take_values(parameter) for parameter in model.parameters()}
 
     def fill(self, dtype: torch.dtype, partition: Callable[[nn.Parameter], None] | None) -> None:
-        layers = split_layers(self._model)
+        splits = splits_of(self._model)
         with self._progress_bar() as bar:
             for parameter in list(self._values):
                 bar.update(parameter.nbytes)
-                values = self._read(parameter, layers, is_sent_on=partition is not None)
+                values = self._read(parameter, splits, is_sent_on=partition is not None)
                 parameter.data = values.to(dtype) if values.is_floating_point() else values
                 del values
                 if partition is not None:
                     partition(parameter)
         self._model.to(self._mesh.device)  # its buffers
 
-    def _read(self, parameter: nn.Parameter, layers: Mapping[Tensor, PlannedLayer], is_sent_on: bool) -> Tensor:
+    def _read(self, parameter: nn.Parameter, splits: Mapping[Tensor, Split], is_sent_on: bool) -> Tensor:
         values, shape = self._values.pop(parameter)
         mesh = self._mesh
-        is_cut = parameter in layers and parameter not in self._were_split
-        cut = partial(layers[parameter].layout.cut, rank=mesh.tp.rank) if is_cut else lambda whole: whole
+        is_cut = parameter in splits and parameter not in self._were_split
+        cut = partial(splits[parameter].layout.cut, rank=mesh.tp.rank) if is_cut else lambda whole: whole
         if parameter in self._unread:
             if is_sent_on and mesh.dp.rank > 0:  # ZeRO-3 hands out the first replica's values
                 return torch.empty(parameter.shape, dtype=values.dtype, device=mesh.device)

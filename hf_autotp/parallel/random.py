@@ -39,6 +39,12 @@ def first_ranks_stream(device: torch.device, group: Group) -> Iterator[None]:
         yield
 
 
+def reseed(device: torch.device, key: int) -> None:
+    """For torch alone, whose states gradient checkpointing replays."""
+    for generator in _generators(device):
+        generator.manual_seed(key)
+
+
 def draw_key() -> int:
     """A key for a new stream, taken from the current one."""
     return int(torch.randint(2**62, (), device="cpu"))

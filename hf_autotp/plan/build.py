@@ -1,117 +1,159 @@
-"""From a model to its plan: the layout of each split layer, and the blocks that those layers form."""
+"""From a model to its plan. Each part takes the best split that its structure allows:
 
-from dataclasses import dataclass
+attention by heads, an MLP and experts by features  ->  else each linear layer by itself  ->  else a whole copy
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
+from deepspeed.module_inject.autotp_config import AutoTPConfig
 from torch import nn
 
 from hf_autotp._upstream import shape_of
-from hf_autotp.plan.adapters import is_lora, layers_behind, require_splittable_adapters, without_adapters
-from hf_autotp.plan.families import WITHOUT_TP, find_backbone
-from hf_autotp.plan.heads import Heads, split_heads
-from hf_autotp.plan.layout import Layout, even_spans
-from hf_autotp.plan.obstacles import require_plain, require_unobserved, require_unquantised, require_unshared
+from hf_autotp.plan.adapters import layers_behind, require_splittable_adapters
+from hf_autotp.plan.attention import is_attention, plan_attention
+from hf_autotp.plan.blocks import Block, Parts
+from hf_autotp.plan.experts import plan_experts
+from hf_autotp.plan.families import WITHOUT_TP, family_of
+from hf_autotp.plan.layout import Layout
+from hf_autotp.plan.mlp import plan_mlp
+from hf_autotp.plan.obstacles import require_plain, require_unobserved, require_unquantised
+from hf_autotp.plan.styles import Style
+from hf_autotp.plan.survey import Survey, features_of, is_linear
+from hf_autotp.plan.vocabulary import plan_vocabulary
 
-_MATMUL_ALIGNMENT = 8  # tensor cores fall back to slow kernels on other widths
-_SMALLEST_ALIGNED_SHARD = 256  # below this, even shares matter more than speed
+_FEWEST_GATHERED_OUTPUTS = 16  # a smaller layer is not worth two collectives
 
 
-@dataclass(frozen=True)
-class Block:
-    """An attention or MLP module: column-split layers read its input, and row-split layers write its output."""
+@dataclass
+class Stack:
+    """A transformers model's own layers."""
 
-    name: str
-    columns: tuple[str, ...]
-    rows: tuple[str, ...]
-    always_run: tuple[str, ...]  # those columns that get the block's input, whichever adapter is active
-    adapters: tuple[str, ...]  # the LoRA layers around columns
-    is_attention: bool = False
+    model: Any
+    layers: list[Any]
+    blocks: list[Block] = field(default_factory=list)
+    experts: dict[nn.Module, dict[str, Layout]] = field(default_factory=dict)
+    gathered: dict[nn.Module, Layout] = field(default_factory=dict)
+    whole: list[nn.Module] = field(default_factory=list)
+    splits_tokens: bool = False
+
+    def layouts(self) -> dict[nn.Module, Layout]:
+        """Of each split linear layer, PEFT's among them. Dimension 0 is its outputs, and 1 its inputs."""
+        slots = [(block.row, block.features.along(1)) for block in self.blocks]
+        slots += [column for block in self.blocks for column in block.columns.items()]
+        return {layer: cut for slot, cut in slots for layer in layers_behind(slot, cut.dim)} | self.gathered
+
+    def after_split(self) -> list[nn.Module]:
+        """The modules that get shards if tokens are split: the layers, and what follows them."""
+        children = list(self.model.children())
+        return children[next(index for index, child in enumerate(children) if self.layers[0] in child.modules()) :]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Modules are given by their names in the model. PEFT may have added copies of the embedding and the head."""
+    stacks: list[Stack]
+    vocabulary: dict[nn.Module, Layout]  # the embeddings and the heads
+    towers: list[nn.Module]
+    is_proven: bool
 
-    backbone: str
-    layers: dict[str, tuple[Block, ...]]
-    heads: Heads
-    final_norm: str
-    embeddings: tuple[str, ...]
-    lm_heads: tuple[str, ...]
-    layouts: dict[str, Layout]  # of each split module's weight
+    def remarks(self) -> list[str]:
+        """What a user would not expect of the split."""
+        gathered = {part for stack in self.stacks for part in stack.gathered}
+        inside = (part for stack in self.stacks for layer in stack.layers for part in layer.modules())
+        groups = {
+            "split layer by layer, with whole activations": [
+                part for part in inside if not gathered.isdisjoint(layers_behind(c, 0)[0] for c in part.children())
+            ],
+            "whole on each rank": [*self.towers, *(part for stack in self.stacks for part in stack.whole)],
+        }
+        names = {what: sorted({type(part).__name__ for part in parts} - {"Linear"}) for what, parts in groups.items()}
+        return [f"{what}: {', '.join(kinds)}" for what, kinds in names.items() if kinds]
 
 
-def build_plan(model: nn.Module, tp_size: int) -> Plan:
+def build_plan(model: nn.Module, tp_size: int, partitions: AutoTPConfig | None = None) -> Plan:
     """Plan the split of `model`, or raise with the reason why it has none. The model is left as it is."""
     require_unquantised(model, "be split with autotp_size above 1")
     require_splittable_adapters(model)
-    stack, family = find_backbone(without_adapters(model))
-    names: dict[Any, str] = {module: name for name, module in model.named_modules()}
-    query_heads = stack.config.num_attention_heads
-    is_fused = len(family.query_key_value) == 1
-    heads = split_heads(query_heads, query_heads if is_fused else stack.config.num_key_value_heads, tp_size)
-    layouts: dict[str, Layout] = {}
+    survey = Survey(model, partitions)
+    stacks = [_plan_stack(Stack(part, layers), survey, tp_size) for part, layers in survey.stacks.items()]
+    is_proven = partitions is None and all(family_of(part).is_proven for part in (survey.core, *survey.stacks))
+    plan = Plan(stacks, plan_vocabulary(survey, tp_size), survey.towers, is_proven)
 
-    def split(slot: nn.Module, layout: Layout, kind: type[nn.Module] = nn.Linear) -> tuple[str, ...]:
-        layers = tuple(names[layer] for layer in layers_behind(slot, layout.dim))
-        for name in layers:
-            require_plain(model, name, kind)
-            layouts[name] = layout
-        return layers
-
-    def block(module: Any, inputs: dict[str, Layout], output: str, features: Layout, is_attention: bool) -> Block:
-        slots = {getattr(module, name): layout for name, layout in inputs.items()}
-        columns = tuple(name for slot, layout in slots.items() for name in split(slot, layout))
-        bases = (names[slot.base_layer if is_lora(slot) else slot] for slot in slots)
-        always_run = tuple(name for name in bases if name in columns)
-        adapters = tuple(names[slot] for slot in slots if is_lora(slot))
-        rows = split(getattr(module, output), features.along(1))
-        return Block(names[module], columns, rows, always_run, adapters, is_attention)
-
-    def attention_block(attention: Any) -> Block:
-        head_size = _size(getattr(attention, family.attention_output), dim=1) // query_heads
-        query, key_value = heads.query.scaled(head_size), heads.key_value.scaled(head_size)
-        cuts = [query.scaled(3)] if is_fused else [query, key_value, key_value]
-        inputs = dict(zip(family.query_key_value, cuts, strict=True))
-        return block(attention, inputs, family.attention_output, query, is_attention=True)
-
-    def mlp_block(mlp: Any) -> Block:
-        features = _split_features(_size(getattr(mlp, family.mlp_output), dim=1), tp_size, "MLP features")
-        return block(mlp, dict.fromkeys(family.mlp_inputs, features), family.mlp_output, features, is_attention=False)
-
-    def vocabulary_layers(slot: Any, kind: type[nn.Module]) -> tuple[str, ...]:
-        if hasattr(slot, "lora_A"):
-            raise ValueError(
-                f"LoRA on {names[slot]} cannot be split, because that layer is cut by vocabulary. Move it from "
-                f"target_modules to modules_to_save. {WITHOUT_TP}"
-            )
-        return split(slot, _split_features(_size(slot, dim=0), tp_size, "tokens"), kind)
-
-    head = getattr(without_adapters(model), "lm_head", None)
-    plan = Plan(
-        backbone=names[stack],
-        layers={
-            names[layer]: (attention_block(getattr(layer, family.attention)), mlp_block(layer.mlp))
-            for layer in stack.layers
-        },
-        heads=heads,
-        final_norm=names[getattr(stack, family.final_norm)],
-        embeddings=vocabulary_layers(getattr(stack, family.embedding), nn.Embedding),
-        lm_heads=() if head is None else vocabulary_layers(head, nn.Linear),
-        layouts=layouts,
-    )
-    require_unshared(model, may_tie=(*plan.embeddings, *plan.lm_heads), split=layouts)
-    require_unobserved(model, [*plan.layers, plan.final_norm])
+    split = [*plan.vocabulary, *(part for stack in stacks for part in (*stack.layouts(), *stack.experts))]
+    if not split:
+        raise ValueError(f"{type(survey.core).__name__} has no layer that can be split. {WITHOUT_TP}")
+    for module in split:
+        require_plain(module, survey.names[module])
+    for stack in stacks:
+        for module in stack.after_split() if stack.splits_tokens else stack.layers:
+            require_unobserved(module, survey.names[module])
     return plan
 
 
-def _size(slot: Any, dim: int) -> int:
-    return shape_of(layers_behind(slot, dim)[0].weight)[dim]
+def _plan_stack(stack: Stack, survey: Survey, tp_size: int) -> Stack:
+    taken: set[nn.Module] = set()
+
+    def visit(module: nn.Module, style: Style | None) -> None:
+        if module in taken:
+            return
+        taken.add(module)
+        if is_linear(module):
+            outputs = features_of(module, dim=0)
+            is_worth = outputs >= max(tp_size, _FEWEST_GATHERED_OUTPUTS)
+            if is_worth and style is not Style.WHOLE and not survey.is_shared(module):
+                # Adapters stay whole here, as do their inputs and outputs.
+                stack.gathered[layers_behind(module, 0)[0]] = Layout.even(outputs, tp_size)
+        elif style is not Style.WHOLE and (layouts := plan_experts(module, tp_size)):
+            stack.experts[module] = layouts
+        elif style is Style.WHOLE or _has_weights_of_its_own_kind(module):
+            stack.whole += [module] if survey.declared_style(module) or style is not Style.WHOLE else []
+        else:
+            for parts in _candidates(module, survey, is_layer=module in stack.layers):
+                block = (
+                    plan_attention(parts, survey, tp_size) if is_attention(parts.owner) else plan_mlp(parts, tp_size)
+                )
+                if block is not None:
+                    stack.blocks.append(block)
+                    taken.update([block.row, *block.columns, *block.copied])
+            for child in module.children():
+                visit(child, survey.style(child))
+
+    for layer in stack.layers:
+        visit(layer, survey.declared_style(layer))
+    is_regular = not (stack.gathered or stack.whole or any(map(survey.is_shared, stack.layers)))
+    is_regular &= all(map(survey.is_familiar, stack.layers)) and _has_only_blocks(stack)
+    stack.splits_tokens = is_regular and family_of(stack.model).splits_tokens
+    return stack
 
 
-def _split_features(total: int, tp_size: int, what: str) -> Layout:
-    if total < tp_size:
-        raise ValueError(f"autotp_size={tp_size} is more than the model's {total} {what}. Use a smaller autotp_size.")
-    can_align = total % _MATMUL_ALIGNMENT == 0 and total >= _SMALLEST_ALIGNED_SHARD * tp_size
-    unit = _MATMUL_ALIGNMENT if can_align else 1
-    return Layout(0, even_spans(total // unit, tp_size)).scaled(unit)
+def _has_only_blocks(stack: Stack) -> bool:
+    """Attention that was left whole would get a rank's tokens for a row."""
+    owners = {block.owner for block in stack.blocks}
+    parts = (part for layer in stack.layers for part in layer.modules())
+    return owners.isdisjoint(stack.layers) and all(part in owners for part in parts if is_attention(part))
+
+
+def _has_weights_of_its_own_kind(module: nn.Module) -> bool:
+    """A state-space mixer, whose kernels read its linear layers' weights directly; or experts in an unknown form."""
+    shapes = [shape_of(parameter) for parameter in module.parameters(recurse=False)]
+    has_convolution = any(isinstance(child, nn.Conv1d) for child in module.children())
+    return hasattr(module, "A_log") or has_convolution or any(len(shape) > 2 and min(shape) > 1 for shape in shapes)
+
+
+def _candidates(module: Any, survey: Survey, is_layer: bool) -> Iterator[Parts]:
+    """A block's layers are the children of one module, except that BERT keeps the row in a module beside it."""
+    groups: list[tuple[Any, list[nn.Module]]] = [(module, [])]
+    if isinstance(row := getattr(getattr(module, "output", None), "dense", None), nn.Module):
+        groups += [(child, [row]) for name, child in module.named_children() if name in ("self", "intermediate")]
+    for owner, outer_rows in groups:
+        styles = {slot: survey.style(slot) for slot in filter(is_linear, [*owner.children(), *outer_rows])}
+        columns = {slot: style for slot, style in styles.items() if style in (Style.COLUMN, Style.PACKED)}
+        rows = [slot for slot, style in styles.items() if style is Style.ROW]
+        if not columns or len(rows) != 1 or not survey.is_familiar(owner) or any(map(survey.is_shared, styles)):
+            continue
+        members = {**dict(owner.named_children()), **dict(owner.named_parameters(recurse=False))}
+        others = {name: member for name, member in members.items() if member not in {*columns, *rows}}
+        is_declared = all(map(survey.declared_style, columns)) and not any(slot in styles for slot in others.values())
+        # BART's MLP is two children of the layer, whose other members stand before and after it.
+        yield Parts(owner, columns, rows[0], {} if is_layer and owner is module else others, is_declared)

@@ -1,74 +1,83 @@
-"""The architectures whose split is proven equal to one process, and the check that a model really is one."""
+"""What neither a model's structure nor its TP plan can tell."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
+
+from hf_autotp.plan.styles import STYLES, Style
 
 WITHOUT_TP = "To train it with ZeRO alone, set autotp_size=1."
 
 
 @dataclass(frozen=True)
 class Family:
-    """A pre-norm decoder, by the names of its classes and modules. The defaults are Llama's."""
+    styles: Mapping[str, Style] = field(default_factory=dict)  # by the ends of the modules' names
+    splits_tokens: bool = False  # whether its layers treat each token alone outside their blocks
+    is_proven: bool = False  # by our tests, so that it needs no comparison at start-up
+    has_llamas_ops: bool = False  # its norm and rotary embedding
+    logit_cap: str | None = None  # the config's keys for what comes between the head and the loss
+    logit_divisor: str | None = None
 
-    prefix: str  # of its classes
-    layer: str = "DecoderLayer"
-    embedding: str = "embed_tokens"
-    attention: str = "self_attn"
-    query_key_value: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # or one layer that has all three, head by head
-    attention_output: str = "o_proj"
-    mlp_inputs: tuple[str, ...] = ("gate_proj", "up_proj")
-    mlp_output: str = "down_proj"
-    final_norm: str = "norm"
-    rotates_whole_heads: bool = True
 
+def _gathered(*blocks: str) -> Family:
+    """For blocks that look usual, but cannot work on a part of their heads or features."""
+    return Family({f"{block}.*": Style.GATHERED for block in blocks})
+
+
+_PROVEN = Family(splits_tokens=True, is_proven=True)
+_LLAMA = replace(_PROVEN, has_llamas_ops=True)
+_GEMMA = replace(_PROVEN, logit_cap="final_logit_softcapping")
 
 FAMILIES = {
-    "llama": Family("Llama"),
-    "mistral": Family("Mistral"),
-    "qwen2": Family("Qwen2"),
-    "qwen3": Family("Qwen3"),
-    "gpt_neox": Family(
-        "GPTNeoX",
-        layer="Layer",
-        embedding="embed_in",
-        attention="attention",
-        query_key_value=("query_key_value",),
-        attention_output="dense",
-        mlp_inputs=("dense_h_to_4h",),
-        mlp_output="dense_4h_to_h",
-        final_norm="final_layer_norm",
-        rotates_whole_heads=False,
-    ),
+    **dict.fromkeys(["llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"], _LLAMA),
+    **dict.fromkeys(["deepseek_v3", "falcon", "glm4", "gpt_neox", "gpt_oss", "olmo2", "phi3", "t5"], _PROVEN),
+    **dict.fromkeys(["gemma2", "gemma3_text"], _GEMMA),
+    "granite": replace(_LLAMA, logit_divisor="logits_scaling"),
+    "codegen": _gathered("attn"),  # packs its heads in four groups
+    "gemma3n_text": _gathered("mlp"),  # keeps the features that stand out among all
+    "trocr": _gathered("self_attn", "encoder_attn"),  # takes the heads' width from its input
 }
+_registered: dict[str, Family] = {}
 
 
-def find_backbone(model: nn.Module) -> tuple[Any, Family]:
-    """The model's decoder stack and its family. Raises unless that stack is a supported family's own code."""
-    stacks = [(module, family) for module in model.modules() if (family := family_of(module, "Model"))]
-    if len(stacks) != 1 or stacks[0][0] is not getattr(model, "base_model", None):
-        raise ValueError(
-            f"{type(model).__name__} cannot be split: autotp_size above 1 supports transformers' own "
-            f"{', '.join(family.prefix for family in FAMILIES.values())} models. {WITHOUT_TP}"
-        )
-    stack, family = stacks[0]
-    for layer in stack.get_submodule("layers").children():
-        for part, kind in (("", family.layer), (family.attention, "Attention"), ("mlp", "MLP")):
-            module = layer.get_submodule(part)
-            # Once use_liger_kernel has run, the process builds every model with Liger's MLP, which has the same layers.
-            if not family_of(module, kind) and type(module).__name__ != "LigerSwiGLUMLP":
-                raise ValueError(
-                    f"The model has a {type(module).__name__} in place of transformers' own {kind}, so its split is "
-                    f"unknown. Load the model without patches, and name only single layers in PEFT's modules_to_save. "
-                    f"{WITHOUT_TP}"
-                )
-    return stack, family
+def register_family(model_type: str, plan: Mapping[str, str] | None = None, *, sequence_parallel: bool = False) -> None:
+    """Declare how an architecture is split, where its structure misleads. All ranks must call it.
+
+    The declaration is compared with one process at start-up, like a plan that was inferred.
+
+    Args:
+        model_type: That of the language model's config.
+        plan: Styles by the ends of modules' names, with `*` for any text: `{"mlp.w13": "packed_colwise"}`. The styles
+            are those of transformers' TP plans. Modules that are left out keep the inferred one.
+        sequence_parallel: Whether the layers treat each token alone outside their attention and MLP modules.
+    """
+    if not isinstance(model_type, str):
+        raise TypeError(f"model_type is {model_type!r:.60}. Give the text that config.model_type holds.")
+    for end, word in (plan or {}).items():
+        if word not in STYLES:
+            raise ValueError(f"The plan gives {end} the style {word!r}. Use one of {', '.join(STYLES)}.")
+    _registered[model_type] = Family({end: STYLES[word] for end, word in (plan or {}).items()}, sequence_parallel)
+
+
+def family_of(model: Any) -> Family:
+    """Of a transformers model. Remote code may use a built-in type's name for another architecture."""
+    if (model_type := model.config.model_type) in _registered:
+        return _registered[model_type]
+    return FAMILIES.get(model_type, Family()) if home_of(model).startswith("transformers.models.") else Family()
+
+
+def home_of(model: nn.Module) -> str:
+    """The Python module that defines the model's architecture, also for a user's subclass."""
+    homes = (kind.__module__ for kind in type(model).__mro__ if "forward" in vars(kind))
+    return next((home for home in homes if home.startswith("transformers.models.")), type(model).__module__)
 
 
 def is_stock(module: nn.Module, kind: str) -> bool:
-    """Whether `module` is a family's own class of this kind, with the forward that it was written with."""
-    return family_of(module, kind) is not None and is_unpatched(module.forward)
+    """Whether `module` is transformers' own class of this kind, with the forward that it was written with."""
+    is_own = type(module).__module__.startswith("transformers.models.") and type(module).__name__.endswith(kind)
+    return is_own and is_unpatched(module.forward)
 
 
 def is_unpatched(function: Any) -> bool:
@@ -77,12 +86,3 @@ def is_unpatched(function: Any) -> bool:
     origin = function.__globals__["__name__"] if hasattr(function, "__globals__") else type(function).__module__
     wrapped = getattr(function, "__wrapped__", None)
     return origin.startswith(("transformers.", "kernels.")) and (wrapped is None or is_unpatched(wrapped))
-
-
-def family_of(module: nn.Module, kind: str) -> Family | None:
-    """The family whose own class of this kind `module` is."""
-    origin = type(module).__module__, type(module).__name__
-    for model_type, family in FAMILIES.items():
-        if origin == (f"transformers.models.{model_type}.modeling_{model_type}", family.prefix + kind):
-            return family
-    return None

@@ -27,6 +27,10 @@ class TrainingArguments(transformers.TrainingArguments):
         default=DEFAULT_SHARD_SIZE,
         metadata={"help": "The size at which saved weights go on in another file, such as 5GB. Needs DeepSpeed."},
     )
+    autotp_check: bool = field(
+        default=True,
+        metadata={"help": "Whether the split of an unproven architecture is first tried on a shrunken copy."},
+    )
 
     def __post_init__(self) -> None:
         check_shard_size(self.max_shard_size)

@@ -88,7 +88,8 @@ class AutoTPMixin(TrueCounts, Evaluation, Resuming):
         if isinstance(model, str):
             raise TypeError(f"model is the name {model!r}. Load it first, with hf_autotp.load_model(name, args).")
         dtype = self._configure_for(model)
-        distribute(model, self._mesh, dtype, self.args.hf_deepspeed_config.config)
+        checks = getattr(self.args, "autotp_check", True)
+        distribute(model, self._mesh, dtype, self.args.hf_deepspeed_config.config, checks)
         self._census = take_census(model, self._mesh.tp.size)
 
     def _configure_for(self, model: nn.Module) -> torch.dtype:

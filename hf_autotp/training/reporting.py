@@ -55,4 +55,5 @@ class TrueCounts(TrueMeanSteps):
             f"x accumulation {args.gradient_accumulation_steps} x DP {dp}\n"
             f"  {self._census.total:,} parameters, of which "
             + (f"each rank holds {shares[0]}" if len(set(shares)) == 1 else f"the ranks hold {', '.join(shares)}")
+            + "".join(f"\n  {remark}" for remark in getattr(self.model, "autotp_remarks", ()))
         )

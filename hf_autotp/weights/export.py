@@ -15,11 +15,11 @@ from hf_autotp import _upstream
 from hf_autotp.deferred import values_of
 from hf_autotp.mesh import Group, Mesh
 from hf_autotp.parallel.collectives import gather_in_pieces
-from hf_autotp.parallel.layer import PlannedLayer, split_layers
+from hf_autotp.parallel.layer import Split, splits_of
 from hf_autotp.parallel.partitions import has_partitions, join_partitions
 from hf_autotp.plan.adapters import adapter_configs
 
-Layers = Mapping[Tensor, PlannedLayer]
+Splits = Mapping[Tensor, Split]
 
 
 def holders_of(model: nn.Module, mesh: Mesh) -> Group | Mesh:
@@ -37,12 +37,12 @@ def whole_state_dict(
     """
     if not any(holders_of(model, mesh).collect(keep)):
         return {}
-    layers, state = split_layers(model), _outline(model)
+    splits, state = splits_of(model), _outline(model)
     wholes: dict[Tensor, Tensor] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if names is None or name in names:
             if tensor not in wholes:
-                whole = _gather(tensor, layers)
+                whole = _gather(tensor, splits)
                 # A copy, because ZeRO makes every weight a view of one flat buffer.
                 wholes[tensor] = whole.to("cpu", copy=True) if keep else state[name]
             state[name] = wholes[tensor]
@@ -76,7 +76,7 @@ class WholeWeights:
     """The tensors that `save_pretrained` would write. Each is gathered when its turn comes, and then let go."""
 
     def __init__(self, model: Any) -> None:
-        self._model, self._layers = model, split_layers(model)
+        self._model, self._splits = model, splits_of(model)
         self._shards = model.state_dict(keep_vars=True)
         stored = _upstream.stored_weights(model, _outline(model))
         # A weight stored in parts or merged with others (experts, say) is converted together with its decoder layer.
@@ -92,21 +92,21 @@ class WholeWeights:
                 yield from revert_weight_conversion(self._model, weights).items()
 
     def _read(self, names: list[str]) -> Iterator[dict[str, Tensor]]:
-        if self._by_layer or (layer := self._layers.get(self._shards[names[0]])) is None:
-            yield {name: _gather(self._shards[name], self._layers) for name in names}
+        if self._by_layer or (split := self._splits.get(self._shards[names[0]])) is None:
+            yield {name: _gather(self._shards[name], self._splits) for name in names}
         else:
-            pieces = gather_in_pieces(_own_shard(self._shards[names[0]]), layer.layout, layer.group)
+            pieces = gather_in_pieces(_own_shard(self._shards[names[0]]), split.layout, split.group)
             yield from ({names[0]: piece} for piece in pieces)
 
 
-def whole_shape_of(tensor: Tensor, layers: Layers) -> tuple[int, ...]:
-    return layers[tensor].whole_shape(tensor) if tensor in layers else tuple(_upstream.shape_of(tensor))
+def whole_shape_of(tensor: Tensor, splits: Splits) -> tuple[int, ...]:
+    return splits[tensor].whole_shape(tensor) if tensor in splits else tuple(_upstream.shape_of(tensor))
 
 
 def _outline(model: nn.Module) -> dict[str, Tensor]:
     """The whole model's state dict, on the meta device."""
-    layers, tensors = split_layers(model), model.state_dict(keep_vars=True)
-    likes = {t: torch.empty(whole_shape_of(t, layers), dtype=t.dtype, device="meta") for t in tensors.values()}
+    splits, tensors = splits_of(model), model.state_dict(keep_vars=True)
+    likes = {t: torch.empty(whole_shape_of(t, splits), dtype=t.dtype, device="meta") for t in tensors.values()}
     return {name: likes[tensor] for name, tensor in tensors.items()}
 
 
@@ -114,8 +114,8 @@ def _own_shard(tensor: Tensor) -> Tensor:
     return join_partitions(tensor) if _upstream.is_partitioned(tensor) else values_of(tensor)
 
 
-def _gather(tensor: Tensor, layers: Layers) -> Tensor:
-    return layers[tensor].gather(_own_shard(tensor)) if tensor in layers else _own_shard(tensor)
+def _gather(tensor: Tensor, splits: Splits) -> Tensor:
+    return splits[tensor].gather(_own_shard(tensor)) if tensor in splits else _own_shard(tensor)
 
 
 def _layer_of(name: str) -> str:

@@ -1,0 +1,32 @@
+"""`hf-autotp check`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hf_autotp.trial.subject import Subject
+from hf_autotp.trial.verdict import Outcome, try_split
+
+_EXIT_CODES = {Outcome.equal: 0, Outcome.different: 1, Outcome.refused: 1, Outcome.untried: 2}
+
+
+def check(
+    model: Annotated[str, typer.Argument(help="A Hub name, a folder, a config.json, or a model type such as phi3.")],
+    tp: Annotated[int, typer.Option(min=2, help="The autotp_size to try.")] = 2,
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+    plan: Annotated[
+        list[Path] | None, typer.Option(exists=True, dir_okay=False, help="A Python file that calls register_family.")
+    ] = None,
+) -> None:
+    """Train a shrunken copy of a model on CPU ranks and in one process, and say whether the two are equal."""
+    verdict = try_split(Subject(model, trust_remote_code, plan or ()), tp)
+    if verdict.outcome is Outcome.equal:
+        typer.echo(f"equal: at TP {tp}, the losses, gradient norms and saved weights are those of one process.")
+        typer.echo(f"  a rank holds at most {verdict.share:.0%} of the shrunken copy")
+        typer.echo(f"  sequence parallelism is {'on' if verdict.splits_tokens else 'off'}")
+        for remark in verdict.remarks:
+            typer.echo(f"  {remark}")
+    else:
+        typer.echo(f"{verdict.outcome}: {verdict.reason.removesuffix('.')}.")
+    raise typer.Exit(_EXIT_CODES[verdict.outcome])

@@ -1,0 +1,78 @@
+"""Has an attention module work on this rank's heads."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from hf_autotp.mesh import Group
+from hf_autotp.overrides import shadowed
+from hf_autotp.parallel.collectives import share_features
+from hf_autotp.plan.blocks import Block
+from hf_autotp.plan.heads import Heads
+from hf_autotp.plan.layout import Layout
+
+
+def keep_own_heads(block: Block, heads: Heads, group: Group) -> None:
+    attention, rank = block.owner, group.rank
+    for name, by_rank in block.settings.items():
+        setattr(attention, name, by_rank[rank])
+    if len(block.columns) == 1 and hasattr(attention, "config"):  # it may cut its fused output by the config's counts
+        attention.config = _ConfigOfRank(attention.config, heads, rank)
+    attention.register_forward_pre_hook(partial(_cut_biases, heads.query, rank), with_kwargs=True)
+
+    for norm, layout in block.wide_norms.items():
+        norm.register_forward_pre_hook(partial(_widen, layout.along(-1), group))
+        norm.register_forward_hook(partial(_narrow, layout.along(-1), rank))
+    for column, needed in block.regrouped.items():
+        column.register_forward_hook(partial(_regroup, block.columns[column].along(-1), needed.along(-1), group))
+    for name in block.head_tables:
+        if isinstance(table := getattr(attention, name), nn.Module):
+            table.register_forward_hook(partial(_narrow, heads.query.along(-1), rank))
+        else:
+            attention.forward = partial(_with_own_values, attention, attention.forward, name, heads.query, rank)
+
+
+class _ConfigOfRank:
+    """The model's config, which may still change, with this rank's counts."""
+
+    def __init__(self, config: Any, heads: Heads, rank: int) -> None:
+        self.whole = config
+        self.num_attention_heads, self.num_key_value_heads = heads.query.sizes[rank], heads.key_value.sizes[rank]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.whole, name)
+
+
+def _cut_biases(query: Layout, rank: int, attention: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    """ALiBi comes from outside for all heads, by itself or added to the mask."""
+    mask, alibi, bias = map(kwargs.get, ("attention_mask", "alibi", "position_bias"))
+    if isinstance(mask, Tensor) and mask.ndim == 4 and mask.size(1) == query.total:  # [rows, heads, queries, keys]
+        kwargs["attention_mask"] = query.along(1).cut(mask, rank)
+    if alibi is not None:  # [rows * heads, 1, keys]
+        kwargs["alibi"] = query.along(1).cut(alibi.unflatten(0, (-1, query.total)), rank).flatten(0, 1)
+    if bias is not None and bias.ndim == 3:  # [heads, 1, keys]
+        kwargs["position_bias"] = query.cut(bias, rank)
+
+
+def _widen(layout: Layout, group: Group, module: nn.Module, args: tuple[Tensor]) -> Tensor:
+    return share_features(args[0], layout, group)
+
+
+def _narrow(layout: Layout, rank: int, module: nn.Module, args: Any, whole: Tensor) -> Tensor:
+    return layout.cut(whole, rank).contiguous()
+
+
+def _regroup(held: Layout, needed: Layout, group: Group, column: nn.Module, args: Any, part: Tensor) -> Tensor:
+    return needed.cut(share_features(part, held, group), group.rank)
+
+
+def _with_own_values(
+    attention: nn.Module, forward: Callable[..., Any], name: str, query: Layout, rank: int, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Not a hook, which would run before ZeRO-3 has gathered the parameter."""
+    with shadowed(attention, **{name: query.cut(getattr(attention, name), rank)}):
+        return forward(*args, **kwargs)

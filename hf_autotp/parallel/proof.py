@@ -1,0 +1,122 @@
+"""Before an unproven architecture is split, a miniature of it is split and compared with the whole miniature."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from deepspeed.module_inject.autotp_config import AutoTPConfig
+from torch import Tensor, nn
+
+from hf_autotp.mesh import Group, Mesh
+from hf_autotp.parallel.layer import splits_of
+from hf_autotp.parallel.miniature import ShrinkingError, build_miniature, sample_loss
+from hf_autotp.parallel.splitting import split_model
+from hf_autotp.plan.adapters import without_adapters
+from hf_autotp.plan.build import Plan, build_plan
+from hf_autotp.plan.families import WITHOUT_TP, home_of
+
+TOLERANCE = 1e-3
+_ROUNDING = 1e-5  # of the largest gradient, for the weights whose true gradient is zero
+_TIMEOUT = timedelta(minutes=2)  # for which ranks wait for one that has failed in the middle of a pass
+
+
+def prove_split(model: nn.Module, plan: Plan, mesh: Mesh, partitions: AutoTPConfig | None) -> None:
+    """All ranks must call it, and all raise if the miniature's split differs. It runs on the host."""
+    core = without_adapters(model)
+    # A user's subclass may need more than a config.
+    model_class = next(kind for kind in type(core).__mro__ if kind.__module__ == home_of(core))
+    if "PreTrained" in model_class.__name__:
+        model_class = type(core)
+
+    def compare(group: Group) -> None:
+        try:
+            miniature = build_miniature(model_class, core.config, group.size)
+            small_plan = build_plan(miniature, group.size, partitions)
+            if lacking := _kinds(plan) - _kinds(small_plan):
+                raise ShrinkingError(f"Its shrunken copy has no split {min(lacking)}")
+        except ShrinkingError as error:
+            raise ValueError(
+                f"{error}, so its split cannot be tried. To go on untried, set autotp_check=False"
+            ) from None
+        if (difference := _difference(miniature, small_plan, group)) is not None:
+            raise ValueError(
+                f"In a shrunken copy, {difference}. Correct its plan with hf_autotp.register_family: the style "
+                "'colwise_gather_output' suits any linear layer, and 'replicate' any module"
+            )
+
+    mesh.meet(f"try the split of a {type(core).__name__}")
+    with _host_group(mesh) as group:
+        mesh.each(
+            lambda: compare(group),
+            lambda reason: ValueError(f"The split of {type(core).__name__} is not proven. {reason}. {WITHOUT_TP}"),
+        )
+
+
+def worst_difference(ours: Mapping[str, Tensor], true: Mapping[str, Tensor]) -> tuple[str, float] | None:
+    """The name whose tensor is furthest off, with its relative error; None if all are within the tolerance."""
+    floor = _ROUNDING * max(float(tensor.norm()) for tensor in true.values())
+    errors = {
+        name: float(((ours[name] - tensor).norm() / (tensor.norm() + floor / TOLERANCE)).nan_to_num(torch.inf))
+        for name, tensor in true.items()
+    }
+    name = max(errors, key=errors.__getitem__)
+    return (name, errors[name]) if errors[name] > TOLERANCE else None
+
+
+def _kinds(plan: Plan) -> set[str]:
+    owners = (part for stack in plan.stacks for part in (*(block.owner for block in stack.blocks), *stack.experts))
+    return {type(owner).__name__ for owner in owners if not type(owner).__module__.startswith("liger_kernel.")}
+
+
+def _difference(model: Any, plan: Plan, group: Group) -> str | None:
+    weights = {parameter: parameter.data for parameter in model.parameters()}
+    true_loss, true_gradients = _loss_and_gradients(deepcopy(model))  # a recurrent model keeps state from a pass
+    split_model(model, plan, group)
+    splits = splits_of(model)
+    for parameter, split in splits.items():
+        parameter.data = split.layout.cut(weights[parameter], group.rank).clone()
+    group.meet("run the split miniature")
+    try:
+        loss, gradients = _loss_and_gradients(model)
+    except Exception as error:  # an architecture's own code, on shards that it does not expect
+        return f"the split model fails in {_failing_module(model, error)} ({' '.join(str(error).split()):.200})"
+    for name, parameter in model.named_parameters():
+        if parameter in splits:
+            gradients[name] = splits[parameter].gather(gradients[name])
+    if (worst := worst_difference(gradients, true_gradients)) is not None:
+        return f"the gradient of {worst[0]} is off by {worst[1]:.1%}"
+    return None if abs(loss - true_loss) <= TOLERANCE * true_loss else f"the loss is {loss:.4f}, not {true_loss:.4f}"
+
+
+@torch.enable_grad()
+def _loss_and_gradients(model: Any) -> tuple[float, dict[str, Tensor]]:
+    model.eval().zero_grad()
+    loss = sample_loss(model)
+    loss.backward()
+    return loss.item(), {
+        name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in model.named_parameters()
+    }
+
+
+def _failing_module(model: nn.Module, error: Exception) -> str:
+    names, innermost, trace = {id(module): name for name, module in model.named_modules()}, "", error.__traceback__
+    while trace is not None:
+        innermost, trace = names.get(id(trace.tb_frame.f_locals.get("self")), innermost), trace.tb_next
+    return innermost or "its forward or backward pass"
+
+
+@contextmanager
+def _host_group(mesh: Mesh) -> Iterator[Group]:
+    """The TP group with channels of its own, which a failure may leave in any state."""
+    everyone, size = range(dist.get_world_size()), mesh.tp.size
+    members = [list(everyone[first : first + size]) for first in everyone[::size]]
+    channel, _ = dist.new_subgroups_by_enumeration(members, _TIMEOUT, "gloo")
+    try:
+        yield replace(mesh.tp, devices=channel, host=channel)
+    finally:
+        dist.destroy_process_group(channel)

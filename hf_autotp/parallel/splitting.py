@@ -1,0 +1,71 @@
+"""Carries out a plan: converts the layers, adds the boundaries, and completes the copied weights' gradients."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from deepspeed.checkpoint.constants import UNIVERSAL_CHECKPOINT_INFO
+from deepspeed.module_inject.layers import collect_autotp_universal_checkpoint_info
+from torch import Tensor, nn
+
+from hf_autotp.mesh import Group
+from hf_autotp.parallel.attention import keep_own_heads
+from hf_autotp.parallel.collectives import all_reduce
+from hf_autotp.parallel.experts import SplitExperts
+from hf_autotp.parallel.gradients import on_gradient
+from hf_autotp.parallel.layer import splits_of
+from hf_autotp.parallel.lean_ops import use_lean_ops
+from hf_autotp.parallel.linear import ColumnLinear, GatheredLinear, RowLinear
+from hf_autotp.parallel.region import Region
+from hf_autotp.parallel.sequence import SequenceBoundary
+from hf_autotp.parallel.stack import StackBoundary
+from hf_autotp.parallel.vocabulary import SplitEmbedding, SplitHead, refuse_bypass
+from hf_autotp.plan.build import Plan, Stack
+
+
+def split_model(model: Any, plan: Plan, group: Group) -> None:
+    """The split parameters are left with their shards' shapes, but not their values."""
+    model.autotp_remarks = plan.remarks()
+    for layer, layout in plan.vocabulary.items():
+        (SplitEmbedding if isinstance(layer, nn.Embedding) else SplitHead).cut(layer, layout, group)
+    if heads := [layer for layer in plan.vocabulary if isinstance(layer, SplitHead)]:
+        model.register_forward_hook(partial(refuse_bypass, heads))
+    for stack in plan.stacks:
+        _split_stack(stack, group)
+        use_lean_ops(stack.model)
+
+    split, on_shards = splits_of(model), {weight for stack in plan.stacks for weight in _used_on_shards(stack)}
+    for parameter in model.parameters():
+        if parameter in on_shards and parameter not in split:
+            on_gradient(parameter, partial(all_reduce, group=group))
+        elif parameter not in split and not plan.is_proven:
+            on_gradient(parameter, partial(_agree, group=group))
+
+    model.ds_autotp_parsed = True  # or the engine would split the shards again
+    setattr(model, UNIVERSAL_CHECKPOINT_INFO, collect_autotp_universal_checkpoint_info(model))
+
+
+def _split_stack(stack: Stack, group: Group) -> None:
+    for layer, layout in stack.layouts().items():
+        kind = GatheredLinear if layer in stack.gathered else RowLinear if layout.dim else ColumnLinear
+        kind.cut(layer, layout, group)
+    for experts, layouts in stack.experts.items():
+        SplitExperts.convert(experts, layouts, group).add_boundary(stack.splits_tokens)
+    for block in stack.blocks:
+        if block.heads is not None:
+            keep_own_heads(block, block.heads, group)
+        if not stack.splits_tokens:
+            Region(block, group)
+    (SequenceBoundary if stack.splits_tokens else StackBoundary)(stack, group)
+
+
+def _used_on_shards(stack: Stack) -> Iterator[Tensor]:
+    """The parameters that see only this rank's tokens, heads or features, and so get a part of their gradient."""
+    members: list[Any] = [member for block in stack.blocks for member in (*block.columns, block.row, *block.copied)]
+    for member in stack.after_split() if stack.splits_tokens else (*members, *stack.experts):
+        yield from member.parameters() if isinstance(member, nn.Module) else [member]
+
+
+def _agree(gradient: Tensor, group: Group) -> Tensor:
+    """Every rank has the whole gradient, but a GPU's kernels need not round alike, and the copies would drift."""
+    return all_reduce(gradient / group.size, group)

@@ -1,0 +1,47 @@
+"""Splits the embedding and the head by vocabulary."""
+
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+from hf_autotp._upstream import shape_of
+from hf_autotp.plan.adapters import layers_behind
+from hf_autotp.plan.families import WITHOUT_TP
+from hf_autotp.plan.layout import Layout
+from hf_autotp.plan.styles import Style
+from hf_autotp.plan.survey import Survey
+
+
+def plan_vocabulary(survey: Survey, tp_size: int) -> dict[nn.Module, Layout]:
+    """A weight is split only if every module that holds it can be: an encoder and a decoder may each have one."""
+    layouts: dict[nn.Module, Layout] = {}
+    for slot in _vocabulary_slots(survey.core):
+        if hasattr(slot, "lora_A"):
+            raise ValueError(
+                f"LoRA on {survey.names[slot]} cannot be split, because that layer is cut by vocabulary. Move it from "
+                f"target_modules to modules_to_save. {WITHOUT_TP}"
+            )
+        weights = {getattr(layer, "weight", None) for layer in layers_behind(slot, dim=0)}
+        holders = [module for module in survey.names if not weights.isdisjoint(module.parameters(recurse=False))]
+        if holders and all(_can_split(holder, tp_size) for holder in holders):
+            layouts |= dict.fromkeys(holders, Layout.even(shape_of(holders[0].weight)[0], tp_size))  # type: ignore[arg-type]
+    kept = {module.weight for module in layouts if survey.declared_style(module) is Style.WHOLE}
+    return {module: layout for module, layout in layouts.items() if module.weight not in kept}
+
+
+def _vocabulary_slots(model: Any) -> list[nn.Module]:
+    slots = []
+    for find in (model.get_input_embeddings, model.get_output_embeddings):
+        with suppress(NotImplementedError, AttributeError):
+            slots.append(find())
+    return [slot for slot in slots if isinstance(slot, nn.Module)]
+
+
+def _can_split(module: Any, tp_size: int) -> bool:
+    """An embedding's subclass may scale the rows that it has looked up, but not with weights of its own."""
+    if isinstance(module, nn.Embedding):
+        is_plain = module.max_norm is None and not module.scale_grad_by_freq and len(list(module.parameters())) == 1
+    else:
+        is_plain = type(module) is nn.Linear
+    return is_plain and shape_of(module.weight)[0] >= tp_size
