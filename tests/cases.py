@@ -1,7 +1,8 @@
-"""One table of models and one runner, for the ranks and for the one process that they must equal."""
+"""One runner, for the ranks and for the one process that they must equal."""
 
 import os
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest.mock import patch
@@ -10,6 +11,7 @@ import peft
 import pytest
 import torch
 import transformers
+from models import MODELS, VOCABULARY
 from safetensors.torch import load_file
 from torch.utils.data import IterableDataset
 from transformers.core_model_loading import revert_weight_conversion
@@ -18,68 +20,17 @@ import hf_autotp
 from hf_autotp.parallel.partitions import held_values
 
 TOLERANCE = 1e-3
-VOCABULARY = 67  # no TP size divides it, nor the MLP width
 GLOBAL_BATCH = 8
-
-_DECODER = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 32,
-    "intermediate_size": 50,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 4,
-    "tie_word_embeddings": False,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-    "initializer_range": 0.1,
-}
-FAMILIES = {
-    "llama": {**_DECODER, "model_type": "llama", "attention_bias": True, "mlp_bias": True},
-    "mistral": {**_DECODER, "model_type": "mistral", "sliding_window": 5},
-    "qwen2": {**_DECODER, "model_type": "qwen2", "tie_word_embeddings": True, "num_key_value_heads": 2},
-    "qwen3": {**_DECODER, "model_type": "qwen3", "head_dim": 8},
-    # Fused projections, and attention beside the MLP.
-    "gpt_neox": {
-        **{key: value for key, value in _DECODER.items() if key not in ("num_key_value_heads", "head_dim")},
-        "model_type": "gpt_neox",
-        "hidden_size": 40,
-        "num_attention_heads": 5,
-    },
-    # SmolLM2's heads: uneven at TP 2, and fewer key-value heads than ranks at TP 4.
-    "smol": {
-        **_DECODER,
-        "model_type": "llama",
-        "hidden_size": 36,
-        "num_attention_heads": 9,
-        "num_key_value_heads": 3,
-        "tie_word_embeddings": True,
-    },
-}
-_SEQ2SEQ = {"vocab_size": VOCABULARY, "d_model": 16, "decoder_start_token_id": 0, "pad_token_id": 0}
-MODELS = {
-    **FAMILIES,
-    "t5": {**_SEQ2SEQ, "model_type": "t5", "d_kv": 4, "d_ff": 24, "num_layers": 1, "num_heads": 4, "dropout_rate": 0.0},
-    "bart": {
-        **_SEQ2SEQ,
-        "model_type": "bart",
-        "dropout": 0.0,
-        "max_position_embeddings": 32,
-        **{f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("layers", "attention_heads", "ffn_dim")},
-    },
-    "mixtral": {**_DECODER, "model_type": "mixtral", "intermediate_size": 48, "num_local_experts": 3},
-    "gpt2": {"model_type": "gpt2", "vocab_size": VOCABULARY, "n_embd": 16, "n_layer": 1, "n_head": 2},
-}
 
 
 def rank():
     return int(os.environ.get("RANK", 0))
 
 
-def make_model(name="llama", kind="CausalLM", seed=0, **changes):
+def make_model(name="llama", kind=None, seed=0, **changes):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(**{**MODELS[name], **changes})
+    config = transformers.AutoConfig.for_model(**deepcopy(MODELS[name]) | changes)
+    kind = kind or ("Seq2SeqLM" if config.is_encoder_decoder else "CausalLM")
     model = getattr(transformers, f"AutoModelFor{kind}").from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
@@ -91,7 +42,8 @@ def make_model(name="llama", kind="CausalLM", seed=0, **changes):
 def with_lora(model, seed=3, **settings):
     """B is not zero, or A would get no gradient."""
     torch.manual_seed(seed)
-    defaults = {"r": 3, "target_modules": "all-linear", "init_lora_weights": False, "task_type": "CAUSAL_LM"}
+    task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    defaults = {"r": 3, "target_modules": "all-linear", "init_lora_weights": False, "task_type": task}
     return peft.get_peft_model(model, peft.LoraConfig(**defaults | settings))
 
 

@@ -48,7 +48,7 @@ def main(chosen):
     for model_type in chosen or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         verdicts[model_type] = try_split(Subject(model_type, settings=SETTINGS.get(model_type, {})), 2)
         print(row(model_type, verdicts[model_type]), flush=True)
-    counts = Counter({outcome: 0 for outcome in Outcome})
+    counts = Counter(dict.fromkeys(Outcome, 0))
     counts.update(verdict.outcome for verdict in verdicts.values())
     if not chosen:
         well_split = sum(each.outcome is Outcome.equal and each.share <= WELL_SPLIT for each in verdicts.values())

@@ -169,7 +169,11 @@ def test_older_and_looser_forms(typed, meant):
             "zero_quantized_gradients.*mix TP shards",
         ),
         ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, 'offload_param.device.*Use "cpu"'),
-        ({"tensor_parallel": {"preset_model": "llama"}}, "does not support tensor_parallel.preset_model"),
+        ({"tensor_parallel": {"preset_model": "lama"}}, "preset_model is 'lama', which DeepSpeed does not know"),
+        *(
+            ({"tensor_parallel": {"partition_config": {"layer_specs": specs}}}, "partition_config cannot be read")
+            for specs in ([], [{}], "q_proj", [{"patterns": "q_proj"}], [{"patterns": ["*q_proj"]}])
+        ),
         ({"sequence_parallel_size": 2}, "does not support sequence_parallel_size"),
         *(({"tensor_parallel": {"autotp_size": bad}}, "autotp_size is ") for bad in (0, -2, 1.5, True, "two", "auto")),
         ({"tensor_parallel": {"autotp_size": 3}}, "does not divide the 8 processes.*1, 2, 4, 8"),

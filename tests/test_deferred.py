@@ -7,7 +7,8 @@ import peft
 import pytest
 import torch
 import transformers
-from cases import MODELS, make_model, make_rows, pad_rows, with_lora
+from cases import make_model, make_rows, pad_rows, with_lora
+from models import MODELS
 
 from hf_autotp import load_model
 from hf_autotp.deferred import is_unread, values_of

@@ -7,7 +7,8 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from cases import VOCABULARY, Case, assert_same_run, make_model, make_trainer, on, rank, train
+from cases import Case, assert_same_run, make_model, make_trainer, on, rank, train
+from models import VOCABULARY
 
 # Dropout in attention, which is split, and before the classifier, which is copied.
 TAGGER = partial(

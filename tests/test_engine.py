@@ -147,7 +147,7 @@ def test_elementwise_optimizers_pass_untouched(name):
         (Case(engine={"deepspeed": {"gradient_clipping": 3}}), "gradient_clipping=3.0 vs hf max_grad_norm=0.5"),
         (Case(engine={"bf16": True, "deepspeed": {"bf16": {"enabled": False}}}), "bf16.enabled is false"),
         (Case(engine={"bf16": True, "deepspeed": {"fp16": {"enabled": True}}}), "Both bf16 and fp16"),
-        (Case(partial(make_model, "gpt2")), "GPT2LMHeadModel cannot be split"),
+        (Case(partial(make_model, "t5", num_heads=1)), "more than the model's 1 attention heads"),
     ],
 )
 def test_refusals_reach_every_rank(tp2, case, named, tmp_path):

@@ -5,7 +5,8 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from cases import VOCABULARY, Case, Stream, assert_equals_one_process, make_model, make_rows, make_trainer, pad_rows
+from cases import Case, Stream, assert_equals_one_process, make_model, make_rows, make_trainer, pad_rows
+from models import VOCABULARY
 
 ROWS = make_rows(11, lengths=(5, 12, 7), seed=2)
 

@@ -58,7 +58,7 @@ def predict(case, folder, tp=None):
 
 
 @pytest.mark.parametrize("beams", [1, 2])
-@pytest.mark.parametrize(("layout", "model"), [("tp2xdp2", ("smol",)), ("dp2", ("t5", "Seq2SeqLM"))])
+@pytest.mark.parametrize(("layout", "model"), [("tp2xdp2", ("smol",)), ("dp2", ("t5",)), ("tp2xdp2", ("flan-t5",))])
 def test_seq2seq_trainer_predicts_with_generate(layouts, layout, model, beams, tmp_path):
     case = Case(
         partial(make_model, *model),

@@ -8,20 +8,9 @@ from functools import partial
 
 import pytest
 import torch
-from cases import (
-    FAMILIES,
-    OFFLOAD_BOTH,
-    Case,
-    assert_same_run,
-    lora_model,
-    make_model,
-    make_trainer,
-    rank,
-    train,
-    zero,
-    zero3,
-)
+from cases import OFFLOAD_BOTH, Case, assert_same_run, lora_model, make_model, make_trainer, rank, train, zero, zero3
 from interrupted import DROPPING_JOB, JOB, assert_identical, resume
+from models import FAMILIES
 from ranks import Ranks
 
 from hf_autotp import load_model

@@ -4,7 +4,7 @@ from functools import wraps
 
 import pytest
 import torch
-from cases import FAMILIES, make_model, make_rows, pad_rows
+from cases import make_model, make_rows, pad_rows
 from transformers.models.llama import modeling_llama
 
 from hf_autotp.parallel.lean_ops import use_lean_ops
@@ -16,7 +16,7 @@ def logits_and_operations(model):
     return logits, [event.name for event in profile.events() if event.cpu_parent is None]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral", "granite"])
 def test_the_same_logits_from_fewer_operations(family):
     model = make_model(family)
     expected, before = logits_and_operations(model)

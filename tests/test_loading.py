@@ -11,7 +11,6 @@ import pytest
 import torch
 import transformers
 from cases import (
-    MODELS,
     Case,
     assert_equals_one_process,
     assert_same_run,
@@ -24,6 +23,7 @@ from cases import (
     zero,
     zero3,
 )
+from models import MODELS
 from ranks import Ranks
 from safetensors.torch import load_file
 from stock import on_loopback, stock_stack

@@ -7,7 +7,6 @@ import peft
 import pytest
 import torch
 from cases import (
-    FAMILIES,
     OFFLOAD_BOTH,
     OFFLOAD_OPTIMIZER,
     Case,
@@ -25,6 +24,7 @@ from cases import (
     zero,
     zero3,
 )
+from models import FAMILIES
 
 from hf_autotp.parallel import vocabulary
 

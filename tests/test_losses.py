@@ -6,15 +6,8 @@ from functools import partial
 import pytest
 import torch
 import transformers
-from cases import (
-    VOCABULARY,
-    Case,
-    assert_equals_one_process,
-    assert_same_run,
-    make_model,
-    make_rows,
-    train,
-)
+from cases import Case, assert_equals_one_process, assert_same_run, make_model, make_rows, train
+from models import VOCABULARY
 from torch.nn.functional import cross_entropy
 
 from hf_autotp import AutoTPMixin

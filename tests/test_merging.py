@@ -9,9 +9,10 @@ import peft
 import pytest
 import torch
 import transformers
-from cases import VOCABULARY, make_model, make_rows, pad_rows, train, with_lora, zero3
+from cases import make_model, make_rows, pad_rows, train, with_lora, zero3
 from commands import export
 from interrupted import JOB, changed, snapshot, truncate
+from models import VOCABULARY
 from safetensors.torch import load_file
 
 BATCH = pad_rows(make_rows(2))

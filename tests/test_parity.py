@@ -5,18 +5,8 @@ from functools import partial
 
 import pytest
 import torch
-from cases import (
-    FAMILIES,
-    Case,
-    assert_equals_one_process,
-    assert_same_run,
-    make_model,
-    make_rows,
-    pad_rows,
-    rank,
-    train,
-    zero,
-)
+from cases import Case, assert_equals_one_process, assert_same_run, make_model, make_rows, pad_rows, rank, train, zero
+from models import FAMILIES
 from ranks import Ranks
 
 

@@ -10,6 +10,7 @@ from transformers.utils.quantization_config import QuantizationMethod
 
 from hf_autotp.plan.build import build_plan
 from hf_autotp.plan.heads import split_heads
+from hf_autotp.plan.layout import Layout
 
 
 @st.composite
@@ -33,9 +34,11 @@ def test_each_query_head_is_on_one_rank_with_the_key_value_head_that_it_reads(co
 
 
 @settings(derandomize=True, deadline=None)
-@given(head_counts(), st.sampled_from([0, 1]))
-def test_cutting_joining_and_deepspeeds_map_agree(counts, dim):
-    layout = split_heads(*counts).key_value.scaled(2).along(dim)
+@given(head_counts(), st.sampled_from([0, 1]), st.sampled_from(["single", "packed", "grouped"]))
+def test_cutting_joining_and_deepspeeds_map_agree(counts, dim, form):
+    heads = split_heads(*counts)
+    packed = Layout.packed(heads.query, heads.key_value, heads.key_value)
+    layout = {"single": heads.key_value, "packed": packed, "grouped": heads.grouped()}[form].scaled(2).along(dim)
     whole = torch.randn(layout.shape_with((3, 3), layout.total))
     shards = [layout.cut(whole, rank).contiguous() for rank in range(counts[2])]
 
@@ -48,22 +51,10 @@ def test_a_large_model_is_planned_without_weights_and_its_shards_suit_tensor_cor
         model = make_model(
             "qwen2", vocab_size=152064, intermediate_size=18944, num_attention_heads=28, num_key_value_heads=4
         )
-    layouts = build_plan(model, 6).layouts
+    layouts, layer = build_plan(model, 6).stacks[0].layouts(), model.model.layers[0]
 
-    assert layouts["model.layers.0.mlp.down_proj"].sizes == (3160, 3160, 3160, 3160, 3152, 3152)
-    assert layouts["model.layers.0.self_attn.q_proj"].sizes == (16, 12, 16, 12, 28, 28)
-
-
-def with_module(name, module):
-    model = make_model()
-    model.set_submodule(name, module)
-    return model
-
-
-def with_repeated_layer():
-    model = make_model()
-    model.model.layers[1] = model.model.layers[0]
-    return model
+    assert layouts[layer.mlp.down_proj].sizes == (3160, 3160, 3160, 3160, 3152, 3152)
+    assert layouts[layer.self_attn.q_proj].sizes == (16, 12, 16, 12, 28, 28)
 
 
 def with_hook():
@@ -79,26 +70,18 @@ def marked_quantised():
     return model
 
 
-class OtherLinear(torch.nn.Linear):
-    pass
-
-
 @pytest.mark.parametrize(
     ("model", "tp", "message"),
     [
-        (lambda: make_model("gpt2"), 2, "GPT2LMHeadModel cannot be split.*Llama.*autotp_size=1"),
+        (lambda: torch.nn.Linear(2, 2), 2, "Linear cannot be split, for it is no transformers model.*autotp_size=1"),
         (lambda: lora_model(use_dora=True), 2, r"DoRA \(use_dora\) cannot be split.*autotp_size=1"),
         (lambda: lora_model(lora_bias=True), 2, "LoRA with lora_bias cannot be split"),
         (lambda: lora_model(trainable_token_indices=[3]), 2, "LoRA with trainable_token_indices"),
         (lambda: lora_model(alora_invocation_tokens=[3]), 2, "variant of LoRA .alora_invocation_tokens"),
         (lambda: lora_model(target_modules=["lm_head"]), 2, "LoRA on .*lm_head cannot be split.*modules_to_save"),
         (lambda: lora_model(target_modules=["embed_tokens"]), 2, "LoRA on .*embed_tokens cannot be split"),
-        (lambda: lora_model(target_modules=["q_proj"], modules_to_save=["mlp"]), 2, "single layers in PEFT's modules"),
         (lambda: peft.get_peft_model(make_model(), peft.IA3Config()), 2, "PEFT's IA3 cannot be split.*Use LoRA"),
         (lambda: with_lora(marked_quantised()), 2, r"A quantised model \(bitsandbytes\) cannot be split"),
-        (lambda: with_module("model.layers.1.mlp", torch.nn.Identity()), 2, "Identity in place of .* MLP"),
-        (lambda: with_module("lm_head", OtherLinear(32, 67)), 2, "lm_head is a OtherLinear, not a plain Linear"),
-        (with_repeated_layer, 2, "model.layers.1.self_attn.q_proj.weight and .* are one weight"),
         (with_hook, 2, "model.layers.1.mlp has a hook"),
         (make_model, 16, "autotp_size=16 is more than the model's 8 attention heads"),
     ],

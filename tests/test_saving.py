@@ -16,7 +16,7 @@ from interrupted import snapshot
 from safetensors.torch import load_file
 
 from hf_autotp import TrainingArguments
-from hf_autotp.parallel.layer import PlannedLayer
+from hf_autotp.parallel.layer import Split
 from hf_autotp.weights.files import write_weights
 
 
@@ -50,9 +50,9 @@ def with_extras(name, kind="CausalLM", **changes):
     [
         (partial(with_extras, "smol"), 2),
         (partial(with_extras, "qwen3", dtype=torch.bfloat16), 2),
-        (partial(with_extras, "t5", "Seq2SeqLM"), 1),
+        (partial(with_extras, "t5", "Seq2SeqLM"), 2),
         (partial(with_extras, "bart", "Seq2SeqLM"), 1),
-        (partial(with_extras, "mistral", model_type="mixtral", num_local_experts=2), 1),  # stored one expert a tensor
+        (partial(with_extras, "mixtral"), 2),  # stored one expert a tensor
     ],
     ids=["smol", "bf16", "t5", "bart", "mixtral"],
 )
@@ -89,14 +89,14 @@ def test_a_bad_shard_size_is_refused_with_the_arguments(size, tmp_path):
 
 def test_no_rank_holds_more_than_two_whole_tensors(tp2, tmp_path):
     def most_held():
-        gather, storages, counts = PlannedLayer.gather, [], []
+        gather, storages, counts = Split.gather, [], []
 
-        def watched(layer, shard):
-            storages.append(weakref.ref((whole := gather(layer, shard)).untyped_storage()))
+        def watched(split, shard):
+            storages.append(weakref.ref((whole := gather(split, shard)).untyped_storage()))
             counts.append(sum(storage() is not None for storage in storages))
             return whole
 
-        with patch.object(PlannedLayer, "gather", watched):
+        with patch.object(Split, "gather", watched):
             save_untrained(Case(), tmp_path, 2)
         return len(counts), max(counts)
 

@@ -4,9 +4,8 @@ import json
 import re
 import shutil
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -20,17 +19,13 @@ from hf_autotp.checkpoint.zero_state import MASTER_WEIGHTS
 from hf_autotp.durable import files_in
 from hf_autotp.weights.files import DEFAULT_SHARD_SIZE, WEIGHTS_FILE, check_shard_size, replacing_model, write_weights
 from hf_autotp.weights.merging import write_merged
+from hf_autotp.weights.stored_form import Source, in_stored_form
 
 _TRAINING_FILE = re.compile(
     r"[_.].*|global_step\d+/.*|checkpoint-\d+/.*|runs/.*|.*\.pth?|latest(_universal)?|zero_to_\w+\.py|manifest\.json"
     r"|trainer_state\.json|training_args\.bin"
 )
 _ADAPTER_FILE = re.compile(r"(.*/)?adapter_.*|README\.md")  # PEFT's model card describes an adapter
-
-
-class _Source(NamedTuple):
-    outline: dict[str, Tensor]  # on the meta device
-    read: Callable[[str], Tensor]
 
 
 def export(
@@ -68,7 +63,7 @@ def _open(checkpoint: Path, out: Path) -> "_Files":
     return files
 
 
-def _write(folder: Path, source: _Source, dtype: torch.dtype | None, max_shard_size: int | str) -> None:
+def _write(folder: Path, source: Source, dtype: torch.dtype | None, max_shard_size: int | str) -> None:
     def cast(tensor: Tensor) -> Tensor:
         return tensor.to(dtype) if dtype is not None and tensor.is_floating_point() else tensor
 
@@ -123,7 +118,7 @@ def _is_adapter(files: _Files, dtype: torch.dtype | None) -> bool:
     return True
 
 
-def _choose_source(files: _Files, dtype: torch.dtype | None) -> _Source:
+def _choose_source(files: _Files, dtype: torch.dtype | None) -> Source:
     has_shards = shard_folder(files.folder) is not None
     plain = [name for name in files.names if WEIGHTS_FILE.fullmatch(name)]
     if has_shards and (dtype == torch.float32 or not plain):
@@ -137,7 +132,7 @@ def _choose_source(files: _Files, dtype: torch.dtype | None) -> _Source:
         return _from_shards(files, masters=False)
 
 
-def _from_plain_files(files: _Files, names: list[str]) -> _Source:
+def _from_plain_files(files: _Files, names: list[str]) -> Source:
     files.check(names)
     if (index := "model.safetensors.index.json") in names:
         names = sorted(set(json.loads((files.folder / index).read_bytes())["weight_map"].values()))
@@ -145,10 +140,10 @@ def _from_plain_files(files: _Files, names: list[str]) -> _Source:
     opened = [safe_open(files.folder / name, "pt") for name in names]
     homes = {name: file for file in opened for name in file.keys()}  # noqa: SIM118  It is not a dict.
     outline = {name: file.get_tensor(name).to("meta") for name, file in homes.items()}
-    return _Source(outline, lambda name: homes[name].get_tensor(name))
+    return Source(outline, lambda name: homes[name].get_tensor(name))
 
 
-def _from_shards(files: _Files, masters: bool) -> _Source:
+def _from_shards(files: _Files, masters: bool) -> Source:
     """With `masters`, the trained weights are ZeRO's fp32 copies, which hold more digits than a 16-bit model's."""
     folder = shard_folder(files.folder)
     assert folder is not None
@@ -165,4 +160,4 @@ def _from_shards(files: _Files, masters: bool) -> _Source:
 
     types = {name: shards.engine_state["module"][name].dtype for name in shards.first_names.values()}
     outline = {name: torch.empty(shards.whole_shape(name), dtype=dtype, device="meta") for name, dtype in types.items()}
-    return _Source(outline, read)
+    return in_stored_form(Source(outline, read), files.folder / "config.json")

@@ -50,7 +50,8 @@ class PlannedLayer(TensorParallel_Layer):
     def convert(cls, module: Any, layouts: Mapping[str, Layout], group: Group) -> Self:
         """`layouts` has the names of the parameters to cut. They have only their shapes until `Placer.fill`."""
         vars(module).update(vars(cls(layouts, group)) | vars(module))
-        module.__class__ = _joined_class(cls, type(module))
+        kinds: Any = cls, type(module)
+        module.__class__ = _joined_class(*kinds)
         for parameter, split in module.split_parameters().items():
             if not hasattr(parameter, "tensor_model_parallel"):  # a tied weight is cut once
                 module._cut(parameter, split)

@@ -33,6 +33,7 @@ def build_miniature(model_class: Any, config: Any, tp_size: int) -> Any:
             failures = []
             for small in shrunken_configs(config, tp_size):
                 try:
+                    small.validate()
                     _require_likeness(_build(model_class, small, "meta"), anatomy)
                     return _with_telling_weights(_build(model_class, small, HOST))
                 except Exception as error:  # an architecture's own code, on sizes that it may not expect

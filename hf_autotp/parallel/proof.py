@@ -69,7 +69,8 @@ def worst_difference(ours: Mapping[str, Tensor], true: Mapping[str, Tensor]) -> 
 
 
 def _kinds(plan: Plan) -> set[str]:
-    owners = (part for stack in plan.stacks for part in (*(block.owner for block in stack.blocks), *stack.experts))
+    owners = [block.owner for stack in plan.stacks for block in stack.blocks]
+    owners += [experts.module for stack in plan.stacks for experts in stack.experts]
     return {type(owner).__name__ for owner in owners if not type(owner).__module__.startswith("liger_kernel.")}
 
 

@@ -34,9 +34,10 @@ class SequenceBoundary(StackBoundary):
     def __init__(self, stack: Stack, group: Group) -> None:
         super().__init__(stack, group)
         self.shape = torch.Size()  # of the whole hidden states
+        self.whole_input: Tensor | None = None  # of the first layer, which some models put among their hidden states
         self.own_stream = ExitStack()
         stack.layers[0].register_forward_pre_hook(self.split)
-        stack.model.register_forward_hook(self.close_stream, always_call=True)
+        stack.model.register_forward_hook(self.close, always_call=True)
         blocks = {block.owner: block for block in stack.blocks}
         for layer in stack.layers:
             layer.register_forward_hook(self.keep_shape_for_replay)
@@ -47,7 +48,7 @@ class SequenceBoundary(StackBoundary):
     @torch.compiler.disable
     def split(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         whole, *others = args
-        self.shape = whole.shape
+        self.shape, self.whole_input = whole.shape, whole
         if layer.training and torch.is_grad_enabled():
             self.own_stream.enter_context(stream(whole.device, draw_key(), self.group.rank))
         return split_tokens(whole, self.group), *others
@@ -63,8 +64,9 @@ class SequenceBoundary(StackBoundary):
             output.register_hook(partial(lambda shape, gradient: setattr(self, "shape", shape), self.shape))
 
     @torch.compiler.disable
-    def close_stream(self, model: nn.Module, args: tuple[Any, ...], outputs: Any) -> None:
+    def close(self, model: nn.Module, args: tuple[Any, ...], outputs: Any) -> None:
         self.own_stream.close()
+        self.whole_input = None
 
     def join(self, outputs: Any) -> None:
         super().join(outputs)
@@ -76,7 +78,7 @@ class SequenceBoundary(StackBoundary):
             outputs.router_logits = tuple(join_tokens(r[None], (tokens, r.size(-1)), self.group) for r in routed)
 
     def _join_tokens(self, shard: Tensor | None) -> Tensor | None:
-        return None if shard is None else join_tokens(shard, self.shape, self.group)
+        return shard if shard is None or shard is self.whole_input else join_tokens(shard, self.shape, self.group)
 
 
 class BlockBoundary:

@@ -49,8 +49,8 @@ def _split_stack(stack: Stack, group: Group) -> None:
     for layer, layout in stack.layouts().items():
         kind = GatheredLinear if layer in stack.gathered else RowLinear if layout.dim else ColumnLinear
         kind.cut(layer, layout, group)
-    for experts, layouts in stack.experts.items():
-        SplitExperts.convert(experts, layouts, group).add_boundary(stack.splits_tokens)
+    for experts in stack.experts:
+        SplitExperts.convert(experts.module, experts.layouts, group).add_boundary(stack.splits_tokens)
     for block in stack.blocks:
         if block.heads is not None:
             keep_own_heads(block, block.heads, group)
@@ -62,7 +62,8 @@ def _split_stack(stack: Stack, group: Group) -> None:
 def _used_on_shards(stack: Stack) -> Iterator[Tensor]:
     """The parameters that see only this rank's tokens, heads or features, and so get a part of their gradient."""
     members: list[Any] = [member for block in stack.blocks for member in (*block.columns, block.row, *block.copied)]
-    for member in stack.after_split() if stack.splits_tokens else (*members, *stack.experts):
+    members += [experts.slot for experts in stack.experts]
+    for member in stack.after_split() if stack.splits_tokens else members:
         yield from member.parameters() if isinstance(member, nn.Module) else [member]
 
 

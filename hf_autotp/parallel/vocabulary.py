@@ -117,6 +117,7 @@ def _causal_lm_loss(
     squash: Squash,
     logits: Tensor,
     labels: Tensor,
+    vocab_size: int,
     num_items_in_batch: Tensor | int | None = None,
     ignore_index: int = -100,
     shift_labels: Tensor | None = None,

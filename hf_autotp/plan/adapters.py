@@ -7,7 +7,7 @@ from torch import nn
 from hf_autotp.plan.families import WITHOUT_TP
 
 # LoRA's settings that change more than the two matrices, or whose layers are not those of the plan.
-_UNSPLITTABLE = "lora_bias", "target_parameters", "trainable_token_indices", "layer_replication", "megatron_config"
+_UNSPLITTABLE = "lora_bias", "trainable_token_indices", "layer_replication", "megatron_config"
 
 
 def adapter_configs(model: nn.Module) -> list[Any]:
@@ -22,6 +22,12 @@ def without_adapters(model: Any) -> Any:
 
 def is_lora(module: nn.Module) -> bool:
     return (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear")
+
+
+def parameter_adapters(slot: Any) -> list[Any]:
+    """LoRA on a module's own parameters puts one wrapper for each around the module. The outermost comes first."""
+    is_wrapper = (type(slot).__module__, type(slot).__name__) == ("peft.tuners.lora.layer", "ParamWrapper")
+    return [slot, *parameter_adapters(slot.base_layer)] if is_wrapper else []
 
 
 def layers_behind(slot: Any, dim: int) -> list[Any]:

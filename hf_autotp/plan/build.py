@@ -11,10 +11,10 @@ from deepspeed.module_inject.autotp_config import AutoTPConfig
 from torch import nn
 
 from hf_autotp._upstream import shape_of
-from hf_autotp.plan.adapters import layers_behind, require_splittable_adapters
+from hf_autotp.plan.adapters import layers_behind, parameter_adapters, require_splittable_adapters
 from hf_autotp.plan.attention import is_attention, plan_attention
 from hf_autotp.plan.blocks import Block, Parts
-from hf_autotp.plan.experts import plan_experts
+from hf_autotp.plan.experts import Experts, plan_experts
 from hf_autotp.plan.families import WITHOUT_TP, family_of
 from hf_autotp.plan.layout import Layout
 from hf_autotp.plan.mlp import plan_mlp
@@ -33,7 +33,7 @@ class Stack:
     model: Any
     layers: list[Any]
     blocks: list[Block] = field(default_factory=list)
-    experts: dict[nn.Module, dict[str, Layout]] = field(default_factory=dict)
+    experts: list[Experts] = field(default_factory=list)
     gathered: dict[nn.Module, Layout] = field(default_factory=dict)
     whole: list[nn.Module] = field(default_factory=list)
     splits_tokens: bool = False
@@ -42,6 +42,7 @@ class Stack:
         """Of each split linear layer, PEFT's among them. Dimension 0 is its outputs, and 1 its inputs."""
         slots = [(block.row, block.features.along(1)) for block in self.blocks]
         slots += [column for block in self.blocks for column in block.columns.items()]
+        slots += [factor for experts in self.experts for factor in experts.factors.items()]
         return {layer: cut for slot, cut in slots for layer in layers_behind(slot, cut.dim)} | self.gathered
 
     def after_split(self) -> list[nn.Module]:
@@ -80,7 +81,8 @@ def build_plan(model: nn.Module, tp_size: int, partitions: AutoTPConfig | None =
     is_proven = partitions is None and all(family_of(part).is_proven for part in (survey.core, *survey.stacks))
     plan = Plan(stacks, plan_vocabulary(survey, tp_size), survey.towers, is_proven)
 
-    split = [*plan.vocabulary, *(part for stack in stacks for part in (*stack.layouts(), *stack.experts))]
+    split = [*plan.vocabulary, *(layer for stack in stacks for layer in stack.layouts())]
+    split += [experts.module for stack in stacks for experts in stack.experts]
     if not split:
         raise ValueError(f"{type(survey.core).__name__} has no layer that can be split. {WITHOUT_TP}")
     for module in split:
@@ -104,9 +106,9 @@ def _plan_stack(stack: Stack, survey: Survey, tp_size: int) -> Stack:
             if is_worth and style is not Style.WHOLE and not survey.is_shared(module):
                 # Adapters stay whole here, as do their inputs and outputs.
                 stack.gathered[layers_behind(module, 0)[0]] = Layout.even(outputs, tp_size)
-        elif style is not Style.WHOLE and (layouts := plan_experts(module, tp_size)):
-            stack.experts[module] = layouts
-        elif style is Style.WHOLE or _has_weights_of_its_own_kind(module):
+        elif style is not Style.WHOLE and (experts := plan_experts(module, tp_size)):
+            stack.experts.append(experts)
+        elif style is Style.WHOLE or parameter_adapters(module) or _has_weights_of_its_own_kind(module):
             stack.whole += [module] if survey.declared_style(module) or style is not Style.WHOLE else []
         else:
             for parts in _candidates(module, survey, is_layer=module in stack.layers):
@@ -148,7 +150,7 @@ def _candidates(module: Any, survey: Survey, is_layer: bool) -> Iterator[Parts]:
         groups += [(child, [row]) for name, child in module.named_children() if name in ("self", "intermediate")]
     for owner, outer_rows in groups:
         styles = {slot: survey.style(slot) for slot in filter(is_linear, [*owner.children(), *outer_rows])}
-        columns = {slot: style for slot, style in styles.items() if style in (Style.COLUMN, Style.PACKED)}
+        columns: Any = {slot: style for slot, style in styles.items() if style in (Style.COLUMN, Style.PACKED)}
         rows = [slot for slot, style in styles.items() if style is Style.ROW]
         if not columns or len(rows) != 1 or not survey.is_familiar(owner) or any(map(survey.is_shared, styles)):
             continue

@@ -1,13 +1,27 @@
 """Splits a mixture's fused experts by features. Each rank's work is then the same, whatever the routing."""
 
+from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
 from hf_autotp._upstream import shape_of
+from hf_autotp.plan.adapters import parameter_adapters
 from hf_autotp.plan.layout import Layout
 
 
-def plan_experts(experts: Any, tp_size: int) -> dict[str, Layout] | None:
-    """By the parameters' names. None unless the module is experts in transformers' common form."""
+@dataclass(frozen=True)
+class Experts:
+    slot: nn.Module  # which holds the module and its adapters
+    module: nn.Module
+    layouts: dict[str, Layout]  # by the parameters' names
+    factors: dict[nn.Module, Layout]  # LoRA's matrices on the side that is cut
+
+
+def plan_experts(slot: Any, tp_size: int) -> Experts | None:
+    """None unless they have transformers' common form."""
+    adapters = parameter_adapters(slot)
+    experts = adapters[-1].base_layer if adapters else slot
     shapes = {name: shape_of(parameter) for name, parameter in experts.named_parameters()}
     up_name = "gate_up_proj" if "gate_up_proj" in shapes else "up_proj"
     known = {up_name, f"{up_name}_bias", "down_proj", "down_proj_bias"}
@@ -21,4 +35,12 @@ def plan_experts(experts: Any, tp_size: int) -> dict[str, Layout] | None:
     if up_name == "gate_up_proj":
         up = Layout.packed(features, features) if getattr(experts, "is_concatenated", True) else features.scaled(2)
     layouts = {up_name: up.along(outputs), f"{up_name}_bias": up.along(1), "down_proj": features.along(inputs)}
-    return {name: layout for name, layout in layouts.items() if name in shapes}
+    factors: dict[nn.Module, Layout] = {}
+    for adapter in adapters:
+        if adapter.parameter_name == up_name:
+            factors |= dict.fromkeys(adapter.lora_B.values(), up)
+        elif adapter.parameter_name == "down_proj":
+            factors |= dict.fromkeys(adapter.lora_A.values(), features.along(1))
+        else:
+            return None
+    return Experts(slot, experts, {name: layouts[name] for name in layouts if name in shapes}, factors)

@@ -55,6 +55,8 @@ def register_family(model_type: str, plan: Mapping[str, str] | None = None, *, s
     """
     if not isinstance(model_type, str):
         raise TypeError(f"model_type is {model_type!r:.60}. Give the text that config.model_type holds.")
+    if not isinstance(plan, Mapping | None):
+        raise TypeError(f"plan is {plan!r:.60}. Give a dict from modules' names to styles.")
     for end, word in (plan or {}).items():
         if word not in STYLES:
             raise ValueError(f"The plan gives {end} the style {word!r}. Use one of {', '.join(STYLES)}.")

@@ -5,6 +5,7 @@ It keeps what a split depends on: the kinds of layer, the grouping of heads, and
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from math import ceil
 from typing import Any
@@ -25,7 +26,7 @@ _LAYER_LIMITS = {r"first_k_dense_replace|num_dense_layers": 1}
 _LIMITS = {
     r"num_(local_)?experts|n_routed_experts|moe_num_experts|zero_expert_num": 4,
     r"num_experts_per_tok(en)?|moe_k|moe_topk|moe_top_k|top_k_experts|n_group|num_expert_group": 2,
-    r"topk_group": 1,
+    r"topk_group|index_num_heads": 1,
     r".*vocab_size.*|n_words": VOCABULARY,
     r"sliding_window|window_size|attention_chunk_size": 8,
     r".*chunk_size|.*d_state|.*state_size": 16,
@@ -41,14 +42,26 @@ def shrunken_configs(config: Any, tp_size: int) -> Iterator[Any]:
         widths: dict[int, int] = {}
         text = text_config_of(small)
         for part in sorted(parts_of(small), key=lambda part: part is not text):
-            if shortens and not part.is_heterogeneous:
-                _shorten(part)
-            if head_divisor is not None:
-                _narrow(part, tp_size, head_divisor, widths)
+            with _layers_settings_as_list(part):
+                if shortens:
+                    _shorten(part)
+                if head_divisor is not None:
+                    _narrow(part, tp_size, head_divisor, widths)
             _limit(part, _LIMITS)
-            _move_special_tokens(part)
+            _set_vocabulary(part)
             vars(part).pop("quantization_config", None)
         yield small
+
+
+@contextmanager
+def _layers_settings_as_list(config: Any) -> Iterator[None]:
+    """Inside, the settings in which single layers differ are one more list that has an entry for each layer."""
+    given = {int(layer): own for layer, own in (config.to_dict().get("per_layer_config") or {}).items()}
+    config.per_layer_config = None
+    config.own_settings = [given.get(layer, {}) for layer in range(config.num_hidden_layers)] if given else []
+    yield
+    if given := {layer: own for layer, own in enumerate(vars(config).pop("own_settings")) if own}:
+        config.per_layer_config = given
 
 
 def _numbers(config: Any, pattern: str) -> dict[str, Any]:
@@ -78,8 +91,6 @@ def _shorten(config: Any) -> None:
 
 def _narrow(config: Any, tp_size: int, head_divisor: int, widths: dict[int, int]) -> None:
     """`widths` gathers each old hidden size with its new one, for the keys that must equal one."""
-    by_layer = config.to_dict().get("per_layer_config") or {}
-    config.per_layer_config = None
     changes: dict[str, Any] = {}
     if isinstance(width := getattr(config, "hidden_size", None), int):
         changes, new_width = _smaller_heads(config, width, tp_size, head_divisor)
@@ -93,11 +104,9 @@ def _narrow(config: Any, tp_size: int, head_divisor: int, widths: dict[int, int]
         changes = {key: widths[size] for key, size in tied if size in widths} | changes
     scales = {key: changes[key] / size for key, size in _numbers(config, ".*").items() if key in changes}
     vars(config).update(changes)
-    if by_layer:
-        config.per_layer_config = {
-            int(layer): {key: ceil(value * scales[key]) if key in scales else value for key, value in own.items()}
-            for layer, own in by_layer.items()
-        }
+    config.own_settings = [
+        own | {key: ceil(own[key] * scales[key]) for key in own.keys() & scales.keys()} for own in config.own_settings
+    ]
 
 
 def _smaller_heads(config: Any, width: int, tp_size: int, divisor: int) -> tuple[dict[str, int], int]:
@@ -141,7 +150,8 @@ def _fewer_features(config: Any, scale: float, tp_size: int) -> dict[str, Any]:
     return {key: fewer(size) for key, size in vars(config).items() if re.fullmatch(_FEATURES, key)}
 
 
-def _move_special_tokens(config: Any) -> None:
+def _set_vocabulary(config: Any) -> None:
+    vars(config).update(dict.fromkeys(_numbers(config, "vocab_size"), VOCABULARY))
     spares = range(PLAIN_TOKENS.stop, VOCABULARY)
     for offset, key in enumerate(sorted(key for key in vars(config) if re.search("_(token_ids?|index)$", key))):
         value, spare = vars(config)[key], spares[offset % len(spares)]

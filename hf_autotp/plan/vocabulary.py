@@ -25,7 +25,7 @@ def plan_vocabulary(survey: Survey, tp_size: int) -> dict[nn.Module, Layout]:
         weights = {getattr(layer, "weight", None) for layer in layers_behind(slot, dim=0)}
         holders = [module for module in survey.names if not weights.isdisjoint(module.parameters(recurse=False))]
         if holders and all(_can_split(holder, tp_size) for holder in holders):
-            layouts |= dict.fromkeys(holders, Layout.even(shape_of(holders[0].weight)[0], tp_size))  # type: ignore[arg-type]
+            layouts |= dict.fromkeys(holders, Layout.even(shape_of(holders[0].weight)[0], tp_size))
     kept = {module.weight for module in layouts if survey.declared_style(module) is Style.WHOLE}
     return {module: layout for module, layout in layouts.items() if module.weight not in kept}
 

@@ -1,15 +1,12 @@
 """Puts the weights of a split or partitioned model together again."""
 
-import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
-from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
 from hf_autotp import _upstream
 from hf_autotp.deferred import values_of
@@ -18,6 +15,7 @@ from hf_autotp.parallel.collectives import gather_in_pieces
 from hf_autotp.parallel.layer import Split, splits_of
 from hf_autotp.parallel.partitions import has_partitions, join_partitions
 from hf_autotp.plan.adapters import adapter_configs
+from hf_autotp.weights.stored_form import StoredForm
 
 Splits = Mapping[Tensor, Split]
 
@@ -76,23 +74,19 @@ class WholeWeights:
     """The tensors that `save_pretrained` would write. Each is gathered when its turn comes, and then let go."""
 
     def __init__(self, model: Any) -> None:
-        self._model, self._splits = model, splits_of(model)
+        self._splits = splits_of(model)
         self._shards = model.state_dict(keep_vars=True)
-        stored = _upstream.stored_weights(model, _outline(model))
-        # A weight stored in parts or merged with others (experts, say) is converted together with its decoder layer.
-        self._by_layer = _upstream.converts_weights(model)
-        self._batches = [list(names) for _, names in groupby(stored, _layer_of if self._by_layer else None)]
-        outlines = (revert_weight_conversion(model, {name: stored[name] for name in names}) for names in self._batches)
-        self.outline = {name: like for outline in outlines for name, like in outline.items()}
+        self._form = StoredForm(model, _upstream.stored_weights(model, _outline(model)))
+        self.outline = self._form.outline
 
     def gather(self) -> Iterator[tuple[str, Tensor]]:
         """A large tensor may come as several runs of its rows. All holders must run through it."""
-        for names in self._batches:
+        for names in self._form.batches:
             for weights in self._read(names):
-                yield from revert_weight_conversion(self._model, weights).items()
+                yield from self._form.convert(weights).items()
 
-    def _read(self, names: list[str]) -> Iterator[dict[str, Tensor]]:
-        if self._by_layer or (split := self._splits.get(self._shards[names[0]])) is None:
+    def _read(self, names: tuple[str, ...]) -> Iterator[dict[str, Tensor]]:
+        if self._form.is_by_layer or (split := self._splits.get(self._shards[names[0]])) is None:
             yield {name: _gather(self._shards[name], self._splits) for name in names}
         else:
             pieces = gather_in_pieces(_own_shard(self._shards[names[0]]), split.layout, split.group)
@@ -116,7 +110,3 @@ def _own_shard(tensor: Tensor) -> Tensor:
 
 def _gather(tensor: Tensor, splits: Splits) -> Tensor:
     return splits[tensor].gather(_own_shard(tensor)) if tensor in splits else _own_shard(tensor)
-
-
-def _layer_of(name: str) -> str:
-    return match[0] if (match := re.match(r".*?\.\d+\.", name)) else ""

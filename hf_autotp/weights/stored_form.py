@@ -1,0 +1,63 @@
+"""Many families store their weights under other names or in other pieces than their modules hold them."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from hf_autotp import _upstream
+
+
+class Source(NamedTuple):
+    outline: dict[str, Tensor]  # on the meta device
+    read: Callable[[str], Tensor]
+
+
+class StoredForm:
+    """`outline` has a model's weights by their modules' names."""
+
+    def __init__(self, model: Any, outline: Mapping[str, Tensor]) -> None:
+        self._model = model
+        # A weight stored in parts or merged with others (experts, say) is converted together with its layer.
+        self.is_by_layer = _upstream.converts_weights(model)
+        self.batches = [tuple(names) for _, names in groupby(outline, _layer_of if self.is_by_layer else None)]
+        converted = {names: self.convert({name: outline[name] for name in names}) for names in self.batches}
+        self.outline = {name: like for likes in converted.values() for name, like in likes.items()}
+        self.batch_of = {name: names for names, likes in converted.items() for name in likes}
+
+    def convert(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        return revert_weight_conversion(self._model, weights)
+
+
+def in_stored_form(source: Source, config_file: Path) -> Source:
+    """As `save_pretrained` would write it, if the config is that of one of transformers' own classes."""
+    if (model := _skeleton(config_file)) is None or not source.outline.keys() <= model.state_dict().keys():
+        return source
+    form = StoredForm(model, source.outline)
+
+    @lru_cache(maxsize=1)
+    def convert(names: tuple[str, ...]) -> dict[str, Tensor]:
+        return form.convert({name: source.read(name) for name in names})
+
+    return Source(form.outline, lambda name: convert(form.batch_of[name])[name])
+
+
+def _skeleton(config_file: Path) -> Any:
+    try:
+        model_class = getattr(transformers, json.loads(config_file.read_bytes())["architectures"][0])
+        with torch.device("meta"):
+            return _upstream.from_config(model_class, model_class.config_class.from_json_file(config_file))
+    except Exception:  # from_pretrained takes the modules' names too, so nothing here may stand in a rescue's way
+        return None
+
+
+def _layer_of(name: str) -> str:
+    return match[0] if (match := re.match(r".*?\.\d+\.", name)) else ""
