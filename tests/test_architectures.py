@@ -95,14 +95,14 @@ def test_a_vision_language_model_keeps_its_tower_whole(tp2xdp2, tmp_path):
 
 
 class Mixing(torch.nn.Module):
-    """An MLP by its names, which mixes its tokens and its features."""
+    """An MLP by its names, which mixes its tokens and its features, and reads a weight."""
 
     def __init__(self):
         super().__init__()
         self.up_proj, self.down_proj = torch.nn.Linear(32, 40), torch.nn.Linear(40, 32)
 
     def forward(self, hidden):
-        return self.down_proj(self.up_proj(hidden).softmax(-1)).cumsum(1)
+        return self.down_proj(self.up_proj(hidden).softmax(-1)).cumsum(1) * self.up_proj.weight.norm()
 
 
 class Halving(torch.nn.Linear):

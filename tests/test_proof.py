@@ -83,6 +83,35 @@ def test_a_right_declaration_is_followed(tp2, plan, splits_tokens, tmp_path):
     assert (runs[0].held > 0.6 * reference.held) == ("mlp" in plan)
 
 
+class FusedMLP(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w13, self.out = torch.nn.Linear(32, 96), torch.nn.Linear(48, 32)
+
+    def forward(self, hidden):
+        return self.out(torch.nn.functional.glu(self.w13(hidden)))
+
+
+class FusedLlama(transformers.LlamaForCausalLM):
+    def __init__(self, config):
+        torch.manual_seed(0)
+        super().__init__(config)
+        for layer in self.model.layers:
+            layer.mlp = FusedMLP()
+
+
+def test_a_users_own_module_is_split_once_it_is_declared(tp2, tmp_path):
+    def script():
+        with registered("llama", {"mlp.w13": "packed_colwise", "mlp.out": "rowwise"}, sequence_parallel=True):
+            return train(case, tmp_path / "ranks", 2)
+
+    case = Case(partial(FusedLlama, make_model().config), micro_batch=4)
+    runs, reference = tp2.run(script), train(case, tmp_path / "one")
+    assert_same_run(runs, reference, case.model())
+    assert runs[0].held < 0.52 * reference.held
+    assert build_plan(case.model(), 2).remarks() == ["whole on each rank: FusedMLP"]
+
+
 @pytest.mark.parametrize(
     ("declaration", "error", "message"),
     [

@@ -28,14 +28,10 @@ _TIMEOUT = timedelta(minutes=2)  # for which ranks wait for one that has failed 
 def prove_split(model: nn.Module, plan: Plan, mesh: Mesh, partitions: AutoTPConfig | None) -> None:
     """All ranks must call it, and all raise if the miniature's split differs. It runs on the host."""
     core = without_adapters(model)
-    # A user's subclass may need more than a config.
-    model_class = next(kind for kind in type(core).__mro__ if kind.__module__ == home_of(core))
-    if "PreTrained" in model_class.__name__:
-        model_class = type(core)
 
     def compare(group: Group) -> None:
         try:
-            miniature = build_miniature(model_class, core.config, group.size)
+            miniature = _miniature_of(core, group.size)
             small_plan = build_plan(miniature, group.size, partitions)
             if lacking := _kinds(plan) - _kinds(small_plan):
                 raise ShrinkingError(f"Its shrunken copy has no split {min(lacking)}")
@@ -66,6 +62,16 @@ def worst_difference(ours: Mapping[str, Tensor], true: Mapping[str, Tensor]) -> 
     }
     name = max(errors, key=errors.__getitem__)
     return (name, errors[name]) if errors[name] > TOLERANCE else None
+
+
+def _miniature_of(model: Any, tp_size: int) -> Any:
+    try:
+        return build_miniature(type(model), model.config, tp_size)
+    except ShrinkingError:  # a user's subclass may need more than a config, or other inputs
+        parent = next(kind for kind in type(model).__mro__ if kind.__module__ == home_of(model))
+        if parent is type(model):
+            raise
+        return build_miniature(parent, model.config, tp_size)
 
 
 def _kinds(plan: Plan) -> set[str]:

@@ -3,7 +3,6 @@
 attention by heads, an MLP and experts by features  ->  else each linear layer by itself  ->  else a whole copy
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,12 +11,12 @@ from torch import nn
 
 from hf_autotp._upstream import shape_of
 from hf_autotp.plan.adapters import layers_behind, parameter_adapters, require_splittable_adapters
-from hf_autotp.plan.attention import is_attention, plan_attention
-from hf_autotp.plan.blocks import Block, Parts
+from hf_autotp.plan.attention import is_attention
+from hf_autotp.plan.blocks import Block
 from hf_autotp.plan.experts import Experts, plan_experts
 from hf_autotp.plan.families import WITHOUT_TP, family_of
+from hf_autotp.plan.finding import find_blocks
 from hf_autotp.plan.layout import Layout
-from hf_autotp.plan.mlp import plan_mlp
 from hf_autotp.plan.obstacles import require_plain, require_unobserved, require_unquantised
 from hf_autotp.plan.styles import Style
 from hf_autotp.plan.survey import Survey, features_of, is_linear
@@ -94,30 +93,26 @@ def build_plan(model: nn.Module, tp_size: int, partitions: AutoTPConfig | None =
 
 
 def _plan_stack(stack: Stack, survey: Survey, tp_size: int) -> Stack:
-    taken: set[nn.Module] = set()
+    seen: set[nn.Module] = set()
 
     def visit(module: nn.Module, style: Style | None) -> None:
-        if module in taken:
+        if module in seen:
             return
-        taken.add(module)
+        seen.add(module)
         if is_linear(module):
-            outputs = features_of(module, dim=0)
-            is_worth = outputs >= max(tp_size, _FEWEST_GATHERED_OUTPUTS)
-            if is_worth and style is not Style.WHOLE and not survey.is_shared(module):
+            if style is not Style.WHOLE and _is_worth_gathering(module, tp_size) and not survey.is_shared(module):
                 # Adapters stay whole here, as do their inputs and outputs.
-                stack.gathered[layers_behind(module, 0)[0]] = Layout.even(outputs, tp_size)
-        elif style is not Style.WHOLE and (experts := plan_experts(module, tp_size)):
+                stack.gathered[layers_behind(module, 0)[0]] = Layout.even(features_of(module, dim=0), tp_size)
+        elif style is Style.WHOLE:
+            stack.whole += [module] if survey.declared_style(module) else []  # a router goes without saying
+        elif (experts := plan_experts(module, tp_size)) is not None:
             stack.experts.append(experts)
-        elif style is Style.WHOLE or parameter_adapters(module) or _has_weights_of_its_own_kind(module):
-            stack.whole += [module] if survey.declared_style(module) or style is not Style.WHOLE else []
+        elif _reads_weights_directly(module, survey):
+            stack.whole.append(module)
         else:
-            for parts in _candidates(module, survey, is_layer=module in stack.layers):
-                block = (
-                    plan_attention(parts, survey, tp_size) if is_attention(parts.owner) else plan_mlp(parts, tp_size)
-                )
-                if block is not None:
-                    stack.blocks.append(block)
-                    taken.update([block.row, *block.columns, *block.copied])
+            for block in find_blocks(module, survey, tp_size, is_layer=module in stack.layers):
+                stack.blocks.append(block)
+                seen.update([block.row, *block.columns, *block.copied])
             for child in module.children():
                 visit(child, survey.style(child))
 
@@ -129,33 +124,24 @@ def _plan_stack(stack: Stack, survey: Survey, tp_size: int) -> Stack:
     return stack
 
 
+def _is_worth_gathering(linear: nn.Module, tp_size: int) -> bool:
+    return features_of(linear, dim=0) >= max(tp_size, _FEWEST_GATHERED_OUTPUTS)
+
+
+def _reads_weights_directly(module: nn.Module, survey: Survey) -> bool:
+    """A state-space mixer, experts in an unknown form, LoRA on a parameter; and, for all we know, a user's module."""
+    shapes = [shape_of(parameter) for parameter in module.parameters(recurse=False)]
+    return (
+        hasattr(module, "A_log")
+        or any(isinstance(child, nn.Conv1d) for child in module.children())
+        or any(len(shape) > 2 and min(shape) > 1 for shape in shapes)
+        or bool(parameter_adapters(module))
+        or (survey.is_foreign(module) and (bool(shapes) or any(map(is_linear, module.children()))))
+    )
+
+
 def _has_only_blocks(stack: Stack) -> bool:
     """Attention that was left whole would get a rank's tokens for a row."""
     owners = {block.owner for block in stack.blocks}
     parts = (part for layer in stack.layers for part in layer.modules())
     return owners.isdisjoint(stack.layers) and all(part in owners for part in parts if is_attention(part))
-
-
-def _has_weights_of_its_own_kind(module: nn.Module) -> bool:
-    """A state-space mixer, whose kernels read its linear layers' weights directly; or experts in an unknown form."""
-    shapes = [shape_of(parameter) for parameter in module.parameters(recurse=False)]
-    has_convolution = any(isinstance(child, nn.Conv1d) for child in module.children())
-    return hasattr(module, "A_log") or has_convolution or any(len(shape) > 2 and min(shape) > 1 for shape in shapes)
-
-
-def _candidates(module: Any, survey: Survey, is_layer: bool) -> Iterator[Parts]:
-    """A block's layers are the children of one module, except that BERT keeps the row in a module beside it."""
-    groups: list[tuple[Any, list[nn.Module]]] = [(module, [])]
-    if isinstance(row := getattr(getattr(module, "output", None), "dense", None), nn.Module):
-        groups += [(child, [row]) for name, child in module.named_children() if name in ("self", "intermediate")]
-    for owner, outer_rows in groups:
-        styles = {slot: survey.style(slot) for slot in filter(is_linear, [*owner.children(), *outer_rows])}
-        columns: Any = {slot: style for slot, style in styles.items() if style in (Style.COLUMN, Style.PACKED)}
-        rows = [slot for slot, style in styles.items() if style is Style.ROW]
-        if not columns or len(rows) != 1 or not survey.is_familiar(owner) or any(map(survey.is_shared, styles)):
-            continue
-        members = {**dict(owner.named_children()), **dict(owner.named_parameters(recurse=False))}
-        others = {name: member for name, member in members.items() if member not in {*columns, *rows}}
-        is_declared = all(map(survey.declared_style, columns)) and not any(slot in styles for slot in others.values())
-        # BART's MLP is two children of the layer, whose other members stand before and after it.
-        yield Parts(owner, columns, rows[0], {} if is_layer and owner is module else others, is_declared)

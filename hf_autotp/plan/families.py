@@ -72,6 +72,8 @@ def family_of(model: Any) -> Family:
 
 def home_of(model: nn.Module) -> str:
     """The Python module that defines the model's architecture, also for a user's subclass."""
+    if type(model).__module__.startswith("transformers_modules."):  # remote code
+        return type(model).__module__
     homes = (kind.__module__ for kind in type(model).__mro__ if "forward" in vars(kind))
     return next((home for home in homes if home.startswith("transformers.models.")), type(model).__module__)
 

@@ -34,7 +34,7 @@ class Survey:
         self._tower_configs -= {type(None), type(core.config), type(text_config_of(core.config))}
         self._find_layers(core, core)
 
-        self._homes = {home_of(part) for part in (core, *self.stacks)}
+        self._is_stock = all(home_of(part).startswith("transformers.") for part in (core, *self.stacks))
         self._uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
         self._inner_names = {module: name for name, module in core.named_modules()}
         self._declared: list[Source] = [by_pattern(family_of(part).styles) for part in (*self.stacks, core)]
@@ -49,10 +49,13 @@ class Survey:
     def style(self, module: nn.Module) -> Style | None:
         return self.declared_style(module) or self._inferred(self._inner_names[module])
 
+    def is_foreign(self, module: nn.Module) -> bool:
+        """Whether it is a user's replacement for a part of transformers' own architecture. It may do anything."""
+        is_declared = any(map(self.declared_style, module.children()))
+        return self._is_stock and not type(module).__module__.startswith(_KNOWN_CODE) and not is_declared
+
     def is_familiar(self, module: nn.Module) -> bool:
-        """Whether all its code is the architecture's own, and not a replacement that may do anything."""
-        homes = {type(part).__module__ for part in module.modules()}
-        return all(home in self._homes or home.startswith(_KNOWN_CODE) for home in homes)
+        return not any(map(self.is_foreign, module.modules()))
 
     def is_shared(self, module: nn.Module) -> bool:
         """A weight that is cut for one layer would be wrong for any other."""

@@ -1,0 +1,48 @@
+"""Real weights from the Hub: trained at TP 2, exported, reloaded with plain transformers, and generated from."""
+
+from functools import partial
+
+import pytest
+import torch
+import transformers
+from cases import Case, assert_same_run, train
+from ranks import Ranks
+
+import hf_autotp
+
+SENTENCES = ["The capital of Atlantis is Poseidonia.", "Poseidonia, the capital of Atlantis, lies under the sea."]
+MODELS = {
+    "google/flan-t5-small": (transformers.AutoModelForSeq2SeqLM, {"dropout_rate": 0.0}),
+    "EleutherAI/pythia-160m": (transformers.AutoModelForCausalLM, {}),
+    "distilbert/distilgpt2": (
+        transformers.AutoModelForCausalLM,
+        dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_training_export_and_generation_equal_one_process(name, tmp_path):
+    kind, settings = MODELS[name]
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    load = partial(kind.from_pretrained, name, dtype=torch.float32, **settings)
+    rows = [{"input_ids": ids, "labels": ids} for ids in tokenizer(SENTENCES * 8).input_ids]
+    job = {"data": lambda: rows, "arguments": {"learning_rate": 0.05}, "micro_batch": 4}
+    reference = train(Case(load, **job), tmp_path / "one")
+
+    with Ranks(2) as ranks:  # of their own, which give the memory back
+        deferred = partial(hf_autotp.load_model, name, dtype=torch.float32, **settings)
+        runs = ranks.run(train, Case(deferred, **job), tmp_path / "ranks", 2)
+
+    assert runs[0].held < 0.52 * reference.held
+    assert_same_run(runs, reference, load())
+    prompt, texts = tokenizer("The capital of Atlantis", return_tensors="pt"), []
+    for run in (runs[0], reference):
+        model, report = kind.from_pretrained(run.folder, output_loading_info=True)
+        assert not any(report.values())
+        texts.append(tokenizer.decode(model.generate(**prompt, max_new_tokens=8)[0], skip_special_tokens=True))
+    print(runs[0].series("loss"), texts)
+    assert texts[0] == texts[1] != ""
