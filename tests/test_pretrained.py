@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import transformers
-from cases import Case, assert_same_run, train
+from cases import TOLERANCE, Case, assert_same_run, train
 from ranks import Ranks
 
 import hf_autotp
@@ -19,6 +19,15 @@ MODELS = {
         dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0),
     ),
 }
+
+
+def assert_as_near(run, reference, exact):
+    """Pythia's attention scores are so large that one process's own fp32 updates are 3e-3 off those in fp64."""
+    for key in ("loss", "grad_norm"):
+        assert run.series(key) == pytest.approx(reference.series(key), rel=TOLERANCE), key
+    ours, theirs = run.weights, reference.weights
+    for name, weight in exact.weights.items():
+        assert (ours[name] - weight).norm() <= 3 * (theirs[name] - weight).norm(), name
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -38,11 +47,14 @@ def test_training_export_and_generation_equal_one_process(name, tmp_path):
         runs = ranks.run(train, Case(deferred, **job), tmp_path / "ranks", 2)
 
     assert runs[0].held < 0.52 * reference.held
-    assert_same_run(runs, reference, load())
+    if "pythia" in name:
+        exact = train(Case(partial(load, dtype=torch.float64), **job), tmp_path / "fp64")
+        assert_as_near(runs[0], reference, exact)
+    else:
+        assert_same_run(runs, reference, load())
     prompt, texts = tokenizer("The capital of Atlantis", return_tensors="pt"), []
     for run in (runs[0], reference):
         model, report = kind.from_pretrained(run.folder, output_loading_info=True)
         assert not any(report.values())
         texts.append(tokenizer.decode(model.generate(**prompt, max_new_tokens=8)[0], skip_special_tokens=True))
-    print(runs[0].series("loss"), texts)
     assert texts[0] == texts[1] != ""

@@ -15,6 +15,7 @@ from models import MODELS
 
 import hf_autotp
 from hf_autotp.parallel import apply
+from hf_autotp.parallel.layer import splits_of
 from hf_autotp.parallel.miniature import build_miniature
 from hf_autotp.plan import families
 from hf_autotp.plan.build import build_plan
@@ -171,6 +172,16 @@ def test_a_full_size_config_shrinks(model_type, tp):
     assert miniature.num_parameters() < 20_000_000
     assert all(stack.blocks for stack in build_plan(miniature, tp).stacks)
     assert config.to_dict() == before
+
+
+@pytest.mark.parametrize("model_type", [name for name, family in families.FAMILIES.items() if family.styles])
+def test_each_built_in_declaration_passes_the_comparison(tp2, model_type, tmp_path):
+    def script():
+        miniature = build_miniature(*Subject(model_type).load(), 2)
+        make_trainer(Case(lambda: miniature), tmp_path, 2)
+        return len(splits_of(miniature))
+
+    assert min(tp2.run(script)) > 4
 
 
 REMOTE_CODE = """

@@ -77,9 +77,9 @@ def _build(model_class: Any, config: Any, device: Any) -> Any:
 
 
 def _anatomy(model: nn.Module) -> set[tuple[str, ...]]:
-    """Each kind of module, with the names of its children."""
-    modules = (module for module in model.modules() if not isinstance(module, nn.ModuleList | nn.Sequential))
-    return {(type(module).__name__, *(name for name, _ in module.named_children())) for module in modules}
+    """Each kind of module that has weights, with the names of its children other than numbers."""
+    modules = (module for module in model.modules() if next(module.parameters(), None) is not None)
+    return {(type(m).__name__, *(name for name, _ in m.named_children() if not name[-1].isdigit())) for m in modules}
 
 
 def _require_likeness(skeleton: Any, anatomy: set[tuple[str, ...]]) -> None:

@@ -37,7 +37,11 @@ FAMILIES = {
     "granite": replace(_LLAMA, logit_divisor="logits_scaling"),
     "codegen": _gathered("attn"),  # packs its heads in four groups
     "gemma3n_text": _gathered("mlp"),  # keeps the features that stand out among all
-    "trocr": _gathered("self_attn", "encoder_attn"),  # takes the heads' width from its input
+    "mobilebert": Family({"predictions.decoder": Style.WHOLE}),  # multiplies by the head's weight itself
+    "mpnet": _gathered("attn"),  # is given a bias for all heads, by position
+    "neomme": _gathered("output_projection"),  # a gate on the heads, by the names of an MLP
+    # These take the heads' width from their input.
+    **dict.fromkeys(["fsmt", "led", "pegasus_x", "trocr"], _gathered("self_attn", "encoder_attn")),
 }
 _registered: dict[str, Family] = {}
 

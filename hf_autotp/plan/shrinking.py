@@ -4,9 +4,10 @@ It keeps what a split depends on: the kinds of layer, the grouping of heads, and
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
+from itertools import product
 from math import ceil
 from typing import Any
 
@@ -37,14 +38,14 @@ _LIMITS = {
 
 def shrunken_configs(config: Any, tp_size: int) -> Iterator[Any]:
     """From the smallest to the most cautious, since a config may tie its sizes together in ways of its own."""
-    for head_divisor, shortens in ((4, True), (4, False), (1, True), (1, False), (None, True)):
+    choices = _first_of_each_kind, _first_layers, _all_layers
+    for head_divisor, choose_layers in (*product((4, 1), choices), (None, _first_of_each_kind)):
         small = deepcopy(config)
         widths: dict[int, int] = {}
         text = text_config_of(small)
         for part in sorted(parts_of(small), key=lambda part: part is not text):
             with _layers_settings_as_list(part):
-                if shortens:
-                    _shorten(part)
+                _shorten(part, choose_layers)
                 if head_divisor is not None:
                     _narrow(part, tp_size, head_divisor, widths)
             _limit(part, _LIMITS)
@@ -74,19 +75,37 @@ def _limit(config: Any, limits: Mapping[str, int]) -> None:
         vars(config).update({key: min(value, type(value)(most)) for key, value in _numbers(config, pattern).items()})
 
 
-def _shorten(config: Any) -> None:
-    """Keeps the first layer of each kind, and at least two."""
+def _first_of_each_kind(kinds: list[str]) -> list[int]:
+    return sorted({*map(kinds.index, kinds)}) if len(set(kinds)) > 1 else _all_layers(kinds)[:2]
+
+
+def _first_layers(kinds: list[str]) -> list[int]:
+    """For a config that refers to layers by their numbers. Through all of a deep model, rounding would grow."""
+    return _all_layers(kinds)[:12]
+
+
+def _all_layers(kinds: list[str]) -> list[int]:
+    return list(range(len(kinds)))
+
+
+def _shorten(config: Any, choose_layers: Callable[[list[str]], list[int]]) -> None:
     sequences = {name: each for name, each in vars(config).items() if isinstance(each, list | tuple)}
     for key, count in _numbers(config, _LAYERS).items():
-        by_layer = {name: each for name, each in sequences.items() if len(each) == count}
-        of_all = [name for name, each in by_layer.items() if list(each) == list(range(count))]  # layers' numbers
-        kinds = [repr([each[layer] for name, each in by_layer.items() if name not in of_all]) for layer in range(count)]
-        kept = sorted({*map(kinds.index, kinds)}) if len(set(kinds)) > 1 else list(range(min(count, 2)))
-        if _numbers(config, "num_kv_shared_layers"):  # the last layers read the keys and values of the first
+        of_numbers = {name: each for name, each in sequences.items() if _lists_layer_numbers(name, each, count)}
+        by_layer = {name: each for name, each in sequences.items() if len(each) == count and name not in of_numbers}
+        kept = choose_layers([repr([each[layer] for each in by_layer.values()]) for layer in range(count)])
+        if len(kept) < count and _numbers(config, "num_kv_shared_layers"):  # the last read the first's keys and values
             config.num_kv_shared_layers, kept = len(kept), kept * 2
         vars(config).update({name: type(each)(each[layer] for layer in kept) for name, each in by_layer.items()})
-        vars(config).update({name: list(range(len(kept))) for name in of_all}, **{key: len(kept)})
+        vars(config).update({name: [layer for layer in each if layer < len(kept)] for name, each in of_numbers.items()})
+        vars(config)[key] = len(kept)
     _limit(config, _LAYER_LIMITS)
+
+
+def _lists_layer_numbers(name: str, values: Sequence[Any], count: int) -> bool:
+    """As against a value for each layer."""
+    is_named_so = re.search("layers$|layer_(ids|indices)$|_idxs$", name) is not None
+    return is_named_so and list(values) == [layer for layer in range(count) if layer in values]
 
 
 def _narrow(config: Any, tp_size: int, head_divisor: int, widths: dict[int, int]) -> None:

@@ -13,7 +13,9 @@ from hf_autotp.plan.build import build_plan
 from hf_autotp.plan.configs import text_config_of
 from hf_autotp.trial.subject import Subject
 
-_STEPS = 2  # the second shows whether the ranks' copies have moved alike
+# The first step shows what a pass leaves behind. It changes no weight, for a deep random model would blow up the
+# rounding of that change until one process differed from itself.
+_STEPS, _WARMUP_STEPS = 2, 1
 
 
 class RefusalError(Exception):
@@ -60,6 +62,7 @@ def _train(library: Any, model: Any, folder: Path, **engine: Any) -> list[dict[s
         num_train_epochs=1,
         optim="sgd",  # Adam would hide a gradient's wrong scale
         learning_rate=0.5,
+        warmup_steps=_WARMUP_STEPS,
         logging_steps=1,
         save_strategy="no",
         disable_tqdm=True,
