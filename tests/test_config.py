@@ -174,6 +174,10 @@ def test_older_and_looser_forms(typed, meant):
             ({"tensor_parallel": {"partition_config": {"layer_specs": specs}}}, "partition_config cannot be read")
             for specs in ([], [{}], "q_proj", [{"patterns": "q_proj"}], [{"patterns": ["*q_proj"]}])
         ),
+        (
+            {"tensor_parallel": {"partition_config": {"layer_specs": [{"patterns": ["o"], "partition_typ": "row"}]}}},
+            "partition_typ is none of the keys patterns, partition_type",
+        ),
         ({"sequence_parallel_size": 2}, "does not support sequence_parallel_size"),
         *(({"tensor_parallel": {"autotp_size": bad}}, "autotp_size is ") for bad in (0, -2, 1.5, True, "two", "auto")),
         ({"tensor_parallel": {"autotp_size": 3}}, "does not divide the 8 processes.*1, 2, 4, 8"),

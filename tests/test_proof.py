@@ -12,6 +12,7 @@ import transformers
 from cases import Case, assert_equals_one_process, assert_same_run, make_model, make_trainer, train
 from commands import output_of, start
 from models import MODELS
+from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 
 import hf_autotp
 from hf_autotp.parallel import apply
@@ -19,6 +20,7 @@ from hf_autotp.parallel.layer import splits_of
 from hf_autotp.parallel.miniature import build_miniature
 from hf_autotp.plan import families
 from hf_autotp.plan.build import build_plan
+from hf_autotp.plan.styles import STYLES
 from hf_autotp.trial.subject import Subject
 
 # It runs without an error, and pairs each gate with the wrong features.
@@ -126,6 +128,17 @@ def test_a_bad_declaration_is_explained(declaration, error, message):
         hf_autotp.register_family(*declaration)
 
 
+def test_every_style_of_transformers_is_understood():
+    assert set(ALL_PARALLEL_STYLES) <= set(STYLES)
+
+
+def test_a_further_embedding_is_split_by_its_style():
+    model = make_model("gpt2")
+    with registered("gpt2", {"wpe": "embedding_rowwise"}):
+        assert model.transformer.wpe in build_plan(model, 2).vocabulary
+    assert model.transformer.wpe not in build_plan(model, 2).vocabulary
+
+
 def test_only_unproven_architectures_are_compared_and_that_draws_no_random_numbers(tp2, tmp_path):
     def script(family):
         with patch.object(apply, "prove_split", wraps=apply.prove_split) as prove:
@@ -139,7 +152,9 @@ def test_only_unproven_architectures_are_compared_and_that_draws_no_random_numbe
 
 def partitions(**kinds):
     specs = [{"patterns": [rf".*\.{name}\.weight$"], "partition_type": kind} for name, kind in kinds.items()]
-    return {"deepspeed": {"tensor_parallel": {"partition_config": {"use_default_specs": False, "layer_specs": specs}}}}
+    return {
+        "deepspeed": {"tensor_parallel": {"partition_config": {"use_default_specs": "false", "layer_specs": specs}}}
+    }
 
 
 @pytest.mark.parametrize(

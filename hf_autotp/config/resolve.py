@@ -1,15 +1,12 @@
 """Merges the flag, the user's config and the launcher's settings into the one config that the engine gets."""
 
-import re
 import warnings
 from typing import Any
-
-from deepspeed.module_inject.autotp_config import AutoTPConfig, AutoTPPresets
-from deepspeed.runtime.tensor_parallel.config import TPTrainingConfig
 
 from hf_autotp.config.files import Source, load
 from hf_autotp.config.launcher import launcher_sources
 from hf_autotp.config.normalise import TP_SIZE, Config, normalise
+from hf_autotp.config.partitions import users_partitions
 from hf_autotp.config.schema import join
 
 DEFAULTS: Config = {
@@ -99,27 +96,6 @@ def tp_size_of(config: Config) -> int:
 
 def partitions_weights(config: Config) -> bool:
     return lookup(config, "zero_optimization.stage") == 3
-
-
-def users_partitions(config: Config) -> AutoTPConfig | None:
-    """The layers to split, if the config names them."""
-    section = config["tensor_parallel"]
-    preset, custom = section.get("preset_model"), section.get("partition_config")
-    if preset and AutoTPPresets.get_preset(preset) is None:
-        raise ValueError(f"tensor_parallel.preset_model is {preset!r}, which DeepSpeed does not know. Delete it.")
-    try:
-        partitions = TPTrainingConfig(preset_model=preset, partition_config=custom).get_partition_config_object()
-        for spec in partitions.layer_specs if partitions else ():
-            if not isinstance(spec.patterns, list) or not [re.compile(pattern) for pattern in spec.patterns]:
-                raise ValueError("a spec has no list of patterns")
-        if partitions and not partitions.layer_specs:
-            raise ValueError("it has no layer_specs")
-    except (ValueError, TypeError, AttributeError, re.error) as error:
-        raise ValueError(
-            f"tensor_parallel.partition_config cannot be read: {error}. Each of its layer_specs needs a list of "
-            'regular expressions in "patterns", and a "partition_type" of "column", "row" or "skip".'
-        ) from None
-    return partitions
 
 
 def lookup(config: Config, path: str) -> Any:

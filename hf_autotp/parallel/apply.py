@@ -8,7 +8,8 @@ from torch import nn
 
 from hf_autotp._upstream import shape_of
 from hf_autotp.config.normalise import Config
-from hf_autotp.config.resolve import partitions_weights, users_partitions
+from hf_autotp.config.partitions import users_partitions
+from hf_autotp.config.resolve import partitions_weights
 from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.engines import release_engines, start_standby_engine
 from hf_autotp.parallel.layer import splits_of

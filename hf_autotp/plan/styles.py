@@ -18,19 +18,22 @@ class Style(Enum):
     LATENT = auto()  # is copied, and feeds a block's columns
     BY_HEAD = auto()  # is copied, and treats each head alone
     WHOLE = auto()  # is copied, with all that is inside it
+    EMBEDDING = auto()  # is split by its rows
+    STRUCTURAL = auto()  # says what the module's structure tells anyway
 
 
-STYLES = {
-    "colwise": Style.COLUMN,
-    "unit_colwise": Style.COLUMN,
-    "packed_colwise": Style.PACKED,
-    "rowwise": Style.ROW,
-    "colwise_gather_output": Style.GATHERED,
-    "rowwise_split_input": Style.GATHERED,
-    "mla_kv_a_proj": Style.LATENT,
-    "replicated_with_grad_allreduce": Style.BY_HEAD,
-    "replicate": Style.WHOLE,
+_WORDS = {
+    Style.COLUMN: "colwise unit_colwise",
+    Style.PACKED: "packed_colwise",
+    Style.ROW: "rowwise unit_rowwise",
+    Style.GATHERED: "colwise_gather_output colwise_rep rowwise_split_input rowwise_rep packed_rowwise",
+    Style.LATENT: "mla_kv_a_proj",
+    Style.BY_HEAD: "replicated_with_grad_allreduce",
+    Style.WHOLE: "replicate",
+    Style.EMBEDDING: "embedding_rowwise embedding_colwise",
+    Style.STRUCTURAL: "moe_tp_experts local_params all_reduce sequence_parallel",
 }
+STYLES = {word: style for style, words in _WORDS.items() for word in words.split()}
 
 _USUAL_NAMES = {
     Style.WHOLE: "gate router wg shared_expert_gate indexer",  # they make choices, often from their weights directly

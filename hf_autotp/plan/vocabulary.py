@@ -16,7 +16,8 @@ from hf_autotp.plan.survey import Survey
 def plan_vocabulary(survey: Survey, tp_size: int) -> dict[nn.Module, Layout]:
     """A weight is split only if every module that holds it can be: an encoder and a decoder may each have one."""
     layouts: dict[nn.Module, Layout] = {}
-    for slot in _vocabulary_slots(survey.core):
+    tables = (module for module in survey.core.modules() if isinstance(module, nn.Embedding))
+    for slot in (*_vocabulary_slots(survey.core), *(t for t in tables if survey.style(t) is Style.EMBEDDING)):
         if hasattr(slot, "lora_A"):
             raise ValueError(
                 f"LoRA on {survey.names[slot]} cannot be split, because that layer is cut by vocabulary. Move it from "
