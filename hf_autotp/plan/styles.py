@@ -31,7 +31,7 @@ _WORDS = {
     Style.BY_HEAD: "replicated_with_grad_allreduce",
     Style.WHOLE: "replicate",
     Style.EMBEDDING: "embedding_rowwise embedding_colwise",
-    Style.STRUCTURAL: "moe_tp_experts local_params all_reduce sequence_parallel",
+    Style.STRUCTURAL: "moe_tp_experts grouped_gemm ep_dispatch_experts local_params all_reduce sequence_parallel",
 }
 STYLES = {word: style for style, words in _WORDS.items() for word in words.split()}
 
