@@ -8,6 +8,7 @@ import torch
 from cases import (
     Case,
     assert_equals_one_process,
+    assert_follows,
     assert_same_run,
     lora_model,
     make_model,
@@ -22,6 +23,7 @@ from cases import (
 from interrupted import JOB, assert_moves, changed
 from models import IMAGE_TOKEN
 
+from hf_autotp import load_model
 from hf_autotp.plan.build import build_plan
 
 ROWS = partial(make_rows, 16, lengths=(7, 12, 3, 9))
@@ -75,6 +77,24 @@ def test_a_checkpoint_of_transposed_packed_weights_moves(layouts, tmp_path):
     assert_moves(layouts, job, "tp2", "dp2", tmp_path)
 
 
+def test_a_head_that_takes_other_inputs_is_proven_by_its_backbone(tp2, tmp_path):
+    def choices(rows):
+        ids = torch.tensor([row["input_ids"] for row in rows])
+        return {"input_ids": torch.stack([ids, ids.flip(1)], 1), "labels": ids[:, 0] % 2}
+
+    model = partial(make_model, "bert", "MultipleChoice")
+    case = Case(model, micro_batch=4, options=lambda model: {"data_collator": choices})
+    assert_equals_one_process(tp2, case, tmp_path)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mixtral", "olmo2", "flan-t5"])
+def test_bf16_from_files_that_each_rank_reads_in_part(tp2, family, tmp_path):
+    make_model(family).bfloat16().float().save_pretrained(tmp_path / "start")
+    case = Case(partial(load_model, tmp_path / "start"), ROWS, {"learning_rate": 0.05}, {"bf16": True}, micro_batch=8)
+    reference = train(replace(case, model=lambda: make_model(family).bfloat16().float()), tmp_path / "one")
+    assert_follows(tp2.run(train, case, tmp_path / "ranks", 2)[0], reference, torch.bfloat16)
+
+
 def with_pictures(rows):
     batch = pad_rows(rows)
     batch["input_ids"][:, 0], batch["labels"][:, 0] = IMAGE_TOKEN, -100
@@ -123,7 +143,14 @@ def with_repeated_layer():
     return model
 
 
+def with_hook_between_blocks():
+    model = make_model("gpt2")
+    model.transformer.h[1].mlp.register_forward_hook(lambda _, args, output: output - output.mean(1, keepdim=True))
+    return model
+
+
 CHANGED = {
+    "a hook where the activations are whole": with_hook_between_blocks,
     "an MLP of the user's": partial(with_module, "model.layers.1.mlp", Mixing),
     "no MLP": partial(with_module, "model.layers.1.mlp", torch.nn.Identity),
     "a projection of the user's": partial(with_module, "model.layers.0.self_attn.k_proj", partial(Halving, 32, 16)),

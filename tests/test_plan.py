@@ -57,9 +57,9 @@ def test_a_large_model_is_planned_without_weights_and_its_shards_suit_tensor_cor
     assert layouts[layer.self_attn.q_proj].sizes == (16, 12, 16, 12, 28, 28)
 
 
-def with_hook():
-    model = make_model()
-    model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: output - output.mean(1, keepdim=True))
+def with_hook(family, name):
+    model = make_model(family)
+    model.get_submodule(name).register_forward_hook(lambda module, args, output: output - output.mean(1, keepdim=True))
     return model
 
 
@@ -82,7 +82,8 @@ def marked_quantised():
         (lambda: lora_model(target_modules=["embed_tokens"]), 2, "LoRA on .*embed_tokens cannot be split"),
         (lambda: peft.get_peft_model(make_model(), peft.IA3Config()), 2, "PEFT's IA3 cannot be split.*Use LoRA"),
         (lambda: with_lora(marked_quantised()), 2, r"A quantised model \(bitsandbytes\) cannot be split"),
-        (with_hook, 2, "model.layers.1.mlp has a hook"),
+        (lambda: with_hook("llama", "model.layers.1.mlp"), 2, "model.layers.1.mlp has a hook"),
+        (lambda: with_hook("gpt2", "transformer.h.1.mlp.act"), 2, "transformer.h.1.mlp.act has a hook"),
         (make_model, 16, "autotp_size=16 is more than the model's 8 attention heads"),
     ],
 )

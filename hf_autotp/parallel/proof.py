@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.module_inject.autotp_config import AutoTPConfig
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from hf_autotp.mesh import Group, Mesh
 from hf_autotp.parallel.layer import splits_of
@@ -31,7 +32,7 @@ def prove_split(model: nn.Module, plan: Plan, mesh: Mesh, partitions: AutoTPConf
 
     def compare(group: Group) -> None:
         try:
-            miniature = _miniature_of(core, group.size)
+            miniature = _miniature_of(core, plan, group.size)
             small_plan = build_plan(miniature, group.size, partitions)
             if lacking := _kinds(plan) - _kinds(small_plan):
                 raise ShrinkingError(f"Its shrunken copy has no split {min(lacking)}")
@@ -64,14 +65,22 @@ def worst_difference(ours: Mapping[str, Tensor], true: Mapping[str, Tensor]) -> 
     return (name, errors[name]) if errors[name] > TOLERANCE else None
 
 
-def _miniature_of(model: Any, tp_size: int) -> Any:
-    try:
-        return build_miniature(type(model), model.config, tp_size)
-    except ShrinkingError:  # a user's subclass may need more than a config, or other inputs
-        parent = next(kind for kind in type(model).__mro__ if kind.__module__ == home_of(model))
-        if parent is type(model):
-            raise
-        return build_miniature(parent, model.config, tp_size)
+def _miniature_of(model: Any, plan: Plan, tp_size: int) -> Any:
+    """A subclass may need more than a config, and a head other inputs than ours. Then what is inside will do."""
+    inner = model.base_model, *(stack.model for stack in plan.stacks)
+    parts = [part for part in (model, *inner) if isinstance(part, PreTrainedModel)]
+    configs = {kind: part.config for part in parts for kind in (type(part), _class_at_home(part))}
+    failures = []
+    for kind, config in configs.items():
+        try:
+            return build_miniature(kind, config, tp_size)
+        except ShrinkingError as error:
+            failures.append(error)
+    raise failures[0]
+
+
+def _class_at_home(model: nn.Module) -> type:
+    return next(kind for kind in type(model).__mro__ if kind.__module__ == home_of(model))
 
 
 def _kinds(plan: Plan) -> set[str]:

@@ -60,10 +60,8 @@ def _split_stack(stack: Stack, group: Group) -> None:
 
 
 def _used_on_shards(stack: Stack) -> Iterator[Tensor]:
-    """The parameters that see only this rank's tokens, heads or features, and so get a part of their gradient."""
-    members: list[Any] = [member for block in stack.blocks for member in (*block.columns, block.row, *block.copied)]
-    members += [experts.slot for experts in stack.experts]
-    for member in stack.after_split() if stack.splits_tokens else members:
+    """Each rank has only a part of their gradient."""
+    for member in stack.on_shards():
         yield from member.parameters() if isinstance(member, nn.Module) else [member]
 
 

@@ -44,9 +44,12 @@ class Stack:
         slots += [factor for experts in self.experts for factor in experts.factors.items()]
         return {layer: cut for slot, cut in slots for layer in layers_behind(slot, cut.dim)} | self.gathered
 
-    def after_split(self) -> list[nn.Module]:
-        """The modules that get shards if tokens are split: the layers, and what follows them."""
-        children = list(self.model.children())
+    def on_shards(self) -> list[Any]:
+        """The modules and parameters that see only a rank's tokens, heads or features."""
+        if not self.splits_tokens:
+            members = (member for block in self.blocks for member in (*block.columns, block.row, *block.copied))
+            return [*members, *(experts.slot for experts in self.experts)]
+        children = list(self.model.children())  # the layers, and all that follows them
         return children[next(index for index, child in enumerate(children) if self.layers[0] in child.modules()) :]
 
 
@@ -87,8 +90,9 @@ def build_plan(model: nn.Module, tp_size: int, partitions: AutoTPConfig | None =
     for module in split:
         require_plain(module, survey.names[module])
     for stack in stacks:
-        for module in stack.after_split() if stack.splits_tokens else stack.layers:
-            require_unobserved(module, survey.names[module])
+        for member in stack.on_shards():
+            if isinstance(member, nn.Module):
+                require_unobserved(member, survey.names[member])
     return plan
 
 
