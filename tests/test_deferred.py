@@ -140,7 +140,7 @@ def test_plain_from_pretrained_is_not_deferred_afterwards(folder):
     [
         ("smol", {"vocab_size": 512, "hidden_size": 144, "head_dim": 16}),
         ("mixtral", {"hidden_size": 512}),
-        ("gpt2", {"n_embd": 128}),  # whose blocks scale their children's weights
+        ("gpt2", {"n_embd": 132}),  # whose blocks scale their children's weights
         ("t5", {"d_model": 256, "d_kv": 16, "relative_attention_num_buckets": 256}),
     ],
 )
