@@ -14,6 +14,7 @@ from cases import (
     Case,
     assert_equals_one_process,
     assert_same_run,
+    finish,
     make_model,
     make_rows,
     make_trainer,
@@ -164,6 +165,18 @@ def test_the_config_is_in_force_and_one_rank_may_load_alone(tp2, saved, tmp_path
 
     (first, weight), (second, _) = tp2.run(script)
     assert (first, second) == (True, True)
+    assert torch.equal(weight, plainly(saved["smol"]).model.norm.weight)
+
+
+def test_zero_init_stays_out_in_model_init_and_after_training(tp2, saved, tmp_path):
+    case = Case(engine=zero3(), micro_batch=8, options=lambda _: {"model": None, "model_init": lambda: make_model()})
+
+    def script():
+        trainer = make_trainer(case, tmp_path, 2)
+        return finish(trainer, tmp_path), plainly(saved["smol"]).model.norm.weight + 0 if rank() == 0 else None
+
+    (run, weight), _ = tp2.run(script)
+    assert_same_run([run], train(case, tmp_path / "one"), make_model())
     assert torch.equal(weight, plainly(saved["smol"]).model.norm.weight)
 
 

@@ -26,7 +26,7 @@ from cases import (
 )
 from models import FAMILIES
 
-from hf_autotp.parallel import vocabulary
+from hf_autotp.parallel import linear
 
 STAGES = {1: zero(1), 2: zero(2), 3: zero3()}
 JOB = Case(lora_model, partial(make_rows, 18), micro_batch=2)
@@ -117,7 +117,7 @@ def test_16_bits(tp2xdp2, precision, stage, tmp_path):
 def test_the_loss_holds_no_whole_logits(tp2, tmp_path):
     def script():
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(vocabulary, "join_features", None)
+            patch.setattr(linear, "join_features", None)
             return train(replace(JOB, model=VARIANTS["modules_to_save"]), tmp_path, 2).series("loss")
 
     assert len(tp2.run(script)[0]) == 3

@@ -15,6 +15,7 @@ from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.collectives import all_gather_uneven
 from hf_autotp.training.limits import check_optimizer
 from hf_autotp.training.stepper import Stepper
+from hf_autotp.weights.deferring import defer_under
 from hf_autotp.weights.export import holders_of, whole_state_dict
 
 
@@ -39,6 +40,8 @@ class MeshAccelerator(Accelerator):
         self._own_states[1]["deepspeed_plugins"] = plugin
         self.activate()
         plugin.select(_from_accelerator_state=True)
+        if plugin.zero_stage == 3:
+            defer_under(plugin.dschf)  # the copy of the config that accelerate has just put in force
         self.gradient_accumulation_steps = plugin.gradient_accumulation_steps  # or accelerate warns, and then sets it
 
     def prepare(self, *objects: Any, **options: Any) -> Any:

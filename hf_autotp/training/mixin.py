@@ -69,6 +69,7 @@ class AutoTPMixin(TrueCounts, Evaluation, Resuming):
         with accelerate_environment():
             super().create_accelerator_and_postprocess()
         MeshAccelerator.adopt(self.accelerator, mesh)
+        self.accelerator.use_config(self.args.deepspeed_plugin)
         self.args.enable_jit_checkpoint = False  # it would save on the signalled rank alone; see PreemptionCallback
         folder = Path(self.args.output_dir)  # which transformers would fail to make on one rank only
         make_folder = partial(folder.mkdir, parents=True, exist_ok=True)
