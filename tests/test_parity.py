@@ -17,7 +17,10 @@ def test_each_family_equals_one_process_and_is_really_split(ranks, family, stage
     runs, reference = assert_equals_one_process(ranks, case, tmp_path)
 
     # Above 1/TP by the norms, by copied key-value heads, and by a third of SmolLM2's heads.
-    assert max(run.held for run in runs) < reference.held * (1 / ranks.tp + 0.07)
+    share = 1 / ranks.tp + 0.07
+    if family == "gpt_neox" and ranks.tp == 4:  # a rank has two of its five heads, which hold half of its weights
+        share += (2 / 5 - 1 / 4) / 2
+    assert max(run.held for run in runs) < reference.held * share
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
