@@ -1,6 +1,7 @@
 """Real ranks for tests: processes that stay up between calls, so that one launch serves many cases."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import socket
@@ -33,6 +34,7 @@ def free_port():
 
 def _serve(environment, pipe):
     os.environ.update(environment)
+    gc.freeze()  # DeepSpeed collects often, and walking the imported modules would take a third of the time
     while True:
         function, args, kwargs, time_limit = cloudpickle.loads(pipe.recv_bytes())
         faulthandler.dump_traceback_later(time_limit - 5)  # says where a rank hangs

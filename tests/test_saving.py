@@ -16,7 +16,7 @@ from interrupted import snapshot
 from safetensors.torch import load_file
 
 from hf_autotp import TrainingArguments
-from hf_autotp.parallel.layer import Split
+from hf_autotp.parallel.collectives import gather_in_pieces
 from hf_autotp.weights.files import write_weights
 
 
@@ -89,14 +89,16 @@ def test_a_bad_shard_size_is_refused_with_the_arguments(size, tmp_path):
 
 def test_no_rank_holds_more_than_two_whole_tensors(tp2, tmp_path):
     def most_held():
-        gather, storages, counts = Split.gather, [], []
+        storages, counts = [], []
 
-        def watched(split, shard):
-            storages.append(weakref.ref((whole := gather(split, shard)).untyped_storage()))
-            counts.append(sum(storage() is not None for storage in storages))
-            return whole
+        def watched(*arguments):
+            for piece in gather_in_pieces(*arguments):
+                if piece.untyped_storage() is not arguments[0].untyped_storage():  # a rank's own rows are no copy
+                    storages.append(weakref.ref(piece.untyped_storage()))
+                    counts.append(sum(storage() is not None for storage in storages))
+                yield piece
 
-        with patch.object(Split, "gather", watched):
+        with patch("hf_autotp.weights.export.gather_in_pieces", watched):
             save_untrained(Case(), tmp_path, 2)
         return len(counts), max(counts)
 
