@@ -4,13 +4,14 @@ import faulthandler
 import gc
 import multiprocessing
 import os
-import socket
 import time
 import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 
 import cloudpickle
+
+from hf_autotp.trial.processes import free_port
 
 TIME_LIMIT = 240  # seconds for one call
 
@@ -24,12 +25,6 @@ class Raised:
 
     message: str
     trace: str
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def _serve(environment, pipe):

@@ -31,7 +31,7 @@ def run_on_ranks(function: Callable[[], T], ranks: int) -> list[T]:
     """Each rank's result. The first failure ends all of them, and is raised as a `ProcessError`."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["hf_autotp.trial.training"])  # the slow imports are done once
-    shared = {"WORLD_SIZE": str(ranks), "MASTER_PORT": str(_free_port())}
+    shared = {"WORLD_SIZE": str(ranks), "MASTER_PORT": str(free_port())}
     processes, pipes = [], []
     try:
         for rank in range(ranks):
@@ -93,7 +93,7 @@ def _environment_for_cpu() -> Iterator[None]:
         os.environ.update(before)
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
