@@ -17,7 +17,8 @@ from tqdm.auto import tqdm
 T = TypeVar("T")
 
 TIME_LIMIT = 600  # seconds
-_ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"  # gloo would listen on the address of the host's name
+_ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": _LOOPBACK}
 _OF_A_LAUNCHER = "RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "ACCELERATE_", "TORCHELASTIC_", "OMPI_", "PMI_"
 
 
