@@ -8,6 +8,7 @@ import time
 import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import wait
+from unittest.mock import patch
 
 import cloudpickle
 
@@ -85,7 +86,9 @@ class Ranks:
             ours, theirs = self._context.Pipe()
             environment = {**shared, "RANK": str(rank), **self._environment(rank)}
             self._processes.append(self._context.Process(target=_serve, args=(environment, theirs)))
-            self._processes[-1].start()
+            # A spawned rank imports this module, and with it libraries that read the environment, before `_serve`.
+            with patch.dict(os.environ, environment if self._context.get_start_method() == "spawn" else {}):
+                self._processes[-1].start()
             self._pipes.append(ours)
             theirs.close()
 

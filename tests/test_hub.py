@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import torch
 from cases import make_trainer, train
+from huggingface_hub import HfApi
 from interrupted import EVALUATES, JOB, assert_identical, changed, checkpoints, resume
 from ranks import Ranks
 from safetensors.torch import load
@@ -33,10 +34,14 @@ class Hub(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(answer).encode())
 
 
+def hub_address():
+    return HfApi().endpoint
+
+
 @pytest.fixture(scope="module")
 def connected():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever).start()
+        threading.Thread(target=server.serve_forever, daemon=True).start()
         environment = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_TOKEN": "a-token-for-the-mock",
@@ -45,7 +50,8 @@ def connected():
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "no_proxy": "127.0.0.1",
         }
-        with Ranks(2, environment=lambda rank: environment, start_method="spawn") as ranks:  # they are read on import
+        with Ranks(2, environment=lambda rank: environment, start_method="spawn") as ranks:
+            assert ranks.run(hub_address) == [environment["HF_ENDPOINT"]] * 2  # before anything is pushed
             yield ranks, server
         server.shutdown()
 
