@@ -25,6 +25,12 @@ def test_tokens_flops_and_samples_are_counted_once(ranks, family, tmp_path):
         assert run.logs[-1]["train_samples_per_second"] * run.logs[-1]["train_runtime"] == pytest.approx(18, rel=0.01)
 
 
+def test_the_runs_mean_loss_covers_every_replicas_unlogged_steps(tp2xdp2, tmp_path):
+    case = Case(data=partial(make_rows, 18), arguments={"logging_steps": 2}, micro_batch=2)
+    runs, reference = assert_equals_one_process(tp2xdp2, case, tmp_path)
+    assert [run.series("train_loss") for run in runs] == [pytest.approx(reference.series("train_loss"), rel=1e-4)] * 4
+
+
 def test_the_total_batch_size_is_the_true_one(ranks, tmp_path):
     def total():
         trainer = make_trainer(Case(), tmp_path, ranks_tp)

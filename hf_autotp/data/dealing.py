@@ -6,7 +6,8 @@ round is short, the remaining replicas get a filler: they must run it for the co
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from copy import copy
+from functools import cache, partial
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
@@ -84,6 +85,9 @@ class _StreamDealer:
 
     def __init__(self, loader: Iterable[Any], dp: Group) -> None:
         self.loader, self.dp = loader, dp
+        if isinstance(loader, DataLoader) and loader.batch_sampler is not None:
+            self.loader = counting = copy(loader)
+            counting.collate_fn = partial(_collate_and_count, loader.collate_fn)
 
     def epoch(self, skip: int) -> Iterator[Dealt]:
         rounds = self._rounds()
@@ -92,6 +96,11 @@ class _StreamDealer:
         return iter(lambda: self.dp.hand_out(lambda: next(rounds, ended)), None)
 
     def _rounds(self) -> Iterator[list[Any]]:
-        batches = (Dealt(batch, find_batch_size(batch) or 1) for batch in self.loader)
+        batches = (item if isinstance(item, Dealt) else Dealt(item, find_batch_size(item) or 1) for item in self.loader)
         while round_ := list(islice(batches, self.dp.size)):
             yield _fill(round_, self.dp.size)
+
+
+def _collate_and_count(collate: Callable[[list[Any]], Any], rows: list[Any]) -> Dealt:
+    """A batch's shape does not tell: padding-free rows become one, and a preference pair two."""
+    return Dealt(collate(rows), len(rows))

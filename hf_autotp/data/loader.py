@@ -58,6 +58,11 @@ class GroupLoader:
             raise TypeError("A stream has no length.")
         return max(0, self._rounds - self._skip)
 
+    @property
+    def is_full(self) -> bool:
+        """Whether the batch last given has as many rows as a batch may have."""
+        return self.rows == getattr(getattr(self._loader, "batch_sampler", None), "batch_size", None)
+
     def set_epoch(self, epoch: int) -> None:
         self._next_epoch = epoch
 

@@ -72,7 +72,7 @@ class MeshAccelerator(Accelerator):
         self.mesh.meet("gather metrics")
         loader = self.gradient_state.active_dataloader
         is_last = isinstance(loader, GroupLoader) and loader.end_of_dataloader
-        rows = loader.rows if is_last and (trim or loader.rows == 0) else None
+        rows = loader.rows if is_last and (loader.rows == 0 or (trim and not loader.is_full)) else None
         if use_gather_object or not _holds_only_tensors(input_data):
             return [item for items in self.mesh.dp.collect(input_data[:rows]) for item in items]
         return recursively_apply(lambda tensor: self._gather_rows(torch.atleast_1d(tensor)[:rows]), input_data)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_autotp.parallel.collectives import all_reduce
 from hf_autotp.training.base import with_engine
 from hf_autotp.training.steps import TrueMeanSteps
 from hf_autotp.weights.census import Census
@@ -13,6 +14,7 @@ from hf_autotp.weights.census import Census
 
 class TrueCounts(TrueMeanSteps):
     _census: Census
+    _tr_loss: Tensor  # since the last log
 
     @with_engine
     def get_tp_size(self) -> int:
@@ -36,6 +38,12 @@ class TrueCounts(TrueMeanSteps):
         super()._maybe_log_save_evaluate(loss_sum, *args, **kwargs)
         if logs:
             loss_sum.zero_()  # transformers subtracts it from itself, which keeps a NaN for ever
+
+    @with_engine
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._mesh.meet("add up the last steps' loss")  # transformers would take this replica's for the job's
+        self._tr_loss = all_reduce(self._tr_loss, self._mesh.dp) / self._mesh.dp.size
+        return super()._finalize_training(*args, **kwargs)
 
     @with_engine
     def _track_num_input_tokens(self, inputs: Mapping[str, Any]) -> None:
