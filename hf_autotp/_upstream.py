@@ -6,6 +6,7 @@ only here; private methods are overridden where their class is subclassed.
 
 import logging
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -30,7 +31,8 @@ VERSIONS = {
 CONTRACT = {
     "torch:_assert_async": "rejects a token outside the vocabulary without waiting for the GPU",
     "torch:Tensor._make_subclass": "makes a deferred tensor",
-    "torch:_C.DisableTorchFunctionSubclass": "lets a deferred tensor describe itself",
+    "torch:_C.DisableTorchFunctionSubclass": "lets a deferred or guarded tensor act as a plain one",
+    "torch:_C._current_graph_task_id": "tells the guard of a split vocabulary that a backward pass is running",
     "torch.utils._pytree:tree_map_only": "finds the deferred tensors among an operation's arguments",
     "torch.distributed.distributed_c10d:_set_pg_timeout": "gives DeepSpeed's groups the user's ddp_timeout",
     "deepspeed.comm.torch:build_shm_op": "is switched off on CPU, where it can hang or crash",
@@ -117,6 +119,11 @@ check()
 all_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 assert_on_device = torch._assert_async
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
@@ -243,6 +250,9 @@ def wrap_loader(read: Callable[..., Any], convert: Callable[..., Any], uses_zero
     loading._materialize_copy = partial(read, loading._materialize_copy)
     loading.WeightConverter.convert = lambda *args, **context: convert(own_convert, *args, **context)
     modeling.is_deepspeed_zero3_enabled = uses_zero_init
+    token_adapters: Any = sys.modules.get("peft.tuners.trainable_tokens.layer")
+    if token_adapters is not None:  # which would take a whole embedding on the host for a partition on a GPU
+        token_adapters.check_deepspeed_zero3_enabled = uses_zero_init
 
 
 def without_zero_init() -> AbstractContextManager[None]:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from hf_autotp import _upstream
+
 HOST = torch.device("cpu")
 
 _NEED_NO_VALUES = {"__get__", "__set__", "__hash__", "__len__", "dim", "element_size", "is_complex", "ndimension"}
@@ -71,7 +73,7 @@ class Deferred(Tensor):
         if (name, attribute) == ("__set__", "data") and isinstance(args[0], Deferred):
             return args[0].become(_loaded(args[1]))
         if name in _NEED_NO_VALUES and attribute not in (*_VIEWS, "data"):
-            with torch._C.DisableTorchFunctionSubclass():
+            with _upstream.as_plain_tensors():
                 return function(*args, **kwargs)
         # transformers compares tied weights that a file holds twice, which is no reason to keep them.
         args, kwargs = tree_map_only(Deferred, values_of if name == "equal" else _loaded, (args, kwargs))

@@ -68,6 +68,7 @@ VARIANTS = {
         lora_model, "smol", target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head", "norm", "up_proj"]
     ),
     "tied modules_to_save": partial(lora_model, "smol", modules_to_save=["embed_tokens"], ensure_weight_tying=True),
+    "trainable tokens": partial(lora_model, "smol", trainable_token_indices=list(range(20, 45))),
     "add_adapter": with_added_adapter,
     "two adapters": with_two_adapters,
 }

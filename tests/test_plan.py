@@ -76,7 +76,7 @@ def marked_quantised():
         (lambda: torch.nn.Linear(2, 2), 2, "Linear cannot be split, for it is no transformers model.*autotp_size=1"),
         (lambda: lora_model(use_dora=True), 2, r"DoRA \(use_dora\) cannot be split.*autotp_size=1"),
         (lambda: lora_model(lora_bias=True), 2, "LoRA with lora_bias cannot be split"),
-        (lambda: lora_model(trainable_token_indices=[3]), 2, "LoRA with trainable_token_indices"),
+        (lambda: lora_model(target_modules=["q_proj"], trainable_token_indices={"up_proj": [3]}), 2, "projection"),
         (lambda: lora_model(alora_invocation_tokens=[3]), 2, "variant of LoRA .alora_invocation_tokens"),
         (lambda: lora_model(target_modules=["lm_head"]), 2, "LoRA on .*lm_head cannot be split.*modules_to_save"),
         (lambda: lora_model(target_modules=["embed_tokens"]), 2, "LoRA on .*embed_tokens cannot be split"),

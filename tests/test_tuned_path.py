@@ -146,7 +146,8 @@ def with_fused_head():
     model = make_model()
 
     def forward(input_ids, labels, **kwargs):
-        logits = model.model(input_ids).last_hidden_state @ model.lm_head.weight.T
+        hidden = model.model(input_ids).last_hidden_state
+        logits = (hidden[:, :, None] * model.lm_head.weight).sum(-1)  # which the weight's own guard does not see
         return {"loss": logits.logsumexp(-1).mean()}
 
     model.forward = forward

@@ -18,6 +18,7 @@ from hf_autotp.parallel.partitions import make_partitioner
 from hf_autotp.parallel.placement import Placer
 from hf_autotp.parallel.proof import prove_split
 from hf_autotp.parallel.splitting import split_model
+from hf_autotp.parallel.vocabulary import guard_weights
 from hf_autotp.parallel.waste import warn_of_whole_load
 from hf_autotp.plan.adapters import require_partitionable_adapters
 from hf_autotp.plan.build import build_plan
@@ -54,6 +55,7 @@ def distribute(model: nn.Module, mesh: Mesh, dtype: torch.dtype, config: Config,
     if plan is not None:
         split_model(model, plan, mesh.tp)
     placer.fill(dtype, partition)
+    guard_weights(model)
     guard_methods(model, mesh)
     if partitions:
         start_standby_engine(model, mesh, config)

@@ -15,7 +15,7 @@ from hf_autotp.parallel.random import first_ranks_stream
 from hf_autotp.plan.adapters import without_adapters
 
 _MERGE = "has no whole weights. Call trainer.save_model(folder), then run: hf-autotp export --merge folder OUT"
-_ADD = "would add layers that are not. Call it before you make the Trainer."
+_ADD = "would add layers that are not. Call it before you make the Trainer, or save the model and load it anew."
 _REFUSALS = {
     "save_pretrained": "would write one rank's part of each weight. Call trainer.save_model(folder) on all ranks.",
     "push_to_hub": "would send one rank's part of each weight. Call trainer.push_to_hub() on all ranks.",

@@ -19,7 +19,9 @@ from hf_autotp.parallel.linear import ColumnLinear, GatheredLinear, RowLinear
 from hf_autotp.parallel.region import Region
 from hf_autotp.parallel.sequence import SequenceBoundary
 from hf_autotp.parallel.stack import StackBoundary
+from hf_autotp.parallel.token_adapters import hand_over_rows
 from hf_autotp.parallel.vocabulary import SplitEmbedding, SplitHead, refuse_bypass
+from hf_autotp.plan.adapters import is_token_adapter
 from hf_autotp.plan.build import Plan, Stack
 
 
@@ -30,6 +32,8 @@ def split_model(model: Any, plan: Plan, group: Group) -> None:
         (SplitEmbedding if isinstance(layer, nn.Embedding) else SplitHead).cut(layer, layout, group)
     if heads := [layer for layer in plan.vocabulary if isinstance(layer, SplitHead)]:
         model.register_forward_hook(partial(refuse_bypass, heads))
+    for adapter in filter(is_token_adapter, model.modules()):
+        hand_over_rows(adapter)
     for stack in plan.stacks:
         _split_stack(stack, group)
         use_lean_ops(stack.model)

@@ -1,24 +1,21 @@
 """The embedding and the head, each split by vocabulary. To their callers they give whole results."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
-from transformers.loss.loss_utils import ForCausalLMLoss
 
 from hf_autotp import _upstream
 from hf_autotp.mesh import Group
-from hf_autotp.overrides import temporarily
+from hf_autotp.overrides import shadowed, temporarily
 from hf_autotp.parallel.collectives import sum_parts
 from hf_autotp.parallel.layer import PlannedLayer
 from hf_autotp.parallel.linear import GatheredLinear
-from hf_autotp.parallel.loss import UNCHANGED, Squash, token_losses
-from hf_autotp.plan.adapters import without_adapters
-from hf_autotp.plan.families import family_of, is_stock
+from hf_autotp.parallel.loss import Scoring, score_tokens
+from hf_autotp.parallel.shard_guard import GuardedParameter
+from hf_autotp.parallel.statistics import Statistics
 from hf_autotp.plan.layout import Layout
 
 
@@ -31,42 +28,81 @@ def _require_in_vocabulary(tokens: Tensor, size: int, what: str) -> None:
     )
 
 
-class SplitEmbedding(PlannedLayer):
-    """Each rank looks up the tokens that it owns, and the group sums the results."""
+class VocabularyLayer(PlannedLayer):
+    tokens: range  # whose rows this rank holds
+    adapt: Callable[[Tensor], Tensor] | None = None  # gives the weight with an adapter's rows in it
 
-    tokens: range
+    @classmethod
+    def convert(cls, module: Any, layouts: Mapping[str, Layout], group: Group) -> Self:
+        module.tokens = layouts["weight"].spans[group.rank]
+        return super().convert(module, layouts, group)
+
+    @contextmanager
+    def _using_weight(self) -> Iterator[None]:
+        with _upstream.as_plain_tensors():
+            weight = self.weight if self.adapt is None else self.adapt(self.weight)
+            with shadowed(self, weight=weight):
+                yield
+
+
+class SplitEmbedding(VocabularyLayer):
+    """Each rank looks up the tokens that it owns, and the group sums the results."""
 
     @classmethod
     def cut(cls, module: Any, layout: Layout, group: Group) -> Self:
-        module.tokens = layout.spans[group.rank]
         return cls.convert(module, {"weight": layout}, group)
 
+    @torch.compiler.disable
     def forward(self, input_ids: Tensor) -> Tensor:
         _require_in_vocabulary(input_ids, self.num_embeddings, "input_ids")
         is_mine = (input_ids >= self.tokens.start) & (input_ids < self.tokens.stop)
         has_padding = self.padding_idx is not None and self.padding_idx in self.tokens
-        with temporarily(self, padding_idx=self.padding_idx - self.tokens.start if has_padding else None):
+        own_padding = self.padding_idx - self.tokens.start if has_padding else None
+        with self._using_weight(), temporarily(self, padding_idx=own_padding):
             rows = super().forward((input_ids - self.tokens.start) % len(self.tokens))  # which may scale them
         return sum_parts(rows * (is_mine | self.group.is_simulated)[..., None], self.group)
 
 
-class SplitHead(GatheredLinear):
-    """Gives whole logits, except inside `loss_only`, where it leaves the projection to the loss."""
+class SplitHead(VocabularyLayer, GatheredLinear):
+    """Gives whole logits, except inside `deferring_logits`, where it leaves the projection to `score_deferred`."""
 
-    defers_to_loss = False
+    defers = False
     deferred: Any = None
     was_called = False
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None, squash: Squash = UNCHANGED) -> Tensor:
-        """With `targets`, gives each one's loss. That is a call of the module so that ZeRO-3 gathers the weight."""
+    @torch.compiler.disable
+    def forward(self, hidden: Tensor, scoring: Scoring | None = None) -> Any:
+        """Scoring is a call of the module too, so that ZeRO-3 gathers the weight."""
         self.was_called = True
-        if targets is not None:
-            first_token = self.layout.spans[self.group.rank].start
-            return token_losses(hidden, self.weight, self.bias, targets - first_token, squash, self.group)
-        if self.defers_to_loss:
+        if scoring is None and self.defers:
             self.deferred = hidden
             return hidden.new_empty(*hidden.shape[:-1], 0)  # so that nothing can mistake it for logits
-        return super().forward(hidden)
+        with self._using_weight():
+            if scoring is None:
+                return super().forward(hidden)
+            own = scoring._replace(targets=scoring.targets - self.tokens.start)
+            return score_tokens(hidden.flatten(0, -2), self.weight, self.bias, own, self.group)
+
+
+def heads_in(slot: nn.Module) -> list[SplitHead]:
+    """With PEFT's modules_to_save there is one for each adapter."""
+    return [part for part in slot.modules() if isinstance(part, SplitHead)]
+
+
+@contextmanager
+def deferring_logits(heads: list[SplitHead]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for head in heads:
+            stack.enter_context(temporarily(head, defers=True))
+        yield
+
+
+def score_deferred(heads: list[SplitHead], scoring: Scoring) -> tuple[Tensor, Statistics | None]:
+    """Each target's loss, from the hidden states that the head which was called has kept."""
+    head = next(head for head in heads if head.deferred is not None)
+    hidden, head.deferred = head.deferred, None
+    _require_in_vocabulary(scoring.targets, head.layout.total, "labels")
+    return head(hidden, scoring)
 
 
 def refuse_bypass(heads: list[SplitHead], model: nn.Module, args: Any, outputs: Any) -> None:
@@ -80,57 +116,7 @@ def refuse_bypass(heads: list[SplitHead], model: nn.Module, args: Any, outputs: 
         head.was_called = False
 
 
-@contextmanager
-def loss_only(model: nn.Module) -> Iterator[None]:
-    """Inside, a call with labels computes its loss without ever holding the logits, so they must not be read.
-
-    An unproven model, or one with a forward, a loss function or head hooks of its own, may read them, and is left
-    as it is.
-    """
-    core = without_adapters(model)
-    parts = list(core.lm_head.modules()) if isinstance(getattr(core, "lm_head", None), nn.Module) else []
-    heads = [part for part in parts if isinstance(part, SplitHead)]  # with modules_to_save, one for each adapter
-    is_plain = heads and not any(map(_upstream.hooks_of, parts))
-    if not (
-        is_plain
-        and core.loss_function is ForCausalLMLoss
-        and is_stock(core, "ForCausalLM")
-        and family_of(core).is_proven
-    ):
-        yield
-        return
-    family = family_of(core)
-    divisor, cap = (key and getattr(core.config, key) for key in (family.logit_divisor, family.logit_cap))
-    core.loss_function = partial(_causal_lm_loss, heads, Squash(divisor or 1, cap or None))
-    for head in heads:
-        head.defers_to_loss = True
-    try:
-        yield
-    finally:
-        core.loss_function = ForCausalLMLoss
-        for head in heads:
-            head.defers_to_loss = False
-
-
-def _causal_lm_loss(
-    heads: list[SplitHead],
-    squash: Squash,
-    logits: Tensor,
-    labels: Tensor,
-    vocab_size: int,
-    num_items_in_batch: Tensor | int | None = None,
-    ignore_index: int = -100,
-    shift_labels: Tensor | None = None,
-    **_: Any,
-) -> Tensor:
-    """transformers' `ForCausalLMLoss`, from the hidden states that a head has kept in place of `logits`."""
-    head = next(head for head in heads if head.deferred is not None)
-    hidden, head.deferred = head.deferred, None
-    if shift_labels is None:
-        shift_labels = pad(labels[..., 1:], (0, 1), value=ignore_index)
-    targets = shift_labels.flatten().to(hidden.device)
-    counted = targets != ignore_index
-    _require_in_vocabulary(targets * counted, head.layout.total, "labels")
-    losses = head(hidden.flatten(0, -2), targets=targets, squash=squash)
-    # Not a product, whose gradient would be NaN for a batch with no targets.
-    return torch.where(counted, losses, 0).sum() / (counted.sum() if num_items_in_batch is None else num_items_in_batch)
+def guard_weights(model: nn.Module) -> None:
+    for layer in model.modules():
+        if isinstance(layer, VocabularyLayer):
+            layer.weight.__class__ = GuardedParameter

@@ -7,7 +7,7 @@ from torch import nn
 from hf_autotp.plan.families import WITHOUT_TP
 
 # LoRA's settings that change more than the two matrices, or whose layers are not those of the plan.
-_UNSPLITTABLE = "lora_bias", "trainable_token_indices", "layer_replication", "megatron_config"
+_UNSPLITTABLE = "lora_bias", "layer_replication", "megatron_config"
 
 
 def adapter_configs(model: nn.Module) -> list[Any]:
@@ -24,6 +24,11 @@ def is_lora(module: nn.Module) -> bool:
     return (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear")
 
 
+def is_token_adapter(module: nn.Module) -> bool:
+    """It trains some rows of its base layer's weight, for `trainable_token_indices`."""
+    return type(module).__name__ == "TrainableTokensLayer"
+
+
 def parameter_adapters(slot: Any) -> list[Any]:
     """LoRA on a module's own parameters puts one wrapper for each around the module. The outermost comes first."""
     is_wrapper = (type(slot).__module__, type(slot).__name__) == ("peft.tuners.lora.layer", "ParamWrapper")
@@ -36,6 +41,8 @@ def layers_behind(slot: Any, dim: int) -> list[Any]:
         return [slot.base_layer, *(slot.lora_B if dim == 0 else slot.lora_A).values()]
     if type(slot).__name__ == "ModulesToSaveWrapper":
         return [slot.original_module, *slot.modules_to_save.values()]
+    if type(slot).__name__ == "TrainableTokensWrapper" and dim == 0:
+        return layers_behind(slot.token_adapter.base_layer, dim)
     return [slot]
 
 
@@ -47,6 +54,9 @@ def require_splittable_adapters(model: nn.Module) -> None:
             if getattr(config, setting, None):
                 raise _unsplittable(f"LoRA with {setting}", "Leave it out")
     layer: Any
+    for layer in filter(is_token_adapter, model.modules()):
+        if isinstance(layer.base_layer, nn.Linear) and layer not in _head_modules(without_adapters(model)):
+            raise _unsplittable("trainable_token_indices on a layer's projection", "Name the embedding or the head")
     for layer in filter(is_lora, model.modules()):
         for variant in layer.lora_variant.values():
             settings = [name for names, kind in layer.lora_variants.items() if kind is type(variant) for name in names]
@@ -58,6 +68,11 @@ def require_partitionable_adapters(model: nn.Module) -> None:
     for config in adapter_configs(model):
         if config.is_prompt_learning:  # it runs a part of the model while it saves, on one rank alone
             raise ValueError(f"PEFT's {config.peft_type.value} does not work under ZeRO-3. Use stage 1 or 2, or LoRA.")
+
+
+def _head_modules(model: Any) -> list[nn.Module]:
+    head = model.get_output_embeddings()
+    return [] if head is None else list(head.modules())
 
 
 def _unsplittable(what: str, way_out: str) -> ValueError:

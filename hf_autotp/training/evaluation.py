@@ -9,8 +9,8 @@ from torch import nn
 from transformers.trainer_utils import has_length
 
 from hf_autotp.overrides import temporarily
+from hf_autotp.parallel.causal_loss import loss_only
 from hf_autotp.parallel.random import first_ranks_stream
-from hf_autotp.parallel.vocabulary import loss_only
 from hf_autotp.training.base import MeshTrainer, with_engine
 
 

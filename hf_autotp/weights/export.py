@@ -89,7 +89,7 @@ class WholeWeights:
         if self._form.is_by_layer or (split := self._splits.get(self._shards[names[0]])) is None:
             yield {name: _gather(self._shards[name], self._splits) for name in names}
         else:
-            pieces = gather_in_pieces(_own_shard(self._shards[names[0]]), split.layout, split.group)
+            pieces = gather_in_pieces(own_shard(self._shards[names[0]]), split.layout, split.group)
             yield from ({names[0]: piece} for piece in pieces)
 
 
@@ -104,9 +104,9 @@ def _outline(model: nn.Module) -> dict[str, Tensor]:
     return {name: likes[tensor] for name, tensor in tensors.items()}
 
 
-def _own_shard(tensor: Tensor) -> Tensor:
+def own_shard(tensor: Tensor) -> Tensor:
     return join_partitions(tensor) if _upstream.is_partitioned(tensor) else values_of(tensor)
 
 
 def _gather(tensor: Tensor, splits: Splits) -> Tensor:
-    return splits[tensor].gather(_own_shard(tensor)) if tensor in splits else _own_shard(tensor)
+    return splits[tensor].gather(own_shard(tensor)) if tensor in splits else own_shard(tensor)

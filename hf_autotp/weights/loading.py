@@ -1,5 +1,6 @@
 """A model from its name, folder or config, with weights that take no memory until a rank reads its part of them."""
 
+from itertools import chain
 from pathlib import Path
 from textwrap import shorten
 from typing import Any, TypeAlias
@@ -66,22 +67,32 @@ def load_with_adapter(adapter: str | Path, base: str | None, model_class: Any = 
         model = load_deferred(base, model_class, **options | {"revision": config.revision or "main", "subfolder": ""})
     except OSError as error:
         raise BaseModelError(f"its base model, {base}, cannot be read ({error})") from error
-    embedding = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
-    tokens = rows.get(f"{embedding}.weight") or rows.get(f"{embedding}.base_layer.weight")
-    if tokens not in (None, model.get_input_embeddings().num_embeddings):
+    if (tokens := _vocabulary_size(model, rows, config)) != model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(tokens, mean_resizing=False)
     options = {"is_trainable": not config.is_prompt_learning, "strict_adapter_check": "ignore", **hub_options}
     try:
         adapted = peft.PeftModel.from_pretrained(model, str(adapter), **options)
-        _require_matched(adapted.load_adapter(str(adapter), "default", **options))  # again, for its report
+        _require_matched(adapted, adapted.load_adapter(str(adapter), "default", **options))  # again, for its report
     except RuntimeError as error:
         raise BaseModelError(f"it does not fit the base model {base} ({shorten(str(error), 300)})") from error
     return adapted
 
 
-def _require_matched(report: Any) -> None:
-    """PEFT's own strict check rejects the spare copy of a resized embedding that PEFT itself has saved."""
-    unexpected = [name for name in report.unexpected_keys if ".modules_to_save." not in name]
+def _vocabulary_size(base: Any, rows: dict[str, int], config: Any) -> int:
+    """The adapter's: that of an embedding or a head among its weights, or else enough for the tokens that it trains."""
+    embedding, head = base.get_input_embeddings(), base.get_output_embeddings()
+    layers = [embedding, head] if getattr(head, "out_features", None) == embedding.num_embeddings else [embedding]
+    slots = [name for name, module in base.named_modules() if module in layers]
+    stored = (f"{slot}.{inner}weight" for slot in slots for inner in ("", "base_layer.", "token_adapter.base_layer."))
+    trained = getattr(config, "trainable_token_indices", None) or []
+    tokens = chain.from_iterable(trained.values()) if isinstance(trained, dict) else trained
+    return next(filter(None, map(rows.get, stored)), max(embedding.num_embeddings, max(tokens, default=0) + 1))
+
+
+def _require_matched(model: Any, report: Any) -> None:
+    """PEFT's strict check rejects its own files: for a resized embedding's spare copy, or a tied head's tokens."""
+    tied = tuple(f"{name}." for name, module in model.named_modules() if getattr(module, "tied_adapter", None))
+    unexpected = [key for key in report.unexpected_keys if ".modules_to_save." not in key and not key.startswith(tied)]
     if unmatched := [*report.missing_keys, *unexpected]:
         raise RuntimeError(f"only one of the two has {unmatched[0]}")
 
