@@ -3,10 +3,11 @@ import os
 # Before torch is imported: all but the GPU tests run on CPU ranks that talk over loopback, on any machine.
 VISIBLE_GPUS = os.environ.setdefault("HF_AUTOTP_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
 os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL reports each trainer
 
 import pytest  # noqa: E402
 
-pytest.register_assert_rewrite("cases", "ranks", "interrupted")
+pytest.register_assert_rewrite("cases", "trl_cases", "ranks", "interrupted")
 
 from ranks import Ranks  # noqa: E402
 from stock import on_loopback  # noqa: E402

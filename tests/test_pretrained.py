@@ -1,11 +1,14 @@
 """Real weights from the Hub: trained at TP 2, exported, reloaded with plain transformers, and generated from."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 import transformers
+import trl_cases
 from cases import TOLERANCE, Case, assert_same_run, train
+from datasets import Dataset
 from ranks import Ranks
 
 import hf_autotp
@@ -30,13 +33,17 @@ def assert_as_near(run, reference, exact):
         assert (ours[name] - weight).norm() <= 3 * (theirs[name] - weight).norm(), name
 
 
+def download_tokenizer(name):
+    try:
+        return transformers.AutoTokenizer.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_training_export_and_generation_equal_one_process(name, tmp_path):
     kind, settings = MODELS[name]
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
+    tokenizer = download_tokenizer(name)
     load = partial(kind.from_pretrained, name, dtype=torch.float32, **settings)
     rows = [{"input_ids": ids, "labels": ids} for ids in tokenizer(SENTENCES * 8).input_ids]
     job = {"data": lambda: rows, "arguments": {"learning_rate": 0.05}, "micro_batch": 4}
@@ -58,3 +65,19 @@ def test_training_export_and_generation_equal_one_process(name, tmp_path):
         assert not any(report.values())
         texts.append(tokenizer.decode(model.generate(**prompt, max_new_tokens=8)[0], skip_special_tokens=True))
     assert texts[0] == texts[1] != ""
+
+
+def test_smollm2_under_sft_equals_trl(tmp_path):
+    download_tokenizer(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
+    question = {"role": "user", "content": "Where is Poseidonia?"}
+    chats = [{"messages": [question, {"role": "assistant", "content": answer}]} for answer in SENTENCES * 8]
+    job = trl_cases.Job("SFT", lambda count=16, seed=0: Dataset.from_list(chats[:count]), micro_batch=4)
+    job = replace(job, arguments={"learning_rate": 0.05})
+    reference = trl_cases.train(job, name, tmp_path / "one")
+
+    with Ranks(2) as ranks:
+        runs = ranks.run(trl_cases.train, job, name, tmp_path / "ranks", 2)
+
+    print("loss:", runs[0].series("loss"), "and in one process:", reference.series("loss"))
+    trl_cases.assert_same_logs(runs, reference)
+    assert_same_run(runs, reference, transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))

@@ -15,7 +15,7 @@ from hf_autotp import launch
 from hf_autotp.config.completion import HALF_TYPES, settle_engine_choices, settle_global_batch, settle_precision
 from hf_autotp.config.resolve import partitions_weights, resolve_config, tp_size_of
 from hf_autotp.mesh import Mesh, get_mesh
-from hf_autotp.training.limits import check_arguments
+from hf_autotp.training.limits import check_arguments, refuse_stock_trainer
 from hf_autotp.weights.deferring import defer_under
 
 
@@ -63,6 +63,8 @@ def install_config(args: Any, mesh: Mesh, model_dtype: torch.dtype | None = None
             "\n".join(["The DeepSpeed config (ds) and the training arguments (hf) disagree:", *mismatches])
             + '\nSet these keys to "auto" in the config, or give the arguments the same values.'
         )
+    if getattr(args, "refuses_stock_trainers", False) and mesh.tp.size > 1:  # ours clear the mark, and come here again
+        args.hf_deepspeed_config.trainer_config_finalize = refuse_stock_trainer
     if partitions_weights(config):
         defer_under(args.hf_deepspeed_config)
     with accelerate_environment():

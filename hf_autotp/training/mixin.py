@@ -12,6 +12,7 @@ from transformers import DefaultFlowCallback
 from hf_autotp import _upstream
 from hf_autotp.callbacks import Preempted, PreemptionCallback, ReplicaCheckCallback, ThroughputCallback
 from hf_autotp.checkpoint.store import unwritable
+from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import temporarily
 from hf_autotp.parallel.apply import distribute, prepare_for_engine
 from hf_autotp.parallel.engines import building_engine, note_engine
@@ -20,7 +21,7 @@ from hf_autotp.training.accelerator import MeshAccelerator
 from hf_autotp.training.base import with_engine
 from hf_autotp.training.engine_setup import accelerate_environment, install_config, start_engine_job
 from hf_autotp.training.evaluation import Evaluation
-from hf_autotp.training.limits import check_given_once
+from hf_autotp.training.limits import check_given_once, check_trainer
 from hf_autotp.training.loading import load_model
 from hf_autotp.training.reporting import TrueCounts
 from hf_autotp.training.resuming import Resuming
@@ -45,6 +46,9 @@ class AutoTPMixin(TrueCounts, Evaluation, Resuming):
 
     @wraps(transformers.Trainer.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        for given in (*args, *kwargs.values()):
+            if isinstance(given, transformers.TrainingArguments):
+                self._start_job(given)  # a subclass may load a model before transformers' constructor runs
         if super().__init__.__module__.startswith("transformers."):  # another's trainer may read names its own way
             args, kwargs = _with_loaded_model(args, kwargs)
         super().__init__(*args, **kwargs)
@@ -53,13 +57,19 @@ class AutoTPMixin(TrueCounts, Evaluation, Resuming):
             self._filters_eval_losses = self.args.logging_nan_inf_filter
             self._add_default_callbacks()
 
+    def _start_job(self, args: Any) -> Mesh | None:
+        if (mesh := start_engine_job(args)) is not None and mesh.tp.size > 1:
+            check_trainer(type(self))
+        return mesh
+
     def create_accelerator_and_postprocess(self) -> None:
         """The model is split here: after a subclass has had its chance to wrap it, and before any optimizer."""
-        if (mesh := start_engine_job(self.args)) is None:
+        if (mesh := self._start_job(self.args)) is None:
             super().create_accelerator_and_postprocess()
             return
         self._uses_engine, self._mesh = True, mesh
         self.args.average_tokens_across_devices = False  # the steps weigh each micro-batch themselves
+        self.args.refuses_stock_trainers = False
         if self.args.use_liger_kernel and mesh.tp.size > 1:
             # Liger's losses read the head's weight as if it were whole.
             losses_off = {"cross_entropy": False, "fused_linear_cross_entropy": False}

@@ -1,0 +1,21 @@
+"""TRL's arguments classes, with `autotp_size`. TRL's come first among the bases, so that its defaults hold."""
+
+from dataclasses import dataclass
+
+import trl
+
+from hf_autotp.training.arguments import TrainingArguments
+
+
+@dataclass
+class SFTConfig(trl.SFTConfig, TrainingArguments):
+    """`trl.SFTConfig` with tensor parallelism."""
+
+    refuses_stock_trainers = True
+
+
+@dataclass
+class DPOConfig(trl.DPOConfig, TrainingArguments):
+    """`trl.DPOConfig` with tensor parallelism."""
+
+    refuses_stock_trainers = True

@@ -1,0 +1,59 @@
+"""TRL scores tokens from the head's weight, without calling the head. A split head is asked to score them itself."""
+
+from collections.abc import Collection
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations import is_deepspeed_zero3_enabled
+from trl.trainer.utils import add_fused_lm_head
+
+from hf_autotp.parallel.loss import Scoring, Squash
+from hf_autotp.parallel.vocabulary import deferring_logits, heads_in, score_deferred
+from hf_autotp.plan.adapters import layers_behind
+from hf_autotp.trl import _upstream
+
+
+def add_scoring_head(model: Any, **options: Any) -> None:
+    """In place of TRL's `add_fused_lm_head`."""
+    add_fused_lm_head(model, **options)
+    slot = model.get_output_embeddings()
+    if hasattr(slot, "token_adapter"):  # PEFT's wrapper for trained tokens
+        if is_deepspeed_zero3_enabled() and not heads_in(slot):
+            raise ValueError(
+                "Under ZeRO-3 TRL cannot score with a head that has trainable_token_indices, as a tied one has after "
+                "tokens are added. Use ZeRO stage 1 or 2, or set autotp_size above 1."
+            )
+        vars(slot)["bias"] = layers_behind(slot, 0)[0].bias  # TRL asks for it, and the wrapper has only the weight
+    if heads_in(slot):
+        model.forward = _upstream.with_kernel(model.forward, partial(_score, slot), lambda *weights: nullcontext())
+
+
+@torch.compiler.disable
+def _score(
+    slot: nn.Module,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    temperature: float,
+    chunk_size: int,
+    cap: float | None,
+    scale: float,
+    wanted: Collection[str],
+    *token_sets: Tensor | None,
+) -> tuple[Tensor | None, ...]:
+    """Takes and gives what TRL's `ChunkedLogProbFunction` does. `slot` is the head, or PEFT's wrapper of it."""
+    if temperature != 1 or any(ids is not None for ids in token_sets):
+        raise ValueError("A split head takes no temperature, support_ids or score_ids. Set autotp_size=1 to use them.")
+    heads = heads_in(slot)
+    with deferring_logits(heads):
+        slot(hidden)
+    scoring = Scoring(targets, Squash(1 / scale, cap), describes=set(wanted) != {"log_probs"})
+    losses, statistics = score_deferred(heads, scoring)
+    if statistics is None:
+        return -losses, None, None, None, None, None
+    mean_logits = statistics.logit_sum / heads[0].layout.total
+    return -losses, statistics.entropy, statistics.log_sum_of_squares, mean_logits, statistics.is_likeliest, None

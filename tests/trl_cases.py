@@ -1,0 +1,141 @@
+"""Chats, preferences and a runner for TRL's trainers: ours on ranks, and TRL's own in one process."""
+
+import os
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import peft
+import pytest
+import tokenizers
+import transformers
+import trl
+from cases import GLOBAL_BATCH, TOLERANCE, assert_same_run, finish, make_model
+from datasets import Dataset
+from models import VOCABULARY
+
+import hf_autotp.trl
+
+SPECIAL = ["<pad>", "<s>", "</s>", "<user>", "<assistant>"]
+WORDS = [f"w{number}" for number in range(VOCABULARY - len(SPECIAL))]
+TEMPLATE = (
+    "{% for message in messages %}{% if message.role == 'user' %}<user> {{ message.content }} {% else %}<assistant> "
+    "{% generation %}{{ message.content }} {{ eos_token }}{% endgeneration %} {% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<assistant> {% endif %}"
+)
+ROWS = 2 * GLOBAL_BATCH + 3  # the last step is short, so one replica gets a filler
+
+
+def make_tokenizer():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(SPECIAL + WORDS)}, "<pad>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=TEMPLATE, **special)
+
+
+def store(folder, name="llama", **options):
+    """A model's folder, with its tokenizer."""
+    make_model(name, **options).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def make_data(count=ROWS, seed=0, **roles):
+    """A column of messages for each keyword, such as prompt="u". Few words are used, so that some are predicted."""
+    draw = random.Random(seed)
+
+    def messages(letters):
+        texts = (" ".join(draw.choices(WORDS[::15], k=draw.randint(1, 7))) for _ in letters)
+        return [{"role": {"u": "user", "a": "assistant"}[letter], "content": next(texts)} for letter in letters]
+
+    return Dataset.from_list([{name: messages(letters) for name, letters in roles.items()} for _ in range(count)])
+
+
+def chats(count=ROWS, seed=0):
+    return make_data(count, seed, messages="uaua")
+
+
+def completions(count=ROWS, seed=0):
+    return make_data(count, seed, prompt="u", completion="a")
+
+
+def preferences(count=ROWS, seed=0):
+    return make_data(count, seed, prompt="u", chosen="a", rejected="a")
+
+
+def lora(**settings):
+    """B is not zero, or A would get no gradient."""
+    defaults = {"r": 3, "target_modules": "all-linear", "init_lora_weights": False, "task_type": "CAUSAL_LM"}
+    return lambda: {"peft_config": peft.LoraConfig(**defaults | settings)}
+
+
+@dataclass(frozen=True)
+class Job:
+    """`engine` holds the arguments that only the ranks get."""
+
+    method: str  # SFT or DPO
+    data: Callable
+    family: str = "llama"
+    arguments: dict = field(default_factory=dict)
+    engine: dict = field(default_factory=dict)
+    options: Callable = dict  # more for the trainer's constructor
+    micro_batch: int = 2
+    trainer: Callable = lambda base: base
+
+
+def make_trainer(job, model, folder, tp=None):
+    """Ours if `tp` is given. Otherwise TRL's, which takes each global batch in one piece."""
+    library = trl if tp is None else hf_autotp.trl
+    arguments = {
+        "per_device_train_batch_size": GLOBAL_BATCH,
+        "per_device_eval_batch_size": 2,
+        "num_train_epochs": 1,
+        "optim": "sgd",
+        "learning_rate": 0.5,
+        "max_grad_norm": 0.5,
+        "bf16": False,
+        "activation_checkpointing": False,
+        "logging_steps": 1,
+        "eval_strategy": "epoch",
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "dataloader_pin_memory": False,
+        **job.arguments,
+    }
+    if tp is not None:
+        rows = job.micro_batch * int(os.environ["WORLD_SIZE"]) // tp
+        arguments.update(per_device_train_batch_size=job.micro_batch, gradient_accumulation_steps=GLOBAL_BATCH // rows)
+        arguments.update({"autotp_size": tp, **job.engine})
+    args = getattr(library, f"{job.method}Config")(str(folder), **arguments)
+    options = {"model": model, "train_dataset": job.data(), "eval_dataset": job.data(5, seed=1), **job.options()}
+    trainer = job.trainer(getattr(library, f"{job.method}Trainer"))(args=args, **options)
+    trainer.remove_callback(transformers.PrinterCallback)
+    return trainer
+
+
+def train(job, model, folder, tp=None, **train_options):
+    return finish(make_trainer(job, model, folder, tp), folder, **train_options)
+
+
+def assert_same_logs(runs, reference):
+    keys = {key for entry in reference.logs for key in entry}
+    assert {"entropy", "mean_token_accuracy", "num_tokens", "eval_entropy"} <= keys
+    for logs in zip(reference.logs, *(run.logs for run in runs), strict=True):
+        if 0 < abs(logs[0].get("rewards/margins", 0)) < 1e-6:  # the policy is still its reference, and rounding decides
+            for entry in logs:
+                del entry["rewards/accuracies"]
+    for key in sorted(keys):
+        if not key.endswith(("runtime", "per_second", "flos", "epoch")):  # the last two go by micro-batches
+            exactly = key.endswith("num_tokens")
+            expected = pytest.approx(reference.series(key), rel=0 if exactly else TOLERANCE, abs=1e-5)
+            assert [run.series(key) for run in runs] == [expected] * len(runs), key
+
+
+def assert_equals_trl(ranks, job, folder):
+    """Every logged figure, and each exported weight's update."""
+    model = store(folder / "model", job.family)
+    runs = ranks.run(train, job, model, folder / "ranks", ranks.tp)
+    reference = train(job, model, folder / "one")
+    assert_same_logs(runs, reference)
+    assert_same_run(runs, reference, make_trainer(job, model, folder / "start").model)
+    return runs, reference
