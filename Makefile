@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup test lint sweep demo demo-lora demo-loop benchmark benchmark-big benchmark-loading benchmark-saves
+.PHONY: setup test lint sweep demo demo-lora demo-loop demo-chat benchmark benchmark-big benchmark-loading benchmark-saves
 
 setup: $(READY)
 
@@ -43,6 +43,17 @@ demo-lora: $(READY)
 		--logging_steps 10 --save_strategy no --disable_tqdm true
 	$(BIN)/hf-autotp export --merge out/lora out/merged --dtype float32
 	$(BIN)/python examples/chat.py out/merged
+
+CHAT_FLAGS = --autotp_size 2 --bf16 false --activation_checkpointing false --num_train_epochs 1 --logging_steps 5 \
+	--save_strategy no --disable_tqdm true
+
+demo-chat: $(READY)
+	$(BIN)/python examples/python_docs.py out/chat
+	$(LAUNCH) examples/sft.py --data out/chat/chats.jsonl --output_dir out/chat/sft --learning_rate 1e-3 $(CHAT_FLAGS)
+	$(LAUNCH) examples/dpo.py --data out/chat/preferences.jsonl --adapter out/chat/sft --output_dir out/chat/dpo \
+		--learning_rate 2e-4 $(CHAT_FLAGS)
+	$(BIN)/hf-autotp export --merge out/chat/dpo out/chat/merged --dtype float32
+	$(BIN)/python examples/chat.py out/chat/merged
 
 demo-loop: $(READY)
 	$(DEVICES) $(BIN)/torchrun --nproc_per_node 2 examples/own_loop.py

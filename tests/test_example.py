@@ -1,6 +1,7 @@
 """The examples, with tiny models and a tokenizer made here."""
 
 import json
+import math
 import re
 from pydoc_data.topics import topics
 
@@ -10,8 +11,14 @@ import transformers
 from cases import make_model
 from commands import ROOT, accelerate, export, needs_compiler, output_of, start, torchrun
 
+from examples.chat_files import read_conversations
+from examples.python_docs import write_samples
 from examples.text_files import read_documents
 
+CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}\n{{ message.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant\n{% endif %}"
+)
 TEXTS = ['A comma, a "quote"; and\na second line', "NA", "007", "caf\u00e9 au lait"]
 QUOTED = [text.replace('"', '""') for text in TEXTS]
 TABLE = pd.DataFrame({"id": range(5), "text": [*TEXTS[:2], None, *TEXTS[2:]]})
@@ -60,8 +67,34 @@ def test_a_file_that_cannot_be_used_is_explained(name, content, message, tmp_pat
         read_documents(str(tmp_path / name))
 
 
+CHAT = [{"role": "user", "content": "Caf\u00e9?\u2028"}, {"role": "assistant", "content": "2024-01-02"}]
+LINE = json.dumps({"id": 1, "messages": CHAT}, ensure_ascii=False)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_chat_file_gives_its_messages(encoding, tmp_path):
+    (tmp_path / "a.jsonl").write_text(f"{LINE}\n\n{LINE}", encoding=encoding, newline="\r\n")
+    assert read_conversations(str(tmp_path / "a.jsonl"), "messages").to_list() == [{"messages": CHAT}] * 2
+
+
+@pytest.mark.parametrize(
+    ("second_line", "message"),
+    [
+        ("", "needs at least 2 rows"),
+        (LINE[:-9], "line 2.*is not one whole JSON object"),
+        ('{"text": "hello"}', 'line 2.*"messages" must be a list of'),
+        (LINE.replace("assistant", "Bot"), "line 2.*role 'Bot'"),
+    ],
+)
+def test_a_chat_file_that_cannot_be_used_is_explained(second_line, message, tmp_path):
+    (tmp_path / "a.jsonl").write_text(f"{LINE}\n{second_line}", encoding="utf-8")
+    with pytest.raises(ValueError, match=message):
+        read_conversations(str(tmp_path / "a.jsonl"), "messages")
+
+
 def save_base(folder, *description):
     tokenizer = transformers.GPT2Tokenizer(pad_token="<pad>").train_new_from_iterator(topics.values(), 400)
+    tokenizer.chat_template = None if "gpt_neox" in description else CHAT_TEMPLATE
     tokenizer.save_pretrained(folder)
     make_model(*description, vocab_size=len(tokenizer)).save_pretrained(folder)
 
@@ -94,6 +127,21 @@ def test_the_lora_example_ends_in_a_chat_with_the_merged_model(tmp_path):
     export("--merge", tmp_path / "lora", tmp_path / "merged")
     chat = start(["python", ROOT / "examples/chat.py", tmp_path / "merged"])
     assert len(re.findall(r"^> .{5}", output_of(chat, typed="What does abs do?\nAnd max?\n\n"), re.MULTILINE)) == 2
+
+
+def test_the_chat_examples_tune_an_adapter_and_then_align_it(tmp_path):
+    save_base(tmp_path / "base", "smol")
+    write_samples(tmp_path)
+    flags = ["--autotp_size", "2", "--max_steps", "20", "--bf16", "false", "--learning_rate"]
+    sft = [ROOT / "examples/sft.py", "--model", tmp_path / "base", "--data", tmp_path / "chats.jsonl", *flags, "2e-2"]
+    dpo = [ROOT / "examples/dpo.py", "--adapter", tmp_path / "sft", "--data", tmp_path / "preferences.jsonl", *flags]
+
+    before, after = held_out_losses(output_of(start([*torchrun(2), *sft, "--output_dir", tmp_path / "sft"])))
+    assert after < 0.95 * before
+    before, after = held_out_losses(output_of(start([*torchrun(2), *dpo, "1e-3", "--output_dir", tmp_path / "dpo"])))
+    assert before == pytest.approx(math.log(2), abs=1e-4)  # the tuned adapter is the reference
+    assert after != before
+    export("--merge", tmp_path / "dpo", tmp_path / "merged")
 
 
 @needs_compiler
