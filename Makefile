@@ -59,7 +59,7 @@ demo-loop: $(READY)
 	$(DEVICES) $(BIN)/torchrun --nproc_per_node 2 examples/own_loop.py
 
 benchmark: $(READY)
-	$(BIN)/pip install --quiet --editable '.[liger]'
+	$(BIN)/pip install --quiet --editable '.[liger]' matplotlib
 	$(BIN)/python benchmarks/compare.py
 
 benchmark-big: $(READY)

@@ -10,10 +10,9 @@ from typing import Any, ClassVar
 
 import peft
 import torch
-import torch.distributed as dist
 import transformers
 from big_jobs import JOBS, LENGTH, LORA, MODELS, OFFLOAD, Job
-from fake_job import WithoutPeers, join_fake_job, require_steps
+from fake_job import WithoutPeers, answer_with_own_values, join_fake_job, require_steps
 
 STEPS = 4  # ZeRO-3 starts to prefetch in the third
 
@@ -35,22 +34,6 @@ class FlanT5(transformers.T5ForConditionalGeneration):
     """Its files hold a head of its own, where T5's config always ties it to the embedding."""
 
     _tied_weights_keys: ClassVar = {f"{stack}.embed_tokens.weight": "shared.weight" for stack in ("encoder", "decoder")}
-
-
-def answer_with_own_values() -> None:
-    """The fake backend may leave a result unwritten. ZeRO-3 would find NaN, skip its steps, and hold no Adam state."""
-    gather, scatter = dist.all_gather_into_tensor, dist.reduce_scatter_tensor
-
-    def all_gather(output_tensor: torch.Tensor, input_tensor: torch.Tensor, **options: Any) -> Any:
-        for row in output_tensor.view(-1, input_tensor.numel()):
-            row.copy_(input_tensor.view(-1))
-        return gather(output_tensor, input_tensor, **options)
-
-    def reduce_scatter(output: torch.Tensor, input: torch.Tensor, **options: Any) -> Any:
-        output.view(-1).copy_(input.view(-1)[: output.numel()])
-        return scatter(output, input, **options)
-
-    dist.all_gather_into_tensor, dist.reduce_scatter_tensor = all_gather, reduce_scatter
 
 
 def make_arguments(job: Job, library: Any, folder: str) -> Any:

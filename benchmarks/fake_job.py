@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import transformers
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -11,6 +12,22 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 def join_fake_job(ranks: int) -> None:
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks))
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+
+
+def answer_with_own_values() -> None:
+    """The fake backend may leave a result unwritten. ZeRO-3 would find NaN, skip its steps, and hold no Adam state."""
+    gather, scatter = dist.all_gather_into_tensor, dist.reduce_scatter_tensor
+
+    def all_gather(output_tensor: torch.Tensor, input_tensor: torch.Tensor, **options: Any) -> Any:
+        for row in output_tensor.view(-1, input_tensor.numel()):
+            row.copy_(input_tensor.view(-1))
+        return gather(output_tensor, input_tensor, **options)
+
+    def reduce_scatter(output: torch.Tensor, input: torch.Tensor, **options: Any) -> Any:
+        output.view(-1).copy_(input.view(-1)[: output.numel()])
+        return scatter(output, input, **options)
+
+    dist.all_gather_into_tensor, dist.reduce_scatter_tensor = all_gather, reduce_scatter
 
 
 class WithoutPeers(transformers.TrainerCallback):

@@ -1,6 +1,7 @@
 """What the benchmark measures: each work, and the ways in which a Trainer user could run it."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 RANKS = 8
@@ -16,15 +17,32 @@ MODELS = {
         "num_key_value_heads": 4,
         "tie_word_embeddings": False,
     },
+    "Llama-3-8B": {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "tie_word_embeddings": False,
+    },
 }
 
 
 @dataclass(frozen=True)
 class Setup:
-    library: str
+    library: str  # transformers, hf_autotp, or hf_autotp.trl for its SFTTrainer
     tp_size: int
     zero_stage: int | None = None  # None: no DeepSpeed config, only the flag
     liger: bool = False
+
+    @property
+    def name(self) -> str:
+        stack = {"transformers": "stock AutoTP", "hf_autotp.trl": "hf_autotp SFT"}.get(self.library, self.library)
+        zero = "flag alone" if self.zero_stage is None else f"ZeRO-{self.zero_stage}"
+        liger = " + Liger" * self.liger
+        return f"{stack} {self.tp_size}, {zero}{liger}" if self.tp_size > 1 else f"stock {zero}{liger}, no TP"
 
     def arguments(self) -> dict[str, Any]:
         if self.zero_stage is None:
@@ -45,20 +63,24 @@ class Work:
     rows: int  # a step, over all ranks
     length: int
     micro_batch: int
-    setups: dict[str, Setup]  # the first is the baseline
+    setups: list[Setup]  # the first that fits is the baseline
+    checkpointing: bool = False
+    lora: bool = False
+
+    def batches(self, setup: Setup) -> tuple[int, int]:
+        """The micro-batch and the accumulation steps. Each replica takes a row, even if that makes more than `rows`."""
+        own = max(1, self.rows * setup.tp_size // RANKS)
+        micro_batch = min(self.micro_batch, own)
+        return micro_batch, own // micro_batch
 
 
+stock, ours, our_sft = (partial(Setup, library) for library in ("transformers", "hf_autotp", "hf_autotp.trl"))
+WITHOUT_TP = [stock(1, 2, liger=True), stock(1, 3)]
 WORKS = {
-    "lean": Work(
-        "Qwen2.5-7B",
-        rows=8,
-        length=4096,
-        micro_batch=1,
-        setups={
-            "stock AutoTP 4, ZeRO-2": Setup("transformers", 4, zero_stage=2),
-            "hf_autotp 4, ZeRO-2": Setup("hf_autotp", 4, zero_stage=2),
-            "hf_autotp 4, flag alone": Setup("hf_autotp", 4),
-            "stock ZeRO-2 + Liger, no TP": Setup("transformers", 1, zero_stage=2, liger=True),
-        },
-    ),
+    "lean": Work("Qwen2.5-7B", 8, 4096, 1, [stock(4, 2), ours(4, 2), ours(4), our_sft(4), *WITHOUT_TP]),
+    "fast": Work("Qwen2.5-7B", 8, 4096, 4, [stock(4, 2, liger=True), ours(4), *WITHOUT_TP]),
+    "wide": Work("Llama-3-8B", 8, 8192, 1, [stock(8, 1), ours(8), *WITHOUT_TP]),
+    "long": Work("Llama-3-8B", 1, 32768, 1, [stock(1, 3, liger=True), stock(1, 3), ours(8)], checkpointing=True),
+    "longest": Work("Llama-3-8B", 1, 131072, 1, [stock(1, 3), ours(8)], checkpointing=True),
+    "lora": Work("Qwen2.5-7B", 8, 4096, 1, [stock(1, 3), ours(4)], lora=True),
 }
