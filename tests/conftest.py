@@ -1,18 +1,28 @@
 import os
+from contextlib import suppress
 
 # Before torch is imported: all but the GPU tests run on CPU ranks that talk over loopback, on any machine.
 VISIBLE_GPUS = os.environ.setdefault("HF_AUTOTP_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
 os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL reports each trainer
 
+# Ranks outnumber the cores. They run faster if gloo's threads do not take the core each time that they wake.
+with suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
 import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("cases", "trl_cases", "ranks", "interrupted")
 
-from ranks import Ranks  # noqa: E402
+from ranks import Ranks, spare_the_collector  # noqa: E402
 from stock import on_loopback  # noqa: E402
 
 LAYOUTS = {"tp2": (2, 1), "tp2xdp2": (2, 2), "tp4": (4, 1), "dp2": (1, 2), "alone": (1, 1)}
+
+
+@pytest.fixture(autouse=True)
+def _spared_collector():
+    spare_the_collector()
 
 
 @pytest.fixture(scope="session")

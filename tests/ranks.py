@@ -28,9 +28,15 @@ class Raised:
     trace: str
 
 
+def spare_the_collector():
+    """Each run collects several times. Walking the modules, and the engines of earlier runs, would take most of it."""
+    gc.collect()
+    gc.freeze()
+
+
 def _serve(environment, pipe):
     os.environ.update(environment)
-    gc.freeze()  # DeepSpeed collects often, and walking the imported modules would take a third of the time
+    gc.freeze()
     while True:
         function, args, kwargs, time_limit = cloudpickle.loads(pipe.recv_bytes())
         faulthandler.dump_traceback_later(time_limit - 5)  # says where a rank hangs
@@ -40,6 +46,7 @@ def _serve(environment, pipe):
             result = Raised(str(error), traceback.format_exc())
         faulthandler.cancel_dump_traceback_later()
         pipe.send_bytes(cloudpickle.dumps(result))
+        spare_the_collector()
 
 
 class Ranks:
