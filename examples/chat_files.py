@@ -11,9 +11,9 @@ ROLES = "system", "user", "assistant"
 
 def read_conversations(file: str, *keys: str) -> Dataset:
     """Each line has a list of messages under each of `keys`. Other keys are dropped."""
-    data, rows = Path(file).expanduser().read_bytes(), []
+    path, rows = Path(file).expanduser(), []
     try:
-        lines = data.decode(json.detect_encoding(data)).split("\n")
+        lines = path.read_text(json.detect_encoding(path.read_bytes())).split("\n")
     except UnicodeDecodeError as error:
         raise ValueError(f"{file} is not Unicode ({error}). Save it as UTF-8.") from error
     for number, line in enumerate(lines, start=1):

@@ -71,9 +71,9 @@ CHAT = [{"role": "user", "content": "Caf\u00e9?\u2028"}, {"role": "assistant", "
 LINE = json.dumps({"id": 1, "messages": CHAT}, ensure_ascii=False)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_chat_file_gives_its_messages(encoding, tmp_path):
-    (tmp_path / "a.jsonl").write_text(f"{LINE}\n\n{LINE}", encoding=encoding, newline="\r\n")
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\r"), ("utf-8-sig", "\n"), ("utf-16", "\r\n")])
+def test_a_chat_file_gives_its_messages(encoding, newline, tmp_path):
+    (tmp_path / "a.jsonl").write_text(f"{LINE}\n\n{LINE}", encoding=encoding, newline=newline)
     assert read_conversations(str(tmp_path / "a.jsonl"), "messages").to_list() == [{"messages": CHAT}] * 2
 
 
