@@ -8,10 +8,12 @@ from functools import partial
 
 import pytest
 import torch
+import trl_cases
 from cases import OFFLOAD_BOTH, Case, assert_same_run, lora_model, make_model, make_trainer, rank, train, zero, zero3
 from interrupted import DROPPING_JOB, JOB, assert_identical, resume
 from models import FAMILIES
 from ranks import Ranks
+from trl_cases import Job, chats, preferences
 
 from hf_autotp import load_model
 
@@ -112,6 +114,15 @@ def test_a_model_from_files_equals_one_process(two, replicas, one, tmp_path):
     (reference,) = one.run(train, case, tmp_path / "one")
     assert_same_run(two.run(train, case, tmp_path / "split", 2), reference, case.model())
     assert_same_run(replicas.run(train, replace(case, engine=zero3()), tmp_path / "dp", 1), reference, case.model())
+
+
+@pytest.mark.parametrize("job", [Job("SFT", chats), Job("DPO", preferences)], ids=["SFT", "DPO"])
+def test_trls_trainers_equal_one_process(two, one, job, tmp_path):
+    model = trl_cases.store(tmp_path / "model")
+    runs = two.run(trl_cases.train, job, model, tmp_path / "ranks", 2)
+    (reference,) = one.run(trl_cases.train, job, model, tmp_path / "one")
+    trl_cases.assert_same_logs(runs, reference)
+    assert_same_run(runs, reference, make_model())
 
 
 def sample(folder, tp=None):
