@@ -13,16 +13,20 @@ from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 
 from hf_autotp import launch
 from hf_autotp.config.completion import HALF_TYPES, settle_engine_choices, settle_global_batch, settle_precision
-from hf_autotp.config.resolve import partitions_weights, resolve_config, tp_size_of
+from hf_autotp.config.resolve import Config, partitions_weights, resolve_config, tp_size_of
 from hf_autotp.mesh import Mesh, get_mesh
 from hf_autotp.training.limits import check_arguments, refuse_stock_trainer
 from hf_autotp.weights.deferring import defer_under
 
 
+def requested_config(args: Any) -> Config | None:
+    """What the arguments or the launcher ask of DeepSpeed, if anything. `args` may be None."""
+    return resolve_config(getattr(args, "deepspeed", None), getattr(args, "autotp_size", None), launch.rank_count())
+
+
 def start_engine_job(args: Any) -> Mesh | None:
     """Resolve `args.deepspeed` and join the ranks. Gives None, and changes nothing, if nothing asks for DeepSpeed."""
-    config = resolve_config(args.deepspeed, getattr(args, "autotp_size", None), launch.rank_count())
-    if config is None:
+    if (config := requested_config(args)) is None:
         return None
     if launch.on_cpu():
         args.use_cpu = True  # or transformers would refuse bf16

@@ -98,10 +98,14 @@ class AutoTPMixin(TrueCounts, Evaluation, Resuming):
     def _distribute(self, model: nn.Module) -> None:
         if isinstance(model, str):
             raise TypeError(f"model is the name {model!r}. Load it first, with hf_autotp.load_model(name, args).")
-        dtype = self._configure_for(model)
-        checks = getattr(self.args, "autotp_check", True)
-        distribute(model, self._mesh, dtype, self.args.hf_deepspeed_config.config, checks)
+        self._configure_for(model)
+        self._place_shards(model)
         self._census = take_census(model, self._mesh.tp.size)
+
+    def _place_shards(self, model: nn.Module) -> None:
+        """Give each rank its part of `model`, by the config in force."""
+        config, checks = self.args.hf_deepspeed_config, getattr(self.args, "autotp_check", True)
+        distribute(model, self._mesh, config.dtype(), config.config, checks)
 
     def _configure_for(self, model: nn.Module) -> torch.dtype:
         """Put the config in force, filled in from the arguments as they are now, and give the dtype to train in."""

@@ -4,16 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from hf_autotp import launch
-from hf_autotp.config.resolve import resolve_config
 from hf_autotp.training.engine_setup import install_config, start_engine_job
 from hf_autotp.weights.deferring import deferring
-
-
-def uses_engine(args: Any) -> bool:
-    """Without arguments TRL makes its own, which a launcher's config may yet give DeepSpeed."""
-    given = getattr(args, "deepspeed", None), getattr(args, "autotp_size", None)
-    return resolve_config(*given, launch.rank_count()) is not None
 
 
 @contextmanager

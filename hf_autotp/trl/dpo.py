@@ -9,10 +9,10 @@ from datasets import Dataset
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from hf_autotp.parallel.apply import distribute
 from hf_autotp.training.base import with_engine
+from hf_autotp.training.engine_setup import requested_config
 from hf_autotp.trl import _upstream
-from hf_autotp.trl.building import loading_shard_by_shard, uses_engine
+from hf_autotp.trl.building import loading_shard_by_shard
 from hf_autotp.trl.head import add_scoring_head
 from hf_autotp.trl.metrics import TrueMetrics
 from hf_autotp.trl.precomputing import score_pairs, weights_digest, with_cached_columns
@@ -37,14 +37,14 @@ class DPOTrainer(TrueMetrics, trl.DPOTrainer):
             "hash_module": lambda module: None,
             "SyncRefModelCallback": lambda ref_model, accelerator: SyncReferenceCallback(ref_model),
         }
-        with loading_shard_by_shard(args), _upstream.replacing_in("dpo_trainer", **(ours if uses_engine(args) else {})):
+        uses_engine = requested_config(args) is not None  # without arguments, a launcher's config may yet ask for it
+        with loading_shard_by_shard(args), _upstream.replacing_in("dpo_trainer", **(ours if uses_engine else {})):
             super().__init__(model, ref_model, args, *others, **options)
 
     def _place_and_add_head(self, model: nn.Module, **options: Any) -> None:
         """TRL calls this for the policy, which is in place by then, and for the reference."""
         if model is self.ref_model:
-            config, checks = self.args.hf_deepspeed_config, getattr(self.args, "autotp_check", True)
-            distribute(model.eval(), self._mesh, config.dtype(), config.config, checks)
+            self._place_shards(model.eval())
         add_scoring_head(model, **options)
 
     def _sizes(self, inputs: Mapping[str, Tensor]) -> dict[str, int]:
