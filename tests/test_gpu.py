@@ -13,7 +13,7 @@ from cases import OFFLOAD_BOTH, Case, assert_same_run, lora_model, make_model, m
 from interrupted import DROPPING_JOB, JOB, assert_identical, resume
 from models import FAMILIES
 from ranks import Ranks
-from trl_cases import Job, chats, preferences
+from trl_cases import JOBS
 
 from hf_autotp import load_model
 
@@ -116,7 +116,7 @@ def test_a_model_from_files_equals_one_process(two, replicas, one, tmp_path):
     assert_same_run(replicas.run(train, replace(case, engine=zero3()), tmp_path / "dp", 1), reference, case.model())
 
 
-@pytest.mark.parametrize("job", [Job("SFT", chats), Job("DPO", preferences)], ids=["SFT", "DPO"])
+@pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
 def test_trls_trainers_equal_one_process(two, one, job, tmp_path):
     model = trl_cases.store(tmp_path / "model")
     runs = two.run(trl_cases.train, job, model, tmp_path / "ranks", 2)

@@ -7,7 +7,7 @@ import torch
 from cases import assert_same_run, lora_model, make_model, zero, zero3
 from datasets import load_from_disk
 from trl_cases import (
-    Job,
+    JOBS,
     assert_equals_trl,
     assert_same_logs,
     lora,
@@ -22,7 +22,7 @@ from hf_autotp.deferred import Values
 from hf_autotp.parallel import linear
 from hf_autotp.parallel.partitions import held_values
 
-JOB = Job("DPO", preferences)
+JOB = JOBS["DPO"]
 PRECOMPUTED = {"precompute_ref_log_probs": True, "precompute_ref_batch_size": 3}
 SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 1}
 

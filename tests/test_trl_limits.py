@@ -7,13 +7,11 @@ import pytest
 import trl
 from cases import assert_same_run, finish, make_model
 from commands import ROOT, output_of, start, torchrun
-from trl_cases import Job, assert_equals_trl, chats, make_trainer, preferences, store, train
+from trl_cases import JOBS, assert_equals_trl, make_trainer, store, train
 
 import hf_autotp.trl
 from hf_autotp import AutoTPMixin
 from hf_autotp.trl import _upstream
-
-JOBS = [Job("SFT", chats), Job("DPO", preferences)]
 
 
 @pytest.mark.parametrize("name", ["SFTConfig", "DPOConfig"])
@@ -28,7 +26,7 @@ def test_the_checked_version_is_the_declared_one():
     assert extras["trl"] == ["trl" + _upstream.VERSIONS["trl"]]
 
 
-@pytest.mark.parametrize("job", JOBS, ids=["SFT", "DPO"])
+@pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
 def test_without_autotp_size_the_trainers_are_trls(job, tmp_path):
     model = store(tmp_path / "model")
     ours = make_trainer(replace(job, trainer=lambda base: getattr(hf_autotp.trl, base.__name__)), model, tmp_path)
@@ -68,12 +66,12 @@ def test_a_frameworks_subclass_gains_tp_from_one_more_base(tp2, tmp_path):
 
         return Theirs if base is trl.SFTTrainer else type("Split", (base, Theirs), {})
 
-    _, reference = assert_equals_trl(tp2, replace(JOBS[0], trainer=framework), tmp_path)
+    _, reference = assert_equals_trl(tp2, replace(JOBS["SFT"], trainer=framework), tmp_path)
     assert reference.series("their_own") == [7.0] * 3
 
 
 def test_our_config_with_trls_own_trainer_is_refused(tp2, tmp_path):
-    job = replace(JOBS[0], trainer=lambda base: trl.SFTTrainer)
+    job = replace(JOBS["SFT"], trainer=lambda base: trl.SFTTrainer)
     for message in tp2.errors(train, job, store(tmp_path / "model"), tmp_path, 2):
         assert "Import the trainer from hf_autotp.trl too" in message
 

@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import pytest
 from cases import zero, zero3
-from trl_cases import Job, assert_equals_trl, chats, lora, preferences
+from trl_cases import JOBS, assert_equals_trl, lora
 
-JOBS = {"SFT": Job("SFT", chats), "DPO": Job("DPO", preferences)}
 LAYOUTS = {"tp2": ("tp2", zero(1)), "tp2xdp2": ("tp2xdp2", zero(2)), "zero3": ("tp2xdp2", zero3())}
 
 

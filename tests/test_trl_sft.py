@@ -11,7 +11,7 @@ import trl
 from cases import assert_follows, assert_same_run, finish, make_model, zero, zero3
 from commands import export
 from trl_cases import (
-    Job,
+    JOBS,
     assert_equals_trl,
     assert_same_logs,
     chats,
@@ -27,7 +27,7 @@ import hf_autotp.trl
 from hf_autotp.deferred import Values
 from hf_autotp.parallel import linear
 
-JOB = Job("SFT", chats)
+JOB = JOBS["SFT"]
 SELECTIVE = {"activation_checkpointing": True, "gradient_checkpointing_kwargs": {"selective": True}}
 
 

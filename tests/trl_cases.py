@@ -83,6 +83,9 @@ class Job:
     trainer: Callable = lambda base: base
 
 
+JOBS = {"SFT": Job("SFT", chats), "DPO": Job("DPO", preferences)}
+
+
 def make_trainer(job, model, folder, tp=None):
     """Ours if `tp` is given. Otherwise TRL's, which takes each global batch in one piece."""
     library = trl if tp is None else hf_autotp.trl
