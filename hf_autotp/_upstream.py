@@ -28,12 +28,18 @@ VERSIONS = {
     "accelerate": ">=1.16,<2",
 }
 
+_ZERO = "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer"
+
 CONTRACT = {
+    "torch:_foreach_norm": "takes many gradients' norms in one kernel",
+    "torch:_foreach_copy_": "casts many gradients in one kernel",
     "torch:_assert_async": "rejects a token outside the vocabulary without waiting for the GPU",
     "torch:Tensor._make_subclass": "makes a deferred tensor",
     "torch:_C.DisableTorchFunctionSubclass": "lets a deferred or guarded tensor act as a plain one",
     "torch:_C._current_graph_task_id": "tells the guard of a split vocabulary that a backward pass is running",
     "torch.utils._pytree:tree_map_only": "finds the deferred tensors among an operation's arguments",
+    "torch.distributed:ProcessGroup._allgather_base": "gathers tokens without checks that take longer than the call",
+    "torch.distributed:ProcessGroup._reduce_scatter_base": "scatters tokens in the same way",
     "torch.distributed.distributed_c10d:_set_pg_timeout": "gives DeepSpeed's groups the user's ddp_timeout",
     "deepspeed.comm.torch:build_shm_op": "is switched off on CPU, where it can hang or crash",
     "deepspeed.runtime.config:_REMOVED_TOP_LEVEL_CONFIG_KEYS": "tells a removed key from a misspelt one",
@@ -43,6 +49,11 @@ CONTRACT = {
     "deepspeed.utils.groups:_ZERO_PARAM_INTRA_PARALLEL_GROUP": "is hpZ's group, which must not mix TP ranks",
     "deepspeed.runtime.zero:Init._convert_to_zero_parameters": "partitions one parameter",
     "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3._create_fp16_sub_groups": "must agree across TP",
+    f"{_ZERO}._get_preflattened_grad_partition": "is where a step would copy all its gradients",
+    f"{_ZERO}._gradient_stream_safety_enabled": "orders streams for each gradient, which ZeRO-1 does not need",
+    f"{_ZERO}._optimizer_step": "steps a slice at a time",
+    f"{_ZERO}._lazy_init_hp_params_optimizer_state": "links the optimizer's state to the weights after a step",
+    f"{_ZERO}._model_parallel_all_reduce": "sums the gradient norm over the TP group",
     "deepspeed:DeepSpeedEngine._get_param_fragment_func": "gives the values of a quantized partition",
     "deepspeed.runtime.tensor_parallel.init_utils:_TP_MODEL_INIT_ARGS": "ties a process to its first engine's dtype",
     "deepspeed.module_inject.tp_shard:AutoTPMeta.training": "keeps split weights trainable",
@@ -115,15 +126,23 @@ def check(versions: Mapping[str, str] = VERSIONS, contract: Mapping[str, str] = 
 
 check()
 
-# torch 2.13 renamed these two, and warns of the old names.
+# torch 2.13 renamed it, and warns of the old name.
 all_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-reduce_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+group_all_gather: Callable[..., Any] = dist.ProcessGroup._allgather_base
+group_reduce_scatter: Callable[..., Any] = dist.ProcessGroup._reduce_scatter_base
+norms_of, copy_each = torch._foreach_norm, torch._foreach_copy_
 assert_on_device = torch._assert_async
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(
+        module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    )
 
 
 def hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:

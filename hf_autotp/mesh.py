@@ -1,5 +1,6 @@
 """The TP and DP groups of a rank, and what their members tell each other outside the model."""
 
+import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -81,9 +82,9 @@ class Group:
         if self.rank > 0:
             received: list[Any] = [None]
             dist.recv_object_list(received, src=self.ranks[0], group=self.host)
-            if isinstance(received[0], _Failure):
-                raise RuntimeError(f"Rank {self.ranks[0]} failed with {received[0].reason}")
-            return received[0]
+            if isinstance(item := pickle.loads(received[0]), _Failure):
+                raise RuntimeError(f"Rank {self.ranks[0]} failed with {item.reason}")
+            return item
         try:
             items = make()
         except Exception as error:
@@ -107,8 +108,10 @@ class Group:
         return int(numbers)
 
     def _send(self, items: Sequence[Any]) -> None:
+        distinct = {id(item): item for item in items[1:]}  # a batch for seven peers is pickled once
+        pickled = {key: pickle.dumps(item) for key, item in distinct.items()}
         for peer, item in zip(self.ranks[1:], items[1:], strict=True):
-            dist.send_object_list([item], dst=peer, group=self.host)
+            dist.send_object_list([pickled[id(item)]], dst=peer, group=self.host)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ with suppress(AttributeError, OSError):
 
 import pytest  # noqa: E402
 
-pytest.register_assert_rewrite("cases", "trl_cases", "ranks", "interrupted")
+pytest.register_assert_rewrite("cases", "trl_cases", "ranks", "interrupted", "kernel_checks")
 
 from ranks import Ranks, spare_the_collector  # noqa: E402
 from stock import on_loopback  # noqa: E402

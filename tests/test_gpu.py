@@ -1,21 +1,37 @@
 """Real NCCL ranks. They share one GPU, each posing as a host of its own, so their timings mean nothing."""
 
+import json
 import os
 import pydoc_data.topics
 import shutil
 from dataclasses import replace
 from functools import partial
 
+import kernel_checks
 import pytest
 import torch
 import trl_cases
-from cases import OFFLOAD_BOTH, Case, assert_same_run, lora_model, make_model, make_trainer, rank, train, zero, zero3
+from cases import (
+    OFFLOAD_BOTH,
+    Case,
+    assert_same_run,
+    lora_model,
+    make_model,
+    make_trainer,
+    on,
+    rank,
+    train,
+    zero,
+    zero3,
+)
 from interrupted import DROPPING_JOB, JOB, assert_identical, resume
 from models import FAMILIES
 from ranks import Ranks
 from trl_cases import JOBS
 
 from hf_autotp import load_model
+from hf_autotp.kernels import plain
+from hf_autotp.kernels.choice import kernels_for
 
 pytestmark = pytest.mark.skipif(not (torch.version.cuda and shutil.which("nvidia-smi")), reason="needs a CUDA GPU")
 
@@ -49,10 +65,10 @@ def one():
 
 
 def smol_sized():
-    """SmolLM2-135M's width and heads, with 6 of its layers and a vocabulary of bytes."""
-    sizes = {"hidden_size": 576, "head_dim": 64, "intermediate_size": 1536, "num_hidden_layers": 6, "vocab_size": 256}
+    """SmolLM2-135M's size, vocabulary and heads, in fewer and wider layers: a collective takes long on a shared GPU."""
+    sizes = {"hidden_size": 1152, "head_dim": 128, "intermediate_size": 3072, "num_hidden_layers": 6}
     # Rounded, as a released checkpoint is. The engine rounds its start to bf16 and the plain Trainer does not.
-    return make_model("smol", **sizes, initializer_range=0.02).bfloat16().float()
+    return make_model("smol", **sizes, vocab_size=49152, initializer_range=0.02).bfloat16().float()
 
 
 def real_text(length=255, count=400):
@@ -151,6 +167,58 @@ def test_fp16_and_offload_follow_one_process(two, one, tmp_path):
     (reference,) = one.run(train, Case(), tmp_path / "one")
     for key in ("loss", "grad_norm"):
         assert run.series(key) == pytest.approx(reference.series(key), rel=1e-2)
+
+
+def check_kernels(dtype):
+    kernels = kernels_for(torch.device("cuda", 0))
+    assert kernels is not plain
+    kernel_checks.assert_equal_plain(kernels, dtype, "cuda")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_the_fused_kernels_equal_their_plain_forms(one, dtype):
+    one.run(check_kernels, dtype)
+
+
+def compilations_by_step(folder):
+    import triton  # only a GPU's torch brings it
+
+    compiled, counts = [], []
+    rows = [row for length in range(20, 68) for row in real_text(length, 1)]
+    model = partial(make_model, "qwen2", head_dim=16, vocab_size=258)  # a width that no other test has compiled for
+    trainer = make_trainer(Case(model, lambda: rows), folder, 2)
+    trainer.add_callback(on("on_step_end", lambda: counts.append(len(compiled))))
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.jit_post_compile_hook = lambda **details: compiled.append(details["repr"])
+        trainer.train()
+    return counts
+
+
+def test_new_lengths_compile_nothing(two, tmp_path):
+    for counts in two.run(compilations_by_step, tmp_path):
+        assert 0 < counts[0] == counts[-1]
+
+
+def collectives_beside_matmuls(folder):
+    """In the second step's trace: the collectives on another stream than the matmuls, and those that ran during one."""
+    profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+    trainer = make_trainer(Case(smol_sized, real_text, {"bf16": True, "max_steps": 2}, micro_batch=8), folder, 2)
+    trainer.add_callback(on("on_step_begin", profile.start, 1))
+    trainer.add_callback(on("on_step_end", profile.stop, 2))
+    trainer.train()
+    profile.export_chrome_trace(str(file := folder / f"trace-{rank()}.json"))
+    kernels = [event for event in json.loads(file.read_text())["traceEvents"] if event.get("cat") == "kernel"]
+    matmuls = [kernel for kernel in kernels if any(word in kernel["name"] for word in ("gemm", "nvjet", "cutlass"))]
+    aside = [kernel for kernel in kernels if "nccl" in kernel["name"] and kernel["tid"] != matmuls[0]["tid"]]
+    during = sum(any(0 < m["ts"] + m["dur"] - c["ts"] < m["dur"] + c["dur"] for m in matmuls) for c in aside)
+    return len(aside), during
+
+
+def test_collectives_run_beside_matmuls_in_backward(two, tmp_path):
+    for aside, during in two.run(collectives_beside_matmuls, tmp_path):
+        print(f"{during} of the {aside} collectives on their own stream ran during a matmul")
+        assert aside == 4 * 6  # each block's gather and scatter
+        assert during > aside / 2
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

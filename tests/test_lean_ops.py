@@ -24,7 +24,7 @@ def test_the_same_logits_from_fewer_operations(family):
     logits, after = logits_and_operations(model)
 
     torch.testing.assert_close(logits, expected)
-    assert {"aten::rms_norm", "aten::roll"} <= set(after)
+    assert {"aten::rms_norm", "_Rotate"} <= set(after)
     assert len(after) < len(before)
 
 

@@ -71,7 +71,7 @@ def test_a_layers_activations_fall_with_one_over_tp(ranks, checkpointing, tmp_pa
 
 def record_step(folder, tp, evaluate=False, **changes):
     trainer, batch = prepared(folder, tp, **changes)
-    with Recorder() as recorder, patch("hf_autotp.parallel.loss.CHUNK_LOGITS", 100 * 512):
+    with Recorder() as recorder, patch("hf_autotp.parallel.loss.CHUNK_LOGITS", 128 * 512):
         if evaluate:
             trainer.prediction_step(trainer.model, batch, prediction_loss_only=True)
         else:
@@ -84,7 +84,7 @@ def record_step(folder, tp, evaluate=False, **changes):
 def test_the_loss_holds_only_a_chunk_of_one_ranks_logits(tp2, tied, evaluate, tmp_path):
     for _, shapes in tp2.run(record_step, tmp_path, 2, evaluate, vocab_size=1024, tie_word_embeddings=tied):
         logits = {shape for shape in shapes if {512, 1024} & set(shape) and 32 not in shape}
-        assert max(torch.Size(shape).numel() for shape in logits) == 100 * 512
+        assert max(torch.Size(shape).numel() for shape in logits) == 128 * 512
 
 
 def test_a_layer_communicates_only_at_its_two_blocks(tp2, tmp_path):

@@ -11,6 +11,7 @@ from hf_autotp.config.normalise import Config
 from hf_autotp.config.partitions import users_partitions
 from hf_autotp.config.resolve import partitions_weights
 from hf_autotp.mesh import Mesh
+from hf_autotp.parallel.adjacent import lay_columns_side_by_side
 from hf_autotp.parallel.engines import release_engines, start_standby_engine
 from hf_autotp.parallel.layer import splits_of
 from hf_autotp.parallel.methods import guard_methods
@@ -59,6 +60,8 @@ def distribute(model: nn.Module, mesh: Mesh, dtype: torch.dtype, config: Config,
     guard_methods(model, mesh)
     if partitions:
         start_standby_engine(model, mesh, config)
+    else:
+        lay_columns_side_by_side(model)
     _placements[model] = _placement(dtype, config)
 
 

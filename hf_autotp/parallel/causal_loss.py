@@ -11,8 +11,9 @@ from torch.nn.functional import pad
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from hf_autotp import _upstream
+from hf_autotp.kernels.squash import Squash
 from hf_autotp.overrides import temporarily
-from hf_autotp.parallel.loss import Scoring, Squash
+from hf_autotp.parallel.loss import Scoring
 from hf_autotp.parallel.vocabulary import SplitHead, deferring_logits, heads_in, score_deferred
 from hf_autotp.plan.adapters import without_adapters
 from hf_autotp.plan.families import family_of, is_stock

@@ -18,6 +18,7 @@ Nothing here writes to its input, which another branch of the graph may share.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from math import prod
 from typing import Any
@@ -25,6 +26,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.distributed_c10d import AllgatherOptions, ReduceScatterOptions
 from torch.nn.functional import pad
 
 from hf_autotp import _upstream
@@ -32,6 +34,16 @@ from hf_autotp.mesh import Group
 from hf_autotp.plan.layout import Layout
 
 PIECE_ELEMENTS = 2**21
+
+
+def _by_overlap(kind: Any) -> dict[bool, Any]:
+    options = {False: kind(), True: kind()}
+    for is_overlapped, each in options.items():
+        each.asyncOp = is_overlapped
+    return options
+
+
+_GATHER, _SCATTER = _by_overlap(AllgatherOptions), _by_overlap(ReduceScatterOptions)
 
 
 def all_reduce(tensor: Tensor, group: Group) -> Tensor:
@@ -75,30 +87,43 @@ def gather_in_pieces(shard: Tensor, layout: Layout, group: Group) -> Iterator[Te
 
 def _padded_shards(whole: Tensor, group: Group) -> Tensor:
     """[..., H] -> [n, T/n, H]"""
-    width = whole.size(-1)
-    if missing := -(whole.numel() // width) % group.size:
+    width, ranks = whole.size(-1), group.size
+    if missing := -(whole.numel() // width) % ranks:
         whole = pad(whole.reshape(-1, width), (0, 0, 0, missing))
-    return whole.contiguous().view(group.size, -1, width)
+    return whole.contiguous().view(ranks, -1, width)
 
 
 def _own_tokens(whole: Tensor, group: Group) -> Tensor:
     # A copy, because a view would keep the whole tensor alive.
-    return _padded_shards(whole, group)[group.rank : group.rank + 1].clone()
+    return _padded_shards(whole, group).narrow_copy(0, group.rank, 1)
 
 
-def reduce_scatter_tokens(part: Tensor, group: Group) -> Tensor:
+def reduce_scatter_tokens(part: Tensor, group: Group, overlap: ExitStack | None = None) -> Tensor:
     """[..., H] on each rank -> this rank's tokens of their sum, [1, T/n, H]"""
     shards = _padded_shards(part, group)
-    shard = _own_tokens(shards, group) if group.is_simulated else shards.new_empty(1, *shards.shape[1:])
-    _upstream.reduce_scatter_into(shard, shards, group=group.devices)
+    shard = shards.narrow_copy(0, 0, 1) if group.is_simulated else shards.new_empty(1, *shards.shape[1:])
+    _finish(_upstream.group_reduce_scatter(group.devices, shard, shards, _SCATTER[overlap is not None]), overlap)
     return shard
 
 
-def all_gather_tokens(shard: Tensor, shape: Sequence[int], group: Group) -> Tensor:
+def all_gather_tokens(shard: Tensor, shape: Sequence[int], group: Group, overlap: ExitStack | None = None) -> Tensor:
     """[1, T/n, H] on each rank -> `shape`, without the padding"""
-    shards = shard.new_empty(group.size, *shard.shape[1:])
-    _upstream.all_gather_into(shards, shard.contiguous(), group=group.devices)
+    _, tokens, width = shard.shape
+    shards = shard.new_empty(group.size, tokens, width)
+    _finish(
+        _upstream.group_all_gather(group.devices, shards, shard.contiguous(), _GATHER[overlap is not None]), overlap
+    )
     return (shards if shards.numel() == prod(shape) else shards.view(-1)[: prod(shape)]).view(shape)
+
+
+def _finish(work: dist.Work | None, overlap: ExitStack | None) -> None:
+    """With `overlap`, a collective has a stream of its own, and its result may be read once that stack has closed."""
+    if work is None:  # it is on the current stream
+        return
+    if overlap is None:
+        work.wait()
+    else:
+        overlap.callback(work.wait)
 
 
 class _Exchange(torch.autograd.Function):

@@ -14,6 +14,7 @@ from hf_autotp import _upstream
 from hf_autotp.config.normalise import Config
 from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import temporarily
+from hf_autotp.parallel.lean_zero import LeanZero
 
 _FOR_A_FORWARD_PASS = "zero_optimization", "tensor_parallel", "bf16", "fp16", "data_types", "torch_autocast"
 
@@ -40,6 +41,7 @@ def building_engine(mesh: Mesh) -> Iterator[None]:
 
 def note_engine(engine: Any, mesh: Mesh) -> None:
     hooks = []
+    LeanZero.adopt(engine.optimizer)
     if engine.zero_optimization_stage() == 3:  # where a call that only some ranks make would wait for ever
         hooks.append(engine.module.register_forward_pre_hook(partial(_meet, mesh), prepend=True))
     _engines[engine.module] = ref(engine), hooks

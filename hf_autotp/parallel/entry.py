@@ -2,16 +2,20 @@
 
 Separate linear layers would each keep the gathered input until backward, which would undo sequence parallelism, and
 their input gradients would be summed in extra passes. Here only the shard is kept, and it is gathered again.
+Layers whose weights are adjacent share one matmul, and in backward each collective runs beside a matmul.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from contextlib import ExitStack
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 from hf_autotp.mesh import Group
+from hf_autotp.parallel.adjacent import are_adjacent, joined, merged_view
 from hf_autotp.parallel.collectives import all_gather_tokens, reduce_scatter_tokens
 from hf_autotp.parallel.linear import ColumnLinear
 
@@ -34,30 +38,63 @@ class _GatherAndProject(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         weights, biases = parameters[::2], parameters[1::2]
         whole = all_gather_tokens(shard, shape, group)
+        ctx.packs = _packs(weights, biases)
         ctx.save_for_backward(whole if keep_whole else shard, *weights)
         ctx.shape, ctx.group, ctx.kept_whole = shape, group, keep_whole
         ctx.set_materialize_grads(False)  # `whole` itself has a gradient only if something else reads it
-        return whole, *(linear(whole, weight, bias) for weight, bias in zip(weights, biases, strict=True))
+        projections: list[Tensor] = []
+        for layers, weight, sizes in ctx.packs:
+            merged = linear(whole, weight, None if biases[layers.start] is None else joined(biases[layers], 0))
+            # Autograd would forbid in-place changes to the results of a plain split.
+            projections += merged.unsafe_split_with_sizes(sizes, -1) if len(sizes) > 1 else [merged]
+        return whole, *projections
 
     @staticmethod
     def backward(ctx: Any, whole_gradient: Tensor | None, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        kept, *weights = ctx.saved_tensors
+        whole, *_ = ctx.saved_tensors  # the weights are saved so that autograd notices a change of them
         needs_weight, needs_bias = ctx.needs_input_grad[4::2], ctx.needs_input_grad[5::2]
-        width = kept.size(-1)
-        if any(needs_weight):
-            whole = (kept if ctx.kept_whole else all_gather_tokens(kept, ctx.shape, ctx.group)).view(-1, width)
-        input_gradient = None if whole_gradient is None else whole_gradient.reshape(-1, width).clone()  # [T, H]
-        parameter_gradients: list[Tensor | None] = [None] * (2 * len(weights))
-        for index, (weight, gradient) in enumerate(zip(weights, gradients, strict=True)):
-            if gradient is None:
-                continue
-            gradient = gradient.flatten(0, -2)  # [T, features]
-            if gradient.dtype != weight.dtype:  # the forward ran under autocast
-                gradient = gradient.to(weight.dtype)
-            input_gradient = gradient @ weight if input_gradient is None else input_gradient.addmm_(gradient, weight)
-            if needs_weight[index]:
-                parameter_gradients[2 * index] = gradient.T @ whole
-            if needs_bias[index]:
-                parameter_gradients[2 * index + 1] = gradient.sum(0)
-        shard_gradient = None if input_gradient is None else reduce_scatter_tokens(input_gradient, ctx.group)
-        return shard_gradient, None, None, None, *parameter_gradients
+        width = whole.size(-1)
+        with ExitStack() as overlap:
+            if any(needs_weight) and not ctx.kept_whole:
+                whole = all_gather_tokens(whole, ctx.shape, ctx.group, overlap)
+            merged = [_merge_gradients(gradients[pack.layers], pack, ctx.shape) for pack in ctx.packs]
+            total = None if whole_gradient is None else whole_gradient.reshape(-1, width).clone()  # [T, H]
+            for pack, gradient in zip(ctx.packs, merged, strict=True):
+                total = gradient.mm(pack.weight) if total is None else total.addmm_(gradient, pack.weight)
+
+        weight_gradients: list[Tensor | None] = [None] * len(gradients)
+        bias_gradients = weight_gradients.copy()
+        with ExitStack() as overlap:
+            shard_gradient = None if total is None else reduce_scatter_tokens(total, ctx.group, overlap)
+            for (layers, _, sizes), gradient in zip(ctx.packs, merged, strict=True):
+                if any(needs_weight[layers]):
+                    weight_gradients[layers] = gradient.T.mm(whole.view(-1, width)).split_with_sizes(sizes)
+                if any(needs_bias[layers]):
+                    bias_gradients[layers] = gradient.sum(0).split_with_sizes(sizes)
+        return shard_gradient, None, None, None, *chain(*zip(weight_gradients, bias_gradients, strict=True))
+
+
+class _Pack(NamedTuple):
+    """Layers that share a matmul."""
+
+    layers: slice
+    weight: Tensor
+    sizes: list[int]  # each layer's output features
+
+
+def _packs(weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[_Pack]:
+    """One for all layers, or else one for each."""
+    sizes = [weight.size(0) for weight in weights]
+    if len({bias is None for bias in biases}) == 1 and are_adjacent(weights, 0):
+        return [_Pack(slice(0, len(weights)), merged_view(weights, 0), sizes)]
+    return [_Pack(slice(index, index + 1), weights[index], [size]) for index, size in enumerate(sizes)]
+
+
+def _merge_gradients(gradients: Sequence[Tensor | None], pack: _Pack, shape: Sequence[int]) -> Tensor:
+    """Of a pack's outputs -> [T, all their features]"""
+    parts = [
+        pack.weight.new_zeros(*shape[:-1], size) if gradient is None else gradient
+        for gradient, size in zip(gradients, pack.sizes, strict=True)
+    ]
+    merged = joined(parts, -1).flatten(0, -2)
+    return merged if merged.dtype == pack.weight.dtype else merged.to(pack.weight.dtype)  # after autocast

@@ -1,12 +1,40 @@
 """Completes the gradients of which each rank computes only a part, before ZeRO sees them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from hf_autotp.mesh import Group
+from hf_autotp.parallel.collectives import all_reduce
 
 
-def on_gradient(parameter: nn.Parameter, complete: Callable[[Tensor], Tensor]) -> None:
+def on_gradient(parameter: nn.Parameter, complete: Callable[[Tensor], Tensor | None]) -> None:
     """A frozen parameter gets the hook too, since a script may thaw it later."""
     trainable = parameter.requires_grad
     parameter.requires_grad_(True).register_hook(complete)
     parameter.requires_grad_(trainable)
+
+
+@dataclass
+class GroupSum:
+    """The hook that sums a copied weight's gradient over its TP group."""
+
+    group: Group
+    divisor: int
+    is_put_off: bool = False  # by an engine that makes all the sums of a step at once
+
+    def __call__(self, gradient: Tensor) -> Tensor | None:
+        return None if self.is_put_off else all_reduce(self.term(gradient), self.group)
+
+    def term(self, gradient: Tensor) -> Tensor:
+        return gradient if self.divisor == 1 else gradient / self.divisor
+
+
+group_sums = WeakTensorKeyDictionary()  # each copied weight's GroupSum
+
+
+def sum_gradients_over(group: Group, parameter: nn.Parameter, divisor: int = 1) -> None:
+    group_sums[parameter] = GroupSum(group, divisor)
+    on_gradient(parameter, group_sums[parameter])

@@ -1,14 +1,17 @@
-"""Llama's norm and rotary embedding in fewer kernels. On a shard, launching one takes longer than running it."""
+"""Gives Llama's norm, rotary embedding and gated activation fewer kernels, unless a user has patched them."""
 
 import inspect
+from collections.abc import Callable
 from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm
+from transformers.activations import SiLUActivation
 
+from hf_autotp._upstream import has_hooks
+from hf_autotp.kernels.autograd import gate, rotate
 from hf_autotp.plan.families import family_of, home_of, is_stock, is_unpatched
 
 
@@ -20,6 +23,8 @@ def use_lean_ops(model: nn.Module) -> None:
             continue
         if is_stock(module, "RMSNorm"):
             module.forward = partial(_normalise, module)
+        elif is_stock(module, "MLP") and _is_plain_silu(module.act_fn):
+            module.forward = GatedForward(module)
         elif is_stock(module, "Attention"):
             forward = inspect.unwrap(type(module).forward)
             if is_unpatched(forward.__globals__.get("apply_rotary_pos_emb")):
@@ -31,22 +36,26 @@ def _normalise(norm: Any, hidden_states: Tensor) -> Tensor:
     return rms_norm(hidden_states, norm.weight.shape, norm.weight, norm.variance_epsilon)
 
 
+def _is_plain_silu(activation: Any) -> bool:
+    return type(activation) is SiLUActivation and is_unpatched(activation.forward) and not has_hooks(activation)
+
+
+class GatedForward:
+    """A gated MLP's forward."""
+
+    def __init__(self, mlp: Any) -> None:
+        self.mlp = mlp
+        self.fused: Callable[[Tensor], Tensor] | None = None  # for one call: the MLP with its `BlockBoundary`
+
+    def __call__(self, hidden_states: Tensor) -> Tensor:
+        if self.fused is not None:
+            return self.fused(hidden_states)
+        return self.mlp.down_proj(gate(self.mlp.gate_proj(hidden_states), self.mlp.up_proj(hidden_states)))
+
+
 @cache
 def _with_lean_rotary(forward: Any) -> FunctionType:
-    """Attention's own forward, looking up `_rotate` in place of its module's function, which stays as it is."""
-    names = {**forward.__globals__, "apply_rotary_pos_emb": _rotate}
+    """Attention's own forward, looking up `rotate` in place of its module's function, which stays as it is."""
+    names = {**forward.__globals__, "apply_rotary_pos_emb": rotate}
     # The code is copied, and only once, because torch.compile ties each code object to one set of globals.
     return FunctionType(forward.__code__.replace(), names, forward.__name__, forward.__defaults__, forward.__closure__)
-
-
-def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
-    """query and key [rows, heads, positions, D]; cos and sin [rows, positions, D]"""
-    half = sin.size(-1) // 2
-    cos, sin, signs = cos[:, None], sin[:, None], _signs(half, sin.dtype, sin.device)
-    return [torch.addcmul(heads * cos, heads.roll(half, -1) * signs, sin) for heads in (query, key)]
-
-
-@cache
-def _signs(half: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):  # it is kept, and autograd could not save an inference tensor
-        return torch.tensor([-1] * half + [1] * half, dtype=dtype, device=device)

@@ -10,28 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from hf_autotp.kernels.choice import kernels_for
+from hf_autotp.kernels.squash import Squash
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import all_gather, sum_gradient
-from hf_autotp.parallel.statistics import Statistics, describe_part, join_parts
+from hf_autotp.parallel.statistics import Statistics, join_parts
 
-CHUNK_LOGITS = 2**26  # 256 MiB in fp32: enough rows for an efficient matmul at any vocabulary size
-
-
-class Squash(NamedTuple):
-    """What a family does to its logits before the loss."""
-
-    divisor: float = 1
-    cap: float | None = None
-
-    def apply(self, logits: Tensor) -> Tensor:
-        logits = logits if self.divisor == 1 else logits / self.divisor
-        return logits if self.cap is None else self.cap * (logits / self.cap).tanh()
-
-    def slope(self, squashed: Tensor) -> Tensor | float:
-        return (1 if self.cap is None else 1 - (squashed / self.cap).square()) / self.divisor
-
-
-UNCHANGED = Squash()
+CHUNK_LOGITS = 2**27  # at most 256 MiB in bf16: enough rows for an efficient matmul at any vocabulary size
+KEPT_LOGITS = 2**29  # for backward, which computes the others again
 
 
 class Scoring(NamedTuple):
@@ -50,39 +36,35 @@ def score_tokens(
     Targets count from this rank's first token.
     """
     with torch.autocast(hidden.device.type, enabled=False):
-        losses, *statistics = _cross_entropy(sum_gradient(hidden.to(weight.dtype), group), weight, bias, scoring, group)
+        hidden = sum_gradient(hidden.to(weight.dtype), group)
+        losses, *statistics = _cross_entropy(hidden, weight, bias, scoring, group, torch.is_grad_enabled())
     return losses, Statistics(*statistics) if statistics else None
 
 
 def _chunks(tokens: int, vocabulary: int) -> list[slice]:
-    rows = max(1, CHUNK_LOGITS // vocabulary)
+    rows = 1 << max(1, CHUNK_LOGITS // vocabulary).bit_length() - 1  # a power of two fills the GPU's tiles
     return [slice(start, start + rows) for start in range(0, tokens, rows)]
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Saves one log-sum-exp a token, and computes each chunk's logits again in backward."""
+    """Saves one log-sum-exp a token, and the first chunks' logits."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, scoring: Scoring, group: Group
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, scoring: Scoring, group: Group, keeps: bool
     ) -> tuple[Tensor, ...]:
         targets, squash, describes = scoring
-        is_mine = (targets >= 0) & (targets < len(weight))
-        columns = torch.where(is_mine, targets, 0)[:, None]
-        mine = hidden.new_empty(7 if describes else 2, len(hidden), dtype=torch.float32)
+        mine, ctx.kept = hidden.new_empty(7 if describes else 2, len(hidden), dtype=torch.float32), {}
         for chunk in _chunks(len(hidden), len(weight)):
-            logits = squash.apply(linear(hidden[chunk], weight, bias).float())
-            if describes:
-                mine[2:, chunk] = describe_part(logits, targets[chunk])
-            mine[1, chunk] = logits.gather(1, columns[chunk])[:, 0]
-            largest = logits.amax(1)
-            mine[0, chunk] = logits.sub_(largest[:, None]).exp_().sum(1).log_() + largest
-        mine[1] *= is_mine
+            logits = linear(hidden[chunk], weight, bias)
+            mine[:, chunk] = kernels_for(hidden.device).summary(logits, targets[chunk], squash, describes)
+            if keeps and chunk.stop * len(weight) <= KEPT_LOGITS:
+                ctx.kept[chunk.start] = logits
         parts = all_gather(mine, group)
         log_sums, target_logits = parts[:, 0], parts[:, 1]  # [n, T] each
         log_sum = log_sums.logsumexp(0)
         statistics = join_parts(parts[:, 2:], log_sums - log_sum) if describes else ()
-        ctx.save_for_backward(hidden, weight, bias, columns, is_mine, log_sum, *statistics[:1])
+        ctx.save_for_backward(hidden, weight, bias, targets, log_sum, *statistics[:1])
         ctx.mark_non_differentiable(*statistics[1:])
         ctx.set_materialize_grads(False)  # the entropy is mostly only logged
         ctx.squash = squash
@@ -92,30 +74,24 @@ class _CrossEntropy(torch.autograd.Function):
     def backward(
         ctx: Any, gradient: Tensor | None, entropy_gradient: Tensor | None = None, *_: None
     ) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, columns, is_mine, log_sum, *entropy = ctx.saved_tensors
-        gradient = torch.zeros_like(log_sum) if gradient is None else gradient
+        hidden, weight, bias, targets, log_sum, *entropy = ctx.saved_tensors
+        by_token = [log_sum, torch.zeros_like(log_sum) if gradient is None else gradient]
+        by_token += [] if entropy_gradient is None else [*entropy, entropy_gradient]
         _, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        differentiate = kernels_for(hidden.device).logit_gradient
         hidden_gradient = torch.empty_like(hidden)
         weight_gradient = torch.zeros_like(weight) if needs_weight else None
         bias_gradient = torch.zeros_like(bias) if needs_bias else None
         for chunk in _chunks(len(hidden), len(weight)):
-            logits = ctx.squash.apply(linear(hidden[chunk], weight, bias).float())
-            slope, scale = ctx.squash.slope(logits), gradient[chunk, None]
-            log_softmax = logits.sub_(log_sum[chunk, None])
-            if entropy_gradient is not None:
-                scale = scale - entropy_gradient[chunk, None] * (log_softmax + entropy[0][chunk, None])
-            logit_gradient = log_softmax.exp_().mul_(scale)
-            logit_gradient.scatter_add_(1, columns[chunk], -gradient[chunk, None] * is_mine[chunk, None])
-            if ctx.squash != UNCHANGED:
-                logit_gradient *= slope
-            logit_gradient = logit_gradient.to(weight.dtype)
-            del logits, log_softmax, slope, scale
+            logits = ctx.kept.pop(chunk.start) if chunk.start in ctx.kept else linear(hidden[chunk], weight, bias)
+            logit_gradient = differentiate(logits, targets[chunk], ctx.squash, *(values[chunk] for values in by_token))
+            del logits
             torch.mm(logit_gradient, weight, out=hidden_gradient[chunk])
             if weight_gradient is not None:
                 weight_gradient.addmm_(logit_gradient.T, hidden[chunk])
             if bias_gradient is not None:
                 bias_gradient += logit_gradient.sum(0)
-        return hidden_gradient, weight_gradient, bias_gradient, None, None
+        return hidden_gradient, weight_gradient, bias_gradient, None, None, None
 
 
 _cross_entropy = torch.compiler.disable(_CrossEntropy.apply)

@@ -18,6 +18,8 @@ from hf_autotp.mesh import Group
 from hf_autotp.parallel.adapters import ShardedAdapters
 from hf_autotp.parallel.collectives import join_tokens, leave_block, split_tokens, sum_gradient
 from hf_autotp.parallel.entry import enter_block
+from hf_autotp.parallel.gated_mlp import fusable_weights, gated_mlp
+from hf_autotp.parallel.lean_ops import GatedForward
 from hf_autotp.parallel.linear import ColumnLinear
 from hf_autotp.parallel.random import draw_key, stream
 from hf_autotp.parallel.stack import Call, StackBoundary
@@ -43,7 +45,8 @@ class SequenceBoundary(StackBoundary):
             layer.register_forward_hook(self.keep_shape_for_replay)
             for name, module in layer.named_modules():
                 if module in blocks:
-                    BlockBoundary(blocks[module], layer, self, is_cross=bool(_CROSS_ATTENTION.search(name)))
+                    kind = GatedMlpBoundary if isinstance(module.forward, GatedForward) else BlockBoundary
+                    kind(blocks[module], layer, self, is_cross=bool(_CROSS_ATTENTION.search(name)))
 
     @torch.compiler.disable
     def split(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -112,3 +115,21 @@ class BlockBoundary:
         is_tuple = isinstance(output, tuple)
         shard = leave_block(output[0] if is_tuple else output, self.group)
         return (shard, *output[1:]) if is_tuple else shard
+
+
+class GatedMlpBoundary(BlockBoundary):
+    """Where it can, it leaves the gather and the scatter to `gated_mlp`."""
+
+    def __init__(self, block: Block, layer: nn.Module, stack: SequenceBoundary, is_cross: bool) -> None:
+        super().__init__(block, layer, stack, is_cross)
+        self.forward: Any = block.owner.forward  # which Liger may yet replace
+
+    def enter(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        # A checkpoint's replay skips the last matmul and the scatter, which it could not within one function.
+        is_checkpointed = getattr(self.layer, "gradient_checkpointing", False)
+        weights = fusable_weights(block) if block.forward is self.forward and not is_checkpointed else None
+        self.forward.fused = weights and (lambda shard: gated_mlp(shard, self.group, *weights))
+        return (args, kwargs) if weights else super().enter(block, args, kwargs)
+
+    def leave(self, block: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        return output if self.forward.fused else super().leave(block, args, output)

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.attention import keep_own_heads
-from hf_autotp.parallel.collectives import all_reduce
 from hf_autotp.parallel.experts import SplitExperts
-from hf_autotp.parallel.gradients import on_gradient
+from hf_autotp.parallel.gradients import sum_gradients_over
 from hf_autotp.parallel.layer import splits_of
 from hf_autotp.parallel.lean_ops import use_lean_ops
 from hf_autotp.parallel.linear import ColumnLinear, GatheredLinear, RowLinear
@@ -35,15 +34,16 @@ def split_model(model: Any, plan: Plan, group: Group) -> None:
     for adapter in filter(is_token_adapter, model.modules()):
         hand_over_rows(adapter)
     for stack in plan.stacks:
-        _split_stack(stack, group)
         use_lean_ops(stack.model)
+        _split_stack(stack, group)
 
     split, on_shards = splits_of(model), {weight for stack in plan.stacks for weight in _used_on_shards(stack)}
     for parameter in model.parameters():
         if parameter in on_shards and parameter not in split:
-            on_gradient(parameter, partial(all_reduce, group=group))
+            sum_gradients_over(group, parameter)
         elif parameter not in split and not plan.is_proven:
-            on_gradient(parameter, partial(_agree, group=group))
+            # Each rank has the whole gradient, but a GPU's kernels need not round alike, and the copies would drift.
+            sum_gradients_over(group, parameter, divisor=group.size)
 
     model.ds_autotp_parsed = True  # or the engine would split the shards again
     setattr(model, UNIVERSAL_CHECKPOINT_INFO, collect_autotp_universal_checkpoint_info(model))
@@ -67,8 +67,3 @@ def _used_on_shards(stack: Stack) -> Iterator[Tensor]:
     """Each rank has only a part of their gradient."""
     for member in stack.on_shards():
         yield from member.parameters() if isinstance(member, nn.Module) else [member]
-
-
-def _agree(gradient: Tensor, group: Group) -> Tensor:
-    """Every rank has the whole gradient, but a GPU's kernels need not round alike, and the copies would drift."""
-    return all_reduce(gradient / group.size, group)

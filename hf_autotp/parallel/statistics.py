@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 
@@ -15,17 +14,8 @@ class Statistics(NamedTuple):
     is_likeliest: Tensor  # the target; of equal logits the first counts, as in argmax
 
 
-def describe_part(logits: Tensor, targets: Tensor) -> Tensor:
-    """A rank's logits [T, V/n], taken as if there were no others -> [5, T]"""
-    largest, likeliest = logits.max(1)
-    probabilities = logits.softmax(1)
-    norm = torch.linalg.vector_norm(probabilities, dim=1)
-    entropy = torch.special.entr(probabilities, out=probabilities).sum(1)
-    return torch.stack([entropy, norm, logits.sum(1), largest, likeliest == targets])
-
-
 def join_parts(parts: Tensor, log_shares: Tensor) -> Statistics:
-    """`parts` [n, 5, T] from `describe_part`; `log_shares` [n, T], of the probability that falls on each rank."""
+    """`parts` [n, 5, T] from the kernel `summary`; `log_shares` [n, T], of the probability on each rank."""
     entropy, norm, logit_sum, largest, is_likeliest = parts.unbind(1)
     return Statistics(
         entropy=(log_shares.exp() * (entropy - log_shares)).sum(0),

@@ -5,6 +5,7 @@ heeds `num_items_in_batch`. The mean is then weighted by the micro-batch's share
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -59,7 +60,10 @@ class TrueMeanSteps(MeshTrainer):
         (self._mesh if micro.number < self._mesh.dp.size else self._mesh.tp).meet("train a step")
         self._is_filler = micro.is_filler
         self.current_gradient_accumulation_steps = 1
+        is_in_mode = micro.number >= self._mesh.dp.size and self.model.training
         with (
+            # transformers would visit every module again for each micro-batch.
+            temporarily(model, train=lambda: model) if is_in_mode else nullcontext(),
             temporarily(self.accelerator, loss_weight=micro.weight),
             stream(self._mesh.device, self._seed, self.state.global_step, micro.number),
         ):

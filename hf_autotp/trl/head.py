@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from transformers.integrations import is_deepspeed_zero3_enabled
 from trl.trainer.utils import add_fused_lm_head
 
-from hf_autotp.parallel.loss import Scoring, Squash
+from hf_autotp.kernels.squash import Squash
+from hf_autotp.parallel.loss import Scoring
 from hf_autotp.parallel.vocabulary import deferring_logits, heads_in, score_deferred
 from hf_autotp.plan.adapters import layers_behind
 from hf_autotp.trl import _upstream

@@ -1,0 +1,43 @@
+"""Compares each fused kernel with its plain form. The plain forms are what the CPU tests hold to one process."""
+
+from itertools import product
+
+import torch
+
+from hf_autotp.kernels import plain
+from hf_autotp.kernels.squash import Squash
+
+
+def calls(dtype, device):
+    """Sizes that fill no block, and the strides that merged projections have."""
+
+    def drawn(*shape):
+        return torch.randn(*shape, device=device).to(dtype)
+
+    for table_rows, backwards in product((1, 2), (False, True)):
+        query, key, _ = drawn(2, 5, 11, 12).transpose(1, 2).split([7, 2, 2], 1)
+        yield "rotated", query, key, drawn(table_rows, 5, 12), drawn(table_rows, 5, 12), backwards
+
+    for halves in (drawn(2, 3, 2600).chunk(2, -1), (drawn(3, 50), drawn(50, 3).T)):
+        yield "gated", *halves
+        yield "gate_gradients", drawn(*halves[0].shape), *halves
+
+    for width, squash in ((9001, Squash()), (33, Squash(3.0)), (4100, Squash(0.5, 30.0))):
+        logits = 4 * drawn(6, width)
+        logits[:2, [2, width - 1]] = 20  # of equal logits the first is the likeliest
+        targets = torch.tensor([2, width - 1, -100, width, 0, 7], device=device)
+        log_sum, gradient = plain.summary(logits, targets, squash, False)[0], drawn(1).float().expand(6)
+        for entropy in ((), drawn(2, 6).float()):
+            yield "summary", logits, targets, squash, len(entropy) > 0
+            yield "logit_gradient", logits.clone(), targets, squash, log_sum, gradient, *entropy
+
+
+def assert_equal_plain(kernels, dtype, device):
+    torch.manual_seed(0)
+    for name, *args in calls(dtype, device):
+        exact = [arg.float() if getattr(arg, "dtype", None) == dtype else arg for arg in args]
+        expected, given = getattr(plain, name)(*exact), getattr(kernels, name)(*args)
+        rounding = 1e-4 if name == "summary" else max(1e-4, torch.finfo(dtype).eps)
+        torch.testing.assert_close(
+            given, expected, rtol=rounding, atol=1e-4, check_dtype=False, msg=lambda text, name=name: f"{name}: {text}"
+        )
