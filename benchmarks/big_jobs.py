@@ -1,53 +1,8 @@
-"""The jobs whose GPU memory users have published, with the true shapes of their models."""
+"""The jobs whose GPU memory users have published."""
 
 from dataclasses import dataclass
-from typing import Any
 
 LENGTH = 512  # tokens in a row, and in an encoder-decoder's labels
-LORA = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
-
-
-def _neox(width: int, layers: int, heads: int, vocabulary: int) -> dict[str, Any]:
-    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "vocab_size": vocabulary}
-    return {"model_type": "gpt_neox", **sizes, "num_hidden_layers": layers, "num_attention_heads": heads}
-
-
-MODELS = {
-    "Flan-T5-xxl": {
-        "model_type": "t5",
-        "d_model": 4096,
-        "d_ff": 10240,
-        "d_kv": 64,
-        "num_heads": 64,
-        "num_layers": 24,
-        "feed_forward_proj": "gated-gelu",
-        "vocab_size": 32128,
-        "decoder_start_token_id": 0,
-    },
-    "Pythia-1b": _neox(2048, 16, 8, 50304),
-    "Pythia-2.8b": _neox(2560, 32, 32, 50304),
-    "Pythia-6.9b": _neox(4096, 32, 32, 50432),
-    "Pythia-12b": _neox(5120, 36, 40, 50688),
-    "GPT-NeoX-20b": _neox(6144, 44, 64, 50432),
-    "Falcon-40B": {
-        "model_type": "falcon",
-        "hidden_size": 8192,
-        "num_hidden_layers": 60,
-        "num_attention_heads": 128,
-        "num_kv_heads": 8,
-        "new_decoder_architecture": True,
-        "vocab_size": 65024,
-    },
-    "Llama-2-70B": {
-        "model_type": "llama",
-        "hidden_size": 8192,
-        "intermediate_size": 28672,
-        "num_hidden_layers": 80,
-        "num_attention_heads": 64,
-        "num_key_value_heads": 8,
-        "vocab_size": 32000,
-    },
-}
 
 
 @dataclass(frozen=True)

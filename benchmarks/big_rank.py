@@ -1,7 +1,5 @@
-"""Runs rank 0 of a big job alone on a GPU, from its first weight to its last step, and prints its memory as JSON."""
+"""Runs rank 0 of a big job alone on a GPU, from its first weight to its last step, and gives its memory."""
 
-import argparse
-import json
 import os
 import subprocess
 import tempfile
@@ -11,8 +9,9 @@ from typing import Any, ClassVar
 import peft
 import torch
 import transformers
-from big_jobs import JOBS, LENGTH, LORA, MODELS, OFFLOAD, Job
+from big_jobs import LENGTH, OFFLOAD, Job
 from fake_job import WithoutPeers, answer_with_own_values, join_fake_job, require_steps
+from shapes import LORA, MODELS
 
 STEPS = 4  # ZeRO-3 starts to prefetch in the third
 
@@ -89,11 +88,3 @@ def measure(job: Job, library_name: str) -> dict[str, float]:
         "context": context_bytes(),
         "retries": torch.cuda.memory_stats()["num_alloc_retries"],
     }
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", type=int, choices=range(len(JOBS)))
-    parser.add_argument("library", choices=["hf_autotp", "transformers"])
-    chosen = parser.parse_args()
-    print(json.dumps(measure(JOBS[chosen.job], chosen.library)))

@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from matplotlib.figure import Figure
-
-Figures = dict[str, float]
+from standby import Figures
 
 MEASURES = {"peak_gib": ("Peak GiB", "{:.1f}"), "tokens_per_second": ("tokens/s a GPU", "{:,.0f}")}
 
@@ -24,5 +23,4 @@ def draw(results: dict[str, dict[str, Figures | str]], caption: str, file: Path)
             panel.margins(x=0.15)
         pair[0].invert_yaxis()
     figure.supxlabel(caption, fontsize="small")
-    file.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(file)

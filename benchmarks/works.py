@@ -6,29 +6,6 @@ from typing import Any
 
 RANKS = 8
 
-MODELS = {
-    "Qwen2.5-7B": {
-        "model_type": "qwen2",
-        "vocab_size": 152064,
-        "hidden_size": 3584,
-        "intermediate_size": 18944,
-        "num_hidden_layers": 28,
-        "num_attention_heads": 28,
-        "num_key_value_heads": 4,
-        "tie_word_embeddings": False,
-    },
-    "Llama-3-8B": {
-        "model_type": "llama",
-        "vocab_size": 128256,
-        "hidden_size": 4096,
-        "intermediate_size": 14336,
-        "num_hidden_layers": 32,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "tie_word_embeddings": False,
-    },
-}
-
 
 @dataclass(frozen=True)
 class Setup:
@@ -42,7 +19,8 @@ class Setup:
         stack = {"transformers": "stock AutoTP", "hf_autotp.trl": "hf_autotp SFT"}.get(self.library, self.library)
         zero = "flag alone" if self.zero_stage is None else f"ZeRO-{self.zero_stage}"
         liger = " + Liger" * self.liger
-        return f"{stack} {self.tp_size}, {zero}{liger}" if self.tp_size > 1 else f"stock {zero}{liger}, no TP"
+        is_plain = self.library == "transformers" and self.tp_size == 1
+        return f"stock {zero}{liger}, no TP" if is_plain else f"{stack} {self.tp_size}, {zero}{liger}"
 
     def arguments(self) -> dict[str, Any]:
         if self.zero_stage is None:
@@ -58,6 +36,19 @@ class Setup:
 
 
 @dataclass(frozen=True)
+class Run:
+    """All that decides one measurement."""
+
+    model: str
+    setup: Setup
+    length: int
+    micro_batch: int
+    accumulation: int = 1
+    checkpointing: bool = False
+    lora: bool = False
+
+
+@dataclass(frozen=True)
 class Work:
     model: str
     rows: int  # a step, over all ranks
@@ -67,11 +58,11 @@ class Work:
     checkpointing: bool = False
     lora: bool = False
 
-    def batches(self, setup: Setup) -> tuple[int, int]:
-        """The micro-batch and the accumulation steps. Each replica takes a row, even if that makes more than `rows`."""
+    def run_of(self, setup: Setup) -> Run:
+        """Each replica takes a row, even if that makes more than `rows`."""
         own = max(1, self.rows * setup.tp_size // RANKS)
         micro_batch = min(self.micro_batch, own)
-        return micro_batch, own // micro_batch
+        return Run(self.model, setup, self.length, micro_batch, own // micro_batch, self.checkpointing, self.lora)
 
 
 stock, ours, our_sft = (partial(Setup, library) for library in ("transformers", "hf_autotp", "hf_autotp.trl"))
@@ -83,4 +74,5 @@ WORKS = {
     "long": Work("Llama-3-8B", 1, 32768, 1, [stock(1, 3, liger=True), stock(1, 3), ours(8)], checkpointing=True),
     "longest": Work("Llama-3-8B", 1, 131072, 1, [stock(1, 3), ours(8)], checkpointing=True),
     "lora": Work("Qwen2.5-7B", 8, 4096, 1, [stock(1, 3), ours(4)], lora=True),
+    "lora-fast": Work("Qwen2.5-7B", 8, 4096, 4, [stock(1, 3), ours(4)], lora=True),
 }

@@ -1,0 +1,27 @@
+"""Measures runs one after another, and keeps their figures in a file."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+
+from standby import Figures, Standby
+from works import Run
+
+
+class Series:
+    def __init__(self, runs: Iterable[Run], file: Path) -> None:
+        self._waiting = {run: Standby("one_rank", run.setup.library) for run in dict.fromkeys(runs)}
+        self._file = file
+        self.results: dict[Run, Figures | str] = {}
+        file.parent.mkdir(parents=True, exist_ok=True)
+        for process in self._waiting.values():
+            process.wait_for_imports()  # or they would slow the first run
+
+    def measure(self, run: Run) -> Figures | str:
+        """A run that two works share is measured once."""
+        if run not in self.results:
+            self.results[run] = self._waiting.pop(run).measure(run)
+            records = (json.dumps({**asdict(each), "result": result}) for each, result in self.results.items())
+            self._file.write_text("\n".join(records) + "\n")
+        return self.results[run]

@@ -1,0 +1,48 @@
+"""The true shapes of the benchmarks' models, whose weights are random."""
+
+from typing import Any
+
+LORA = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+
+
+def _neox(width: int, layers: int, heads: int, vocabulary: int) -> dict[str, Any]:
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "vocab_size": vocabulary}
+    return {"model_type": "gpt_neox", **sizes, "num_hidden_layers": layers, "num_attention_heads": heads}
+
+
+def _decoder(kind: str, width: int, mlp: int, layers: int, heads: tuple[int, int], vocabulary: int) -> dict[str, Any]:
+    sizes = {"hidden_size": width, "intermediate_size": mlp, "num_hidden_layers": layers, "vocab_size": vocabulary}
+    return {"model_type": kind, **sizes, "num_attention_heads": heads[0], "num_key_value_heads": heads[1]}
+
+
+def _t5(width: int, mlp: int, heads: int) -> dict[str, Any]:
+    sizes = {"d_model": width, "d_ff": mlp, "d_kv": 64, "num_heads": heads, "num_layers": 24, "vocab_size": 32128}
+    return {"model_type": "t5", **sizes, "feed_forward_proj": "gated-gelu", "decoder_start_token_id": 0}
+
+
+MODELS = {
+    "Qwen2.5-7B": _decoder("qwen2", 3584, 18944, 28, (28, 4), 152064),
+    "Llama-3-8B": _decoder("llama", 4096, 14336, 32, (32, 8), 128256),
+    "Llama-2-70B": _decoder("llama", 8192, 28672, 80, (64, 8), 32000),
+    "Mixtral, 4 layers": _decoder("mixtral", 4096, 14336, 4, (32, 8), 32000),
+    "Qwen3-30B-A3B, 12 layers": {
+        **_decoder("qwen3_moe", 2048, 6144, 12, (32, 4), 151936),
+        **{"head_dim": 128, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8},
+    },
+    "Flan-T5-xl": _t5(2048, 5120, 32),
+    "Flan-T5-xxl": _t5(4096, 10240, 64),
+    "Pythia-1b": _neox(2048, 16, 8, 50304),
+    "Pythia-2.8b": _neox(2560, 32, 32, 50304),
+    "Pythia-6.9b": _neox(4096, 32, 32, 50432),
+    "Pythia-12b": _neox(5120, 36, 40, 50688),
+    "GPT-NeoX-20b": _neox(6144, 44, 64, 50432),
+    "Falcon-40B": {
+        "model_type": "falcon",
+        "hidden_size": 8192,
+        "num_hidden_layers": 60,
+        "num_attention_heads": 128,
+        "num_kv_heads": 8,
+        "new_decoder_architecture": True,
+        "vocab_size": 65024,
+    },
+}
