@@ -139,10 +139,10 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
-    return bool(
-        module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
-    )
+def is_bare(module: torch.nn.Module) -> bool:
+    """Whether a call would run its class's forward and nothing else."""
+    hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    return not hooks and "forward" not in vars(module)
 
 
 def hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:

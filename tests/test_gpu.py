@@ -135,6 +135,7 @@ def test_a_model_from_files_equals_one_process(two, replicas, one, tmp_path):
 @pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
 def test_trls_trainers_equal_one_process(two, one, job, tmp_path):
     model = trl_cases.store(tmp_path / "model")
+    job = replace(job, arguments={"model_init_kwargs": {"use_kernels": False}})  # which would come from the Hub
     runs = two.run(trl_cases.train, job, model, tmp_path / "ranks", 2)
     (reference,) = one.run(trl_cases.train, job, model, tmp_path / "one")
     trl_cases.assert_same_logs(runs, reference)

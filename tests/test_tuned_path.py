@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+import transformers
 from cases import (
     Case,
     assert_equals_one_process,
@@ -15,11 +16,15 @@ from cases import (
     make_trainer,
     pad_rows,
     train,
+    with_lora,
     zero,
 )
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from hf_autotp.kernels import plain
+from hf_autotp.kernels.choice import kernels_for
 
 
 class Recorder(TorchDispatchMode):
@@ -93,6 +98,58 @@ def test_a_layer_communicates_only_at_its_two_blocks(tp2, tmp_path):
     assert three - two == {"allgather": 6, "reduce_scatter": 4}
 
 
+def forward_operations(folder, model):
+    """Of a training step's forward pass, in a model of two layers."""
+    trainer = make_trainer(Case(model), folder, 2)
+    trainer.model.train()
+    with torch.profiler.profile() as profile:
+        trainer.compute_loss(trainer.model, pad_rows(make_rows(2)))
+    return Counter(event.name for event in profile.events())
+
+
+def test_a_layer_from_files_has_four_matmuls_and_fused_norms(tp2, tmp_path):
+    make_model("qwen2").save_pretrained(tmp_path / "model")
+    model = partial(transformers.AutoModelForCausalLM.from_pretrained, tmp_path / "model")
+    counts = tp2.run(forward_operations, tmp_path, model)[0]
+    assert (counts["aten::linear"], counts["aten::rms_norm"], counts["_GatedMlp"]) == (2 * 4 + 1, 2 * 2 + 1, 2)
+
+
+def test_frozen_weights_share_their_matmuls_too(tp2, tmp_path):
+    counts = tp2.run(forward_operations, tmp_path, lambda: with_lora(make_model("qwen2")))[0]
+    assert counts["aten::linear"] == 2 * (4 + 2 * 7) + 1
+
+
+@pytest.mark.parametrize("name", ["up_proj", "act_fn"])
+def test_a_hook_that_is_added_inside_an_mlp_takes_effect(tp2, name, tmp_path):
+    def trainer(library):
+        class Hooked(library.Trainer):
+            def train(self):
+                for layer in self.model.model.layers:
+                    getattr(layer.mlp, name).register_forward_hook(lambda module, args, output: 2 * output)
+                return super().train()
+
+        return Hooked
+
+    assert_equals_one_process(tp2, Case(partial(make_model, "qwen2"), trainer=trainer, micro_batch=4), tmp_path)
+
+
+def with_frozen(*names):
+    model = make_model("qwen2")
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not name.endswith(names))
+    return model
+
+
+def test_frozen_weights_between_trained_ones_equal_one_process(tp2xdp2, tmp_path):
+    model = partial(with_frozen, "k_proj.weight", "q_proj.bias", "0.mlp.up_proj.weight", "1.mlp.down_proj.weight")
+    assert_equals_one_process(tp2xdp2, Case(model, micro_batch=2), tmp_path)
+
+
+def test_a_gpu_without_triton_gets_the_plain_kernels():
+    with patch.dict("sys.modules", {"hf_autotp.kernels.fused": None}), pytest.warns(match="without its fused kernels"):
+        assert kernels_for.__wrapped__(torch.device("cuda")) is plain
+
+
 def test_two_forward_passes_of_other_lengths_before_one_checkpointed_backward(tp4, tmp_path):
     def trainer(library):
         class Paired(library.Trainer):
@@ -125,7 +182,8 @@ def with_head_bias():
 
 
 def train_in_small_chunks(case, folder, tp):
-    with patch("hf_autotp.parallel.loss.CHUNK_LOGITS", 100):
+    """Backward finds the logits of the first chunks kept, and computes the others again."""
+    with patch.multiple("hf_autotp.parallel.loss", CHUNK_LOGITS=100, KEPT_LOGITS=300):
         return train(case, folder, tp)
 
 

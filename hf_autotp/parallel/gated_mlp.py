@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from hf_autotp._upstream import has_hooks, is_partitioned
+from hf_autotp._upstream import is_bare, is_partitioned
 from hf_autotp.kernels.choice import kernels_for
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.adjacent import are_adjacent, merged_view
@@ -23,12 +23,12 @@ from hf_autotp.parallel.linear import SplitLinear
 def fusable_weights(mlp: Any) -> list[Tensor] | None:
     """Those of gate, up and down, unless something needs the layers to be called."""
     layers = mlp.gate_proj, mlp.up_proj, mlp.down_proj
-    if not all(isinstance(layer, SplitLinear) and layer.bias is None and not has_hooks(layer) for layer in layers):
+    if not all(isinstance(layer, SplitLinear) and layer.bias is None and is_bare(layer) for layer in layers):
         return None
     weights = [layer.weight for layer in layers]
     is_trained = torch.is_grad_enabled() and all(weight.requires_grad for weight in weights)
     is_plain = not is_partitioned(weights[0]) and not torch.is_autocast_enabled(weights[0].device.type)
-    return weights if is_trained and is_plain and are_adjacent(weights[:2], 0) else None
+    return weights if is_trained and is_plain and is_bare(mlp.act_fn) and are_adjacent(weights[:2], 0) else None
 
 
 class _GatedMlp(torch.autograd.Function):

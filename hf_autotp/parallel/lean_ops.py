@@ -10,9 +10,15 @@ from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 from transformers.activations import SiLUActivation
 
-from hf_autotp._upstream import has_hooks
+from hf_autotp._upstream import hooks_of
 from hf_autotp.kernels.autograd import gate, rotate
 from hf_autotp.plan.families import family_of, home_of, is_stock, is_unpatched
+
+
+def drop_default_hub_kernels(model: Any) -> None:
+    """`from_pretrained` turns them on, and each change between training and evaluation would then replace our norm."""
+    if family_of(model).has_llamas_ops and model.kernel_config is None:
+        model.use_kernels = False
 
 
 def use_lean_ops(model: nn.Module) -> None:
@@ -23,7 +29,7 @@ def use_lean_ops(model: nn.Module) -> None:
             continue
         if is_stock(module, "RMSNorm"):
             module.forward = partial(_normalise, module)
-        elif is_stock(module, "MLP") and _is_plain_silu(module.act_fn):
+        elif is_stock(module, "MLP") and type(module.act_fn) is SiLUActivation and is_unpatched(module.act_fn.forward):
             module.forward = GatedForward(module)
         elif is_stock(module, "Attention"):
             forward = inspect.unwrap(type(module).forward)
@@ -36,10 +42,6 @@ def _normalise(norm: Any, hidden_states: Tensor) -> Tensor:
     return rms_norm(hidden_states, norm.weight.shape, norm.weight, norm.variance_epsilon)
 
 
-def _is_plain_silu(activation: Any) -> bool:
-    return type(activation) is SiLUActivation and is_unpatched(activation.forward) and not has_hooks(activation)
-
-
 class GatedForward:
     """A gated MLP's forward."""
 
@@ -50,7 +52,10 @@ class GatedForward:
     def __call__(self, hidden_states: Tensor) -> Tensor:
         if self.fused is not None:
             return self.fused(hidden_states)
-        return self.mlp.down_proj(gate(self.mlp.gate_proj(hidden_states), self.mlp.up_proj(hidden_states)))
+        mlp = self.mlp
+        if "forward" in vars(mlp.act_fn) or hooks_of(mlp.act_fn):
+            return type(mlp).forward(mlp, hidden_states)
+        return mlp.down_proj(gate(mlp.gate_proj(hidden_states), mlp.up_proj(hidden_states)))
 
 
 @cache

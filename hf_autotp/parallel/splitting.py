@@ -13,14 +13,14 @@ from hf_autotp.parallel.attention import keep_own_heads
 from hf_autotp.parallel.experts import SplitExperts
 from hf_autotp.parallel.gradients import sum_gradients_over
 from hf_autotp.parallel.layer import splits_of
-from hf_autotp.parallel.lean_ops import use_lean_ops
+from hf_autotp.parallel.lean_ops import drop_default_hub_kernels, use_lean_ops
 from hf_autotp.parallel.linear import ColumnLinear, GatheredLinear, RowLinear
 from hf_autotp.parallel.region import Region
 from hf_autotp.parallel.sequence import SequenceBoundary
 from hf_autotp.parallel.stack import StackBoundary
 from hf_autotp.parallel.token_adapters import hand_over_rows
 from hf_autotp.parallel.vocabulary import SplitEmbedding, SplitHead, refuse_bypass
-from hf_autotp.plan.adapters import is_token_adapter
+from hf_autotp.plan.adapters import is_token_adapter, without_adapters
 from hf_autotp.plan.build import Plan, Stack
 
 
@@ -33,6 +33,7 @@ def split_model(model: Any, plan: Plan, group: Group) -> None:
         model.register_forward_hook(partial(refuse_bypass, heads))
     for adapter in filter(is_token_adapter, model.modules()):
         hand_over_rows(adapter)
+    drop_default_hub_kernels(without_adapters(model))
     for stack in plan.stacks:
         use_lean_ops(stack.model)
         _split_stack(stack, group)

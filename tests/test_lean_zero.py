@@ -1,0 +1,76 @@
+"""The lean optimizer step gives what DeepSpeed's own gives, and the sums that are put off are made once."""
+
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+from cases import Case, assert_same_run, finish, make_model, make_rows, make_trainer, on, rank, train, zero
+
+from hf_autotp.parallel import gradients, lean_zero
+from hf_autotp.parallel.lean_zero import LeanZero
+
+
+def train_in_slices(case, folder):
+    """A slice ends inside most weights."""
+    trainer = make_trainer(case, folder, 2)
+    with patch.object(lean_zero, "SLICE_ELEMENTS", 777):
+        run = finish(trainer, folder)
+    assert type(trainer.model_wrapped.optimizer) is LeanZero
+    return run
+
+
+def train_with_deepspeeds_step(case, folder):
+    with patch.object(LeanZero, "adopt"):
+        return train(case, folder, 2)
+
+
+def with_momentum(model):
+    return {"optimizers": (torch.optim.SGD(model.parameters(), 0.3, momentum=0.9, dampening=0.5), None)}
+
+
+ADAMW = {"learning_rate": 1e-2, "weight_decay": 0.1, "adam_epsilon": 1e-4}
+OPTIMIZERS = {
+    "fused AdamW": {"arguments": {"optim": "adamw_torch_fused", **ADAMW}},
+    "AdamW, unclipped": {"arguments": {"optim": "adamw_torch", "max_grad_norm": 0, **ADAMW}},
+    "SGD with momentum": {"options": with_momentum},
+}
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize(("layout", "stage"), [("tp2", 1), ("tp2", 2), ("tp2xdp2", 1), ("tp2xdp2", 2)])
+def test_a_step_in_slices_equals_deepspeeds(layouts, layout, stage, optimizer, tmp_path):
+    case = Case(partial(make_model, "qwen3"), engine=zero(stage), micro_batch=2, **OPTIMIZERS[optimizer])
+    runs = layouts[layout].run(train_in_slices, case, tmp_path / "lean")
+    reference = layouts[layout].run(train_with_deepspeeds_step, case, tmp_path / "stock")[0]
+    assert_same_run(runs, reference, case.model())
+
+
+def steps_with_one_infinite_gradient(folder, stage):
+    trainer = make_trainer(Case(engine=zero(stage), micro_batch=2), folder, 2)
+    weight, sums = trainer.model.lm_head.weight, []
+    weight.register_hook(lambda gradient: gradient / 0 if rank() == 3 and trainer.state.global_step == 1 else gradient)
+    trainer.add_callback(
+        on("on_step_end", lambda: sums.append(sum(p.sum().item() for p in trainer.model.parameters())))
+    )
+    trainer.train()
+    return sums
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_one_ranks_infinite_gradient_skips_the_step_on_all(tp2xdp2, stage, tmp_path):
+    for first, second, third in tp2xdp2.run(steps_with_one_infinite_gradient, tmp_path, stage):
+        assert first == second != third
+        assert third == pytest.approx(first, rel=0.5)
+
+
+def sums_in_backward(folder, stage):
+    trainer = make_trainer(Case(data=partial(make_rows, 8), engine=zero(stage)), folder, 2)
+    with patch.object(gradients, "all_reduce", wraps=gradients.all_reduce) as reduce:
+        trainer.train()
+    return reduce.call_count
+
+
+def test_zero_1_sums_copied_weights_gradients_after_backward(tp2, tmp_path):
+    assert tp2.run(sums_in_backward, tmp_path, 1) == [0, 0]
+    assert min(tp2.run(sums_in_backward, tmp_path, 2)) > 0
