@@ -22,11 +22,13 @@ class Gpu:
         self.name, size = first_gpu()
         self._free = 0.95 * size / 1e9
         self._changed = threading.Condition()
+        self._cores = threading.Semaphore(8)  # so that the first jobs start sooner
         self._host = threading.Semaphore(3)  # more offloading jobs would not fit in its memory
 
     def run(self, job: Job, library: str) -> Figures | str:
-        process = Standby("big_rank", library)
-        process.wait_for_imports()
+        with self._cores:
+            process = Standby("big_rank", library)
+            process.wait_for_imports()
         with self._host if job.training == OFFLOAD else nullcontext():
             return self._in_turn(process, job, library)
 
@@ -63,10 +65,11 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, nargs="+", default=range(len(JOBS)), help="their places in big_jobs.py")
     parser.add_argument("--without-stock", action="store_true")
     chosen = parser.parse_args()
-    gpu, largest_first = Gpu(), sorted(chosen.jobs, key=lambda index: -JOBS[index].room_gb)
+    gpu = Gpu()
+    longest_first = sorted(chosen.jobs, key=lambda index: (JOBS[index].training != OFFLOAD, -JOBS[index].room_gb))
     with ThreadPoolExecutor(2 * len(JOBS)) as pool:
-        ours = {index: pool.submit(gpu.run, JOBS[index], "hf_autotp") for index in largest_first}
-        compared = (index for index in largest_first if JOBS[index].tp_size == 1 and not chosen.without_stock)
+        ours = {index: pool.submit(gpu.run, JOBS[index], "hf_autotp") for index in longest_first}
+        compared = (index for index in longest_first if JOBS[index].is_as_published and not chosen.without_stock)
         stock = {index: pool.submit(gpu.run, JOBS[index], "transformers") for index in compared}
     packages = ", ".join(f"{package} {version(package)}" for package in ("torch", "deepspeed", "transformers", "peft"))
     print(f"GB a GPU: peak reserved plus the CUDA context, on {gpu.name} as rank 0; {packages}.\n")

@@ -6,18 +6,13 @@ from series import Series
 from works import Run, ours
 
 RUNS = [
-    Run("Qwen3-30B-A3B, 12 layers", ours(4), 4096, 2),
-    Run("Flan-T5-xl", ours(2, 2), 512, 8),
-    Run("Qwen2.5-7B", ours(1, 1), 4096, 1),
-    Run("Qwen2.5-7B", ours(2, 3), 4096, 2),
-    Run("Qwen2.5-7B", ours(2), 4096, 2),
-    Run("Mixtral, 4 layers", ours(8), 4096, 4, checkpointing=True),
-    Run("Flan-T5-xxl", ours(8), 512, 16, checkpointing=True),
-    Run("Pythia-2.8b", ours(2), 2048, 4),
-    Run("Qwen2.5-7B", ours(1, 3), 4096, 1),
-    Run("Pythia-6.9b", ours(1, 2), 2048, 1, lora=True),
-    Run("Qwen3-30B-A3B, 12 layers", ours(2, 3), 4096, 1, 2, checkpointing=True),
-    Run("Llama-3-8B", ours(2, 2), 4096, 1, 2),
+    Run("Qwen3-30B-A3B, 4 layers", ours(4, 2), 2048, 2),
+    Run("Mixtral, 2 layers", ours(8), 4096, 2),
+    Run("Flan-T5-xl", ours(2, 2), 512, 2),
+    Run("Pythia-1b", ours(2), 2048, 4),
+    Run("Pythia-1b", ours(1, 2), 2048, 2),
+    Run("Qwen3-30B-A3B, 4 layers", ours(2, 3), 4096, 1, 2, checkpointing=True),
+    Run("Pythia-2.8b", ours(4, 3), 2048, 2, lora=True),
 ]
 
 if __name__ == "__main__":

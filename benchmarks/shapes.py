@@ -24,9 +24,9 @@ MODELS = {
     "Qwen2.5-7B": _decoder("qwen2", 3584, 18944, 28, (28, 4), 152064),
     "Llama-3-8B": _decoder("llama", 4096, 14336, 32, (32, 8), 128256),
     "Llama-2-70B": _decoder("llama", 8192, 28672, 80, (64, 8), 32000),
-    "Mixtral, 4 layers": _decoder("mixtral", 4096, 14336, 4, (32, 8), 32000),
-    "Qwen3-30B-A3B, 12 layers": {
-        **_decoder("qwen3_moe", 2048, 6144, 12, (32, 4), 151936),
+    "Mixtral, 2 layers": _decoder("mixtral", 4096, 14336, 2, (32, 8), 32000),
+    "Qwen3-30B-A3B, 4 layers": {
+        **_decoder("qwen3_moe", 2048, 6144, 4, (32, 4), 151936),
         **{"head_dim": 128, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8},
     },
     "Flan-T5-xl": _t5(2048, 5120, 32),
