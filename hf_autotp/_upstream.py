@@ -149,7 +149,7 @@ def hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
     """Apart from the engine's own."""
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     hooks = (hook for table in tables for hook in table.values())
-    return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("deepspeed.runtime.")]
+    return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("deepspeed.")]
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:

@@ -18,6 +18,7 @@ from cases import (
     train,
     with_lora,
     zero,
+    zero3,
 )
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -90,6 +91,21 @@ def test_the_loss_holds_only_a_chunk_of_one_ranks_logits(tp2, tied, evaluate, tm
     for _, shapes in tp2.run(record_step, tmp_path, 2, evaluate, vocab_size=1024, tie_word_embeddings=tied):
         logits = {shape for shape in shapes if {512, 1024} & set(shape) and 32 not in shape}
         assert max(torch.Size(shape).numel() for shape in logits) == 128 * 512
+
+
+def shapes_in_training(folder, engine):
+    case = Case(partial(make_model, "mistral", vocab_size=1024), partial(make_rows, 8), engine=engine, micro_batch=4)
+    trainer = make_trainer(case, folder, 2)
+    with Recorder() as recorder:
+        trainer.train()
+    return recorder.shapes
+
+
+@pytest.mark.parametrize("engine", [zero(1), zero(2), zero3()], ids="123")
+def test_no_zero_stage_holds_whole_logits(tp2xdp2, engine, tmp_path):
+    for shapes in tp2xdp2.run(shapes_in_training, tmp_path, engine):
+        assert (4 * 11, 512) in shapes
+        assert not shapes & {(4 * 11, 1024), (4, 11, 1024)}
 
 
 def test_a_layer_communicates_only_at_its_two_blocks(tp2, tmp_path):
