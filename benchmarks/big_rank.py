@@ -35,6 +35,10 @@ class FlanT5(transformers.T5ForConditionalGeneration):
     _tied_weights_keys: ClassVar = {f"{stack}.embed_tokens.weight": "shared.weight" for stack in ("encoder", "decoder")}
 
 
+def model_class_of(config: Any) -> Any:
+    return FlanT5 if config.is_encoder_decoder else transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
 def make_arguments(job: Job, library: Any, folder: str) -> Any:
     zero: dict[str, Any] = {"stage": 3 if job.tp_size == 1 else 1}
     if job.training == OFFLOAD:
@@ -66,7 +70,7 @@ def measure(job: Job, library_name: str) -> dict[str, float]:
     join_fake_job(job.gpus)
     answer_with_own_values()
     library, config = import_module(library_name), transformers.AutoConfig.for_model(**MODELS[job.model])
-    model_class = FlanT5 if config.is_encoder_decoder else transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model_class = model_class_of(config)
     with tempfile.TemporaryDirectory() as folder:
         args = make_arguments(job, library, folder)
         if library is transformers:  # under zero.Init, since the arguments came first

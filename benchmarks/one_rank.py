@@ -7,7 +7,6 @@ import re
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
@@ -17,37 +16,17 @@ from typing import Any
 import peft
 import tokenizers
 import torch
-import torch.distributed as dist
 import transformers
 from datasets import Dataset
 from deepspeed.accelerator import get_accelerator
 from fake_job import WithoutPeers, answer_with_own_values, join_fake_job, require_steps
 from shapes import LORA, MODELS
-from torch.utils._python_dispatch import TorchDispatchMode
+from wire_counter import WireCounter
 from works import RANKS, Run
 
 WARM_UP_STEPS, TIMED_STEPS = 2, 7
 SLOW_TIMED_STEPS, SLOW_SECONDS = 3, 6  # so many will do, once they have taken this long
 KERNELS = {"attention": "flash|sdpa|fmha", "matmul": "gemm|nvjet|cutlass", "other": ""}
-
-
-class WireCounter(TorchDispatchMode):
-    """Adds up what this rank would send under ring algorithms."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.sent = self.collectives = 0
-
-    def __torch_dispatch__(self, op: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if str(op).startswith("c10d.") and any(kind in str(op) for kind in ("reduce", "allgather")):
-            tensors = [leaf for leaf in torch.utils._pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor)]
-            ranks = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject))).size()
-            # An all-reduce sends its tensor twice. The others list one whole tensor and one share of it.
-            whole = sum(tensor.nbytes for tensor in tensors) * (2 if "allreduce" in str(op) else ranks / (ranks + 1))
-            if tensors[0].is_cuda and ranks > 1:
-                self.sent += round(whole * (ranks - 1) / ranks)
-                self.collectives += 1
-        return op(*args, **(kwargs or {}))
 
 
 class Meter(transformers.TrainerCallback):

@@ -1,12 +1,19 @@
-"""Tensor parallelism for the HuggingFace Trainer: change one import and set `autotp_size`."""
+"""Tensor parallelism for the HuggingFace Trainer: change one import and set `autotp_size`.
 
-from hf_autotp import _upstream  # noqa: F401  First, so that an unsuitable dependency is named before it breaks.
-from hf_autotp.loop.setup import initialize
-from hf_autotp.plan.families import register_family
-from hf_autotp.training.arguments import Seq2SeqTrainingArguments, TrainingArguments
-from hf_autotp.training.loading import load_model
-from hf_autotp.training.mixin import AutoTPMixin
-from hf_autotp.training.trainers import Seq2SeqTrainer, Trainer
+Each name is imported at its first use, so that `hf-autotp --help` need not wait for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hf_autotp.loop.setup import initialize
+    from hf_autotp.plan.families import register_family
+    from hf_autotp.planner.planning import plan_layouts
+    from hf_autotp.training.arguments import Seq2SeqTrainingArguments, TrainingArguments
+    from hf_autotp.training.loading import load_model
+    from hf_autotp.training.mixin import AutoTPMixin
+    from hf_autotp.training.trainers import Seq2SeqTrainer, Trainer
 
 __all__ = [
     "AutoTPMixin",
@@ -16,5 +23,30 @@ __all__ = [
     "TrainingArguments",
     "initialize",
     "load_model",
+    "plan_layouts",
     "register_family",
 ]
+
+_HOMES = {
+    "AutoTPMixin": "training.mixin",
+    "Seq2SeqTrainer": "training.trainers",
+    "Seq2SeqTrainingArguments": "training.arguments",
+    "Trainer": "training.trainers",
+    "TrainingArguments": "training.arguments",
+    "initialize": "loop.setup",
+    "load_model": "training.loading",
+    "plan_layouts": "planner.planning",
+    "register_family": "plan.families",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES and name != "callbacks":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import_module("hf_autotp._upstream")  # first, so that an unsuitable dependency is named before it breaks
+    module = import_module(f"hf_autotp.{_HOMES.get(name, name)}")
+    return getattr(module, name) if name in _HOMES else module
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

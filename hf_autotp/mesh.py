@@ -4,6 +4,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any, Self, TypeVar
 
 import torch
@@ -189,6 +190,16 @@ def get_mesh(tp_size: int, timeout: timedelta) -> Mesh:
             "its first groups. Use one size, or launch the script once for each."
         )
     return mesh
+
+
+@cache
+def provisional_mesh(timeout: timedelta) -> Mesh:
+    """One without TP, over which the ranks can agree on the TP size. It leaves that size open."""
+    return _build_mesh(1, timeout)
+
+
+def possible_tp_sizes(wanted: list[int]) -> list[int]:
+    return [mesh.tp.size for mesh in _meshes] or wanted
 
 
 def engine_mesh(timeout_seconds: int) -> Mesh | None:

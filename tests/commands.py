@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -48,8 +49,11 @@ def output_of(process, succeeds=True, typed=None):
     return output
 
 
-def export(*words, code=0):
-    """The output of `hf-autotp export`, run in this process."""
-    result = CliRunner().invoke(app, ["export", *map(str, words)], catch_exceptions=False)
+def hf_autotp(*words, code=0):
+    """The output of `hf-autotp`, run in this process."""
+    result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
     assert result.exit_code == code, result.output
     return result.output
+
+
+export, plan = partial(hf_autotp, "export"), partial(hf_autotp, "plan")

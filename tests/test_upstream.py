@@ -41,7 +41,7 @@ import accelerate, deepspeed, torch, transformers
 owners = [transformers.Trainer, transformers.TrainingArguments, accelerate.PartialState, accelerate.Accelerator,
           deepspeed.DeepSpeedEngine, sys.modules["deepspeed.comm.torch"]]
 before = [dict(vars(owner)) for owner in owners], dict(os.environ)
-import hf_autotp
+from hf_autotp import *
 assert before == ([dict(vars(owner)) for owner in owners], dict(os.environ))
 assert not torch.distributed.is_initialized()
 """

@@ -10,11 +10,9 @@ from torch import Tensor, nn
 from transformers import TrainerCallback
 
 from hf_autotp._upstream import shape_of
+from hf_autotp.hardware import known_tflops
 from hf_autotp.mesh import Mesh, engine_mesh
 from hf_autotp.parallel.collectives import all_reduce
-
-# Dense 16-bit TFLOP/s. The first name that the GPU's name contains counts.
-_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
 
 
 class ThroughputCallback(TrainerCallback):
@@ -85,7 +83,7 @@ class ThroughputCallback(TrainerCallback):
             work = all_reduce(work, self._mesh.dp) / (self._mesh.dp.size * self._mesh.tp.size)
         tokens_per_second, flops_per_second = (work / self._seconds).tolist()
         figures = {"tokens_per_second_per_gpu": tokens_per_second, "peak_memory_gib": _peak_bytes(device) / 2**30}
-        if peak := self.peak_flops or _known_peak_flops(device):
+        if peak := self.peak_flops or 1e12 * (known_tflops(device) or 0):
             figures["mfu"] = flops_per_second / peak
         return figures
 
@@ -105,8 +103,3 @@ def _peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-
-
-def _known_peak_flops(device: torch.device) -> float | None:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((tflops * 1e12 for gpu, tflops in _PEAK_TFLOPS.items() if gpu in name), None)

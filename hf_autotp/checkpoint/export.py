@@ -17,7 +17,8 @@ from hf_autotp.checkpoint.shards import is_partitioned, open_shards, shard_folde
 from hf_autotp.checkpoint.store import checkpoints_in
 from hf_autotp.checkpoint.zero_state import MASTER_WEIGHTS
 from hf_autotp.durable import files_in
-from hf_autotp.weights.files import DEFAULT_SHARD_SIZE, WEIGHTS_FILE, check_shard_size, replacing_model, write_weights
+from hf_autotp.weights import DEFAULT_SHARD_SIZE
+from hf_autotp.weights.files import WEIGHTS_FILE, check_shard_size, replacing_model, write_weights
 from hf_autotp.weights.merging import write_merged
 from hf_autotp.weights.stored_form import Source, in_stored_form
 

@@ -1,11 +1,13 @@
-"""The `hf-autotp` command."""
+"""The `hf-autotp` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
 
 import typer
 
 from hf_autotp.cli.check import check
 from hf_autotp.cli.export import export
+from hf_autotp.cli.plan import plan
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(plan)
 app.command()(check)
 app.command()(export)
 

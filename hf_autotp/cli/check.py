@@ -5,10 +5,7 @@ from typing import Annotated
 
 import typer
 
-from hf_autotp.trial.subject import Subject
-from hf_autotp.trial.verdict import Outcome, try_split
-
-_EXIT_CODES = {Outcome.equal: 0, Outcome.different: 1, Outcome.refused: 1, Outcome.untried: 2}
+_EXIT_CODES = {"equal": 0, "different": 1, "refused": 1, "untried": 2}
 
 
 def check(
@@ -20,6 +17,9 @@ def check(
     ] = None,
 ) -> None:
     """Train a shrunken copy of a model on CPU ranks and in one process, and say whether the two are equal."""
+    from hf_autotp.plan.subject import Subject
+    from hf_autotp.trial.verdict import Outcome, try_split
+
     verdict = try_split(Subject(model, trust_remote_code, plan or ()), tp)
     if verdict.outcome is Outcome.equal:
         typer.echo(f"equal: at TP {tp}, the losses, gradient norms and saved weights are those of one process.")
@@ -29,4 +29,4 @@ def check(
             typer.echo(f"  {remark}")
     else:
         typer.echo(f"{verdict.outcome}: {verdict.reason.removesuffix('.')}.")
-    raise typer.Exit(_EXIT_CODES[verdict.outcome])
+    raise typer.Exit(_EXIT_CODES[verdict.outcome.name])

@@ -4,12 +4,9 @@ from enum import StrEnum, auto
 from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
 
-from hf_autotp.checkpoint.export import export as export_checkpoint
-from hf_autotp.checkpoint.export import export_merged
-from hf_autotp.weights.files import DEFAULT_SHARD_SIZE
+from hf_autotp.weights import DEFAULT_SHARD_SIZE
 
 
 class Dtype(StrEnum):
@@ -31,6 +28,11 @@ def export(
     """Turn a checkpoint into plain weights for from_pretrained, in one process and with no GPU."""
     if base is not None and not merge:
         raise typer.BadParameter("it has a meaning only with --merge.", param_hint="--base")
+    import torch
+
+    from hf_autotp.checkpoint.export import export as export_checkpoint
+    from hf_autotp.checkpoint.export import export_merged
+
     torch_dtype = getattr(torch, dtype) if dtype else None
     try:
         if merge:

@@ -54,19 +54,9 @@ _TP_ZERO3_LIMITS: dict[str, tuple[tuple[Any, ...], str]] = {
 
 def resolve_config(deepspeed: Source | None, autotp_size: int | None, ranks: int) -> Config | None:
     """The config for a job of `ranks` processes, or None if nothing asks for DeepSpeed."""
-    sources = launcher_sources()
-    if deepspeed or deepspeed == {}:
-        is_file = not isinstance(deepspeed, dict) and "{" not in str(deepspeed)
-        sources[f"DeepSpeed config {deepspeed!s:.200}" if is_file else "DeepSpeed config"] = deepspeed
-    if autotp_size is not None:
-        sources["the autotp_size argument"] = {"tensor_parallel": {"autotp_size": autotp_size}}
-    if not sources:
+    refuse_auto(autotp_size)
+    if (config := merge_sources(deepspeed, autotp_size)) is None:
         return None
-
-    config: Config = {}
-    origins: dict[str, str] = {}
-    for origin, source in sources.items():
-        _merge(config, read_config(source, origin), origin, origins)
     if partitions_weights(config):
         _fill(config["zero_optimization"], ZERO3_DEFAULTS)
     _fill(config, DEFAULTS)
@@ -81,6 +71,29 @@ def resolve_config(deepspeed: Source | None, autotp_size: int | None, ranks: int
         )
         config["zero_optimization"]["stage"] = 1
     return config
+
+
+def merge_sources(deepspeed: Source | None, autotp_size: int | None) -> Config | None:
+    """What the user has set, without our defaults."""
+    sources = launcher_sources()
+    if deepspeed or deepspeed == {}:
+        is_file = not isinstance(deepspeed, dict) and "{" not in str(deepspeed)
+        sources[f"DeepSpeed config {deepspeed!s:.200}" if is_file else "DeepSpeed config"] = deepspeed
+    if autotp_size is not None:
+        sources["the autotp_size argument"] = {"tensor_parallel": {"autotp_size": autotp_size}}
+    if not sources:
+        return None
+
+    config: Config = {}
+    origins: dict[str, str] = {}
+    for origin, source in sources.items():
+        _merge(config, read_config(source, origin), origin, origins)
+    return config
+
+
+def refuse_auto(autotp_size: Any) -> None:
+    if autotp_size == "auto":
+        raise ValueError('autotp_size="auto" needs a Trainer. For a loop, take the number from `hf-autotp plan`.')
 
 
 def read_config(source: Source, origin: str = "DeepSpeed config") -> Config:

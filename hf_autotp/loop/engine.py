@@ -20,7 +20,8 @@ from hf_autotp.parallel.causal_loss import loss_only
 from hf_autotp.parallel.collectives import all_reduce
 from hf_autotp.parallel.methods import fingerprint
 from hf_autotp.parallel.random import first_ranks_stream, stream
-from hf_autotp.weights.files import DEFAULT_SHARD_SIZE, check_shard_size
+from hf_autotp.weights import DEFAULT_SHARD_SIZE
+from hf_autotp.weights.files import check_shard_size
 from hf_autotp.weights.saving import ModelSaver
 
 

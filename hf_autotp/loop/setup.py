@@ -14,7 +14,7 @@ from hf_autotp import launch
 from hf_autotp.config.completion import HALF_TYPES
 from hf_autotp.config.files import Source
 from hf_autotp.config.normalise import Config
-from hf_autotp.config.resolve import resolve_config, tp_size_of
+from hf_autotp.config.resolve import refuse_auto, resolve_config, tp_size_of
 from hf_autotp.loop.engine import Engine
 from hf_autotp.loop.loader import CountTargets, StepLoader, label_counter
 from hf_autotp.loop.settings import fill_from_model, fill_without_arguments
@@ -96,6 +96,7 @@ def _start_job(args: Any, source: Source | None, autotp_size: int | None) -> tup
     if isinstance(args, transformers.TrainingArguments):
         if source is not None or autotp_size is not None:
             raise ValueError("With TrainingArguments, give the config and autotp_size to them and not to initialize.")
+        refuse_auto(getattr(args, "autotp_size", None))
         mesh = start_engine_job(args)
         config = args.deepspeed
     else:

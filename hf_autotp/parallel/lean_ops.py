@@ -24,6 +24,7 @@ def drop_default_hub_kernels(model: Any) -> None:
 def use_lean_ops(model: nn.Module) -> None:
     if not family_of(model).has_llamas_ops:
         return
+    module: Any
     for module in model.modules():
         if type(module).__module__ != home_of(model):
             continue

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 import transformers
 
-from hf_autotp.training.engine_setup import accelerate_environment, install_config, start_engine_job
-from hf_autotp.weights.files import DEFAULT_SHARD_SIZE, check_shard_size
+from hf_autotp.training.engine_setup import accelerate_environment, install_config, is_undecided, start_engine_job
+from hf_autotp.weights import DEFAULT_SHARD_SIZE
+from hf_autotp.weights.files import check_shard_size
 
 
 @dataclass
@@ -16,11 +17,11 @@ class TrainingArguments(transformers.TrainingArguments):
     model is loaded. Afterwards `deepspeed` holds the config as it was understood, and `autotp_size` its TP size.
     """
 
-    autotp_size: int | None = field(
+    autotp_size: int | str | None = field(
         default=None,
         metadata={
             "help": "How many ranks share each layer. It must divide the number of processes; the quotient is the "
-            "data-parallel size. 1 keeps DeepSpeed and splits nothing."
+            "data-parallel size. 1 keeps DeepSpeed and splits nothing. auto takes the planner's layout."
         },
     )
     max_shard_size: str = field(
@@ -31,13 +32,19 @@ class TrainingArguments(transformers.TrainingArguments):
         default=True,
         metadata={"help": "Whether the split of an unproven architecture is first tried on a shrunken copy."},
     )
+    autotp_seq_len: int | None = field(
+        default=None,
+        metadata={"help": "The tokens of the longest row, for the planner, if the data does not show it."},
+    )
 
     def __post_init__(self) -> None:
+        if self.autotp_seq_len is not None and not (isinstance(self.autotp_seq_len, int) and self.autotp_seq_len > 0):
+            raise ValueError(f"autotp_seq_len is {self.autotp_seq_len!r}. Give a whole number above 0.")
         check_shard_size(self.max_shard_size)
         if (mesh := start_engine_job(self)) is None:
             super().__post_init__()
             return
-        self.autotp_size = mesh.tp.size
+        self.autotp_size = "auto" if is_undecided(self) else mesh.tp.size
         with accelerate_environment():
             super().__post_init__()
         install_config(self, mesh)

@@ -13,15 +13,25 @@ from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 
 from hf_autotp import launch
 from hf_autotp.config.completion import HALF_TYPES, settle_engine_choices, settle_global_batch, settle_precision
-from hf_autotp.config.resolve import Config, partitions_weights, resolve_config, tp_size_of
-from hf_autotp.mesh import Mesh, get_mesh
+from hf_autotp.config.resolve import Config, merge_sources, partitions_weights, resolve_config, tp_size_of
+from hf_autotp.mesh import Mesh, get_mesh, provisional_mesh
 from hf_autotp.training.limits import check_arguments, refuse_stock_trainer
 from hf_autotp.weights.deferring import defer_under
 
 
+def is_undecided(args: Any) -> bool:
+    """Whether the layout is left to the planner, which runs once a trainer has the model."""
+    return getattr(args, "autotp_size", None) == "auto"
+
+
 def requested_config(args: Any) -> Config | None:
     """What the arguments or the launcher ask of DeepSpeed, if anything. `args` may be None."""
-    return resolve_config(getattr(args, "deepspeed", None), getattr(args, "autotp_size", None), launch.rank_count())
+    if not is_undecided(args):
+        return resolve_config(getattr(args, "deepspeed", None), getattr(args, "autotp_size", None), launch.rank_count())
+    config = merge_sources(args.deepspeed, None) or {}  # our defaults depend on the layout
+    if tp_size_of(config) is not None:
+        raise ValueError(f'autotp_size is "auto", but {tp_size_of(config)} in the DeepSpeed config. Keep one.')
+    return {"zero_optimization": {}} | config
 
 
 def start_engine_job(args: Any) -> Mesh | None:
@@ -33,7 +43,8 @@ def start_engine_job(args: Any) -> Mesh | None:
     elif args.use_cpu or parse_flag_from_env("ACCELERATE_USE_CPU"):
         raise ValueError("use_cpu is set, but DeepSpeed has chosen the GPU. To hide it, set CUDA_VISIBLE_DEVICES=''.")
     args.deepspeed = config
-    return get_mesh(tp_size_of(config), timedelta(seconds=args.ddp_timeout))
+    timeout = timedelta(seconds=args.ddp_timeout)
+    return provisional_mesh(timeout) if is_undecided(args) else get_mesh(tp_size_of(config), timeout)
 
 
 def accelerate_environment() -> AbstractContextManager[None]:
@@ -50,7 +61,7 @@ def install_config(args: Any, mesh: Mesh, model_dtype: torch.dtype | None = None
     """Put `args.deepspeed` in force, with its "auto" values taken from the arguments as they are now."""
     check_arguments(args)
     _declare_ranks(args, mesh)
-    config = deepcopy(args.deepspeed)
+    config: Any = resolve_config(args.deepspeed, 1, mesh.dp.size) if is_undecided(args) else deepcopy(args.deepspeed)
     batch = args.per_device_train_batch_size, args.gradient_accumulation_steps, mesh.dp.size
     settle_global_batch(config, *batch, micro_batch_name="per_device_train_batch_size")
     flags = [name for name in HALF_TYPES if getattr(args, name) or args.mixed_precision == name]

@@ -1,6 +1,8 @@
 """Orders a run: config, ranks, split, engine. Callbacks fire too late for any of these."""
 
+from contextlib import suppress
 from functools import partial, wraps
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +21,10 @@ from hf_autotp.parallel.engines import building_engine, note_engine
 from hf_autotp.parallel.partitions import loaded_dtype
 from hf_autotp.training.accelerator import MeshAccelerator
 from hf_autotp.training.base import with_engine
-from hf_autotp.training.engine_setup import accelerate_environment, install_config, start_engine_job
+from hf_autotp.training.choosing import choose_layout
+from hf_autotp.training.engine_setup import accelerate_environment, install_config, is_undecided, start_engine_job
 from hf_autotp.training.evaluation import Evaluation
+from hf_autotp.training.forecast import Forecast
 from hf_autotp.training.limits import check_given_once, check_trainer
 from hf_autotp.training.loading import load_model
 from hf_autotp.training.reporting import TrueCounts
@@ -42,7 +46,8 @@ class AutoTPMixin(TrueCounts, Evaluation, Resuming):
     lr_scheduler: Any
     training_step: Any
     _has_trained = False
-    _given_optimizer = _given_scheduler = None
+    _given_optimizer = _given_scheduler = _given_rows = None
+    _is_plannable = True
 
     @wraps(transformers.Trainer.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -51,7 +56,10 @@ class AutoTPMixin(TrueCounts, Evaluation, Resuming):
                 self._start_job(given)  # a subclass may load a model before transformers' constructor runs
         if super().__init__.__module__.startswith("transformers."):  # another's trainer may read names its own way
             args, kwargs = _with_loaded_model(args, kwargs)
+        with suppress(TypeError):  # which the call itself reports
+            self._given_rows = signature(super().__init__).bind_partial(*args, **kwargs).arguments.get("train_dataset")
         super().__init__(*args, **kwargs)
+        self._given_rows = None
         if self._uses_engine:
             self.training_step = partial(self._weighted_step, self.training_step)
             self._filters_eval_losses = self.args.logging_nan_inf_filter
@@ -64,10 +72,12 @@ class AutoTPMixin(TrueCounts, Evaluation, Resuming):
 
     def create_accelerator_and_postprocess(self) -> None:
         """The model is split here: after a subclass has had its chance to wrap it, and before any optimizer."""
+        if is_undecided(self.args):
+            self._choose_layout()
         if (mesh := self._start_job(self.args)) is None:
             super().create_accelerator_and_postprocess()
             return
-        self._uses_engine, self._mesh = True, mesh
+        self._uses_engine, self._mesh, self._forecast = True, mesh, Forecast(self.args, mesh)
         self.args.average_tokens_across_devices = False  # the steps weigh each micro-batch themselves
         self.args.refuses_stock_trainers = False
         if self.args.use_liger_kernel and mesh.tp.size > 1:
@@ -87,6 +97,11 @@ class AutoTPMixin(TrueCounts, Evaluation, Resuming):
         if self.model is not None:
             self._distribute(self.model)
 
+    def _choose_layout(self) -> None:
+        if not self._is_plannable:
+            raise ValueError(f'autotp_size="auto" cannot plan for {type(self).__name__}\'s models. Give a number.')
+        choose_layout(self.model, self.args, self._given_rows)
+
     @with_engine
     def call_model_init(self, trial: Any = None) -> nn.Module:
         self.accelerator.free_memory()
@@ -99,7 +114,10 @@ class AutoTPMixin(TrueCounts, Evaluation, Resuming):
         if isinstance(model, str):
             raise TypeError(f"model is the name {model!r}. Load it first, with hf_autotp.load_model(name, args).")
         self._configure_for(model)
-        self._place_shards(model)
+        if self._is_plannable:
+            self._forecast.study(model, self._given_rows)
+        with self._forecast.explaining():
+            self._place_shards(model)
         self._census = take_census(model, self._mesh.tp.size)
 
     def _place_shards(self, model: nn.Module) -> None:
@@ -126,7 +144,7 @@ class AutoTPMixin(TrueCounts, Evaluation, Resuming):
         checkpoint = self._choose_checkpoint(resume_from_checkpoint)
         try:
             # The filter would log a non-finite loss as the mean so far, which is 0 at the first step after each log.
-            with temporarily(self.args, logging_nan_inf_filter=False):
+            with temporarily(self.args, logging_nan_inf_filter=False), self._forecast.explaining():
                 return super().train(checkpoint, *args, **kwargs)
         except Preempted:
             self._wait_for_pushes()

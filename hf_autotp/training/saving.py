@@ -5,7 +5,8 @@ from pathlib import Path
 import transformers
 
 from hf_autotp.training.base import MeshTrainer, with_engine
-from hf_autotp.weights.files import DEFAULT_SHARD_SIZE, check_shard_size
+from hf_autotp.weights import DEFAULT_SHARD_SIZE
+from hf_autotp.weights.files import check_shard_size
 from hf_autotp.weights.saving import ModelSaver
 
 

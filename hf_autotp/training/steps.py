@@ -16,6 +16,7 @@ from hf_autotp.overrides import temporarily
 from hf_autotp.parallel.collectives import all_reduce
 from hf_autotp.parallel.random import stream
 from hf_autotp.training.base import MeshTrainer, with_engine
+from hf_autotp.training.forecast import Forecast
 
 
 class _MicroBatch(NamedTuple):
@@ -28,6 +29,7 @@ class _MicroBatch(NamedTuple):
 class TrueMeanSteps(MeshTrainer):
     _upcoming: Iterator[_MicroBatch] = iter(())
     _is_filler = False
+    _forecast: Forecast
     _seed: int  # the first rank's, since a script may give each rank its own
 
     @with_engine
@@ -37,6 +39,7 @@ class TrueMeanSteps(MeshTrainer):
         def noting_fillers() -> Iterator[Any]:
             for batch in epoch_iterator:
                 are_fillers.append(self.accelerator.gradient_state.active_dataloader.rows == 0)
+                self._forecast.note_batch(batch)
                 yield batch
 
         batches, num_items = super().get_batch_samples(noting_fillers(), num_batches, device)

@@ -11,7 +11,7 @@ import hf_autotp
 from hf_autotp.parallel.miniature import build_miniature, sample_inputs
 from hf_autotp.plan.build import build_plan
 from hf_autotp.plan.configs import text_config_of
-from hf_autotp.trial.subject import Subject
+from hf_autotp.plan.subject import Subject
 
 # The first step shows what a pass leaves behind. It changes no weight, for a deep random model would blow up the
 # rounding of that change until one process differed from itself.

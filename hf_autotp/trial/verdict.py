@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory
 from safetensors.torch import load_file
 
 from hf_autotp.parallel.proof import TOLERANCE, worst_difference
+from hf_autotp.plan.subject import Subject
 from hf_autotp.trial.processes import ProcessError, run_on_ranks
-from hf_autotp.trial.subject import Subject
 from hf_autotp.trial.training import RefusalError, Report, train_alone, train_on_rank
 
 

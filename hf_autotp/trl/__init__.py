@@ -2,7 +2,6 @@
 
 from typing import NoReturn
 
-from hf_autotp.training.limits import unsupported_trl_trainer
 from hf_autotp.trl import _upstream  # noqa: F401  First, so that a missing or unsuitable TRL is named.
 from hf_autotp.trl.configs import DPOConfig, SFTConfig
 from hf_autotp.trl.dpo import DPOTrainer
@@ -13,6 +12,8 @@ __all__ = ["DPOConfig", "DPOTrainer", "SFTConfig", "SFTTrainer"]
 
 def __getattr__(name: str) -> NoReturn:
     import trl
+
+    from hf_autotp.training.limits import unsupported_trl_trainer
 
     trainer = name.removesuffix("Config").removesuffix("Trainer") + "Trainer"
     if name.endswith(("Config", "Trainer")) and trainer in dir(trl):

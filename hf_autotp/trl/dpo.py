@@ -28,6 +28,7 @@ class DPOTrainer(TrueMetrics, trl.DPOTrainer):
     """
 
     _reference_digest: str | None = None
+    _is_plannable = False  # the planner knows neither pairs nor a reference model
 
     @wraps(trl.DPOTrainer.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, model: Any, ref_model: Any = None, args: Any = None, *others: Any, **options: Any) -> None:

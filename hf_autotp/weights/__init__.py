@@ -1,1 +1,3 @@
 """Between shards and whole weights."""
+
+DEFAULT_SHARD_SIZE = "50GB"  # that of save_pretrained

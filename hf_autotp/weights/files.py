@@ -17,7 +17,6 @@ from torch import Tensor
 
 from hf_autotp.durable import files_in, move, sync
 
-DEFAULT_SHARD_SIZE = "50GB"  # that of save_pretrained
 WEIGHTS_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 _LENGTH_BYTES = 8  # a file starts with the length of its header

@@ -1,4 +1,4 @@
-"""The model to try, in a form that each process can load for itself."""
+"""A model to try or to plan for, in a form that each process can load for itself."""
 
 import runpy
 from collections.abc import Mapping, Sequence
@@ -41,8 +41,12 @@ class Subject:
         if references := [remote[auto] for auto in _CLASSES if auto in remote]:
             folder = Path(self.model).parent if Path(self.model).is_file() else self.model
             return get_class_from_dynamic_module(references[0], str(folder))
-        mapped = (mapping[type(config)] for mapping in _CLASSES.values() if type(config) in mapping)
-        # A vision-language model's causal class takes only the text part of its config.
-        if not (classes := sorted(mapped, key=lambda kind: kind.config_class is not type(config))):
-            raise ValueError(f"a model of type {config.model_type} has no language-modelling head to train")
-        return next((kind for kind in classes if kind.__name__ in (config.architectures or ())), classes[0])
+        return language_model_class(config)
+
+
+def language_model_class(config: Any) -> Any:
+    mapped = (mapping[type(config)] for mapping in _CLASSES.values() if type(config) in mapping)
+    # A vision-language model's causal class takes only the text part of its config.
+    if not (classes := sorted(mapped, key=lambda kind: kind.config_class is not type(config))):
+        raise ValueError(f"a model of type {config.model_type} has no language-modelling head to train")
+    return next((kind for kind in classes if kind.__name__ in (config.architectures or ())), classes[0])

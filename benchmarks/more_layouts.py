@@ -1,4 +1,4 @@
-"""Measures layouts of many kinds, and sets the planner's predictions beside them."""
+"""Measures kinds of models and layouts that the other benchmarks lack, for checking the planner."""
 
 from pathlib import Path
 
@@ -16,6 +16,6 @@ RUNS = [
 ]
 
 if __name__ == "__main__":
-    series = Series(RUNS, Path("out/layouts.jsonl"))
+    series = Series(RUNS, Path("out/more-layouts.jsonl"))
     for run in RUNS:
         print(run, series.measure(run), flush=True)

@@ -1,0 +1,47 @@
+"""Sets the planner's predictions beside the GPU runs in measured.jsonl.
+
+`held_out` marks the runs that were not looked at while the memory model was made. `tokens_per_second` is there for
+those that had the GPU to themselves. The figures come from compare.py, big_models.py and more_layouts.py.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from big_rank import model_class_of
+from peft import LoraConfig, get_peft_model
+from shapes import LORA, MODELS
+
+from hf_autotp.planner.search import Estimate, estimate
+from hf_autotp.planner.share import take_share
+from hf_autotp.planner.terms import GIB, Choice, Hardware, Job
+
+MEASURED = [json.loads(line) for line in Path(__file__).with_name("measured.jsonl").read_text().splitlines()]
+
+
+def predict(record: dict[str, Any]) -> Estimate:
+    """With the wire left out, as it is in the measurements."""
+    config, choice = transformers.AutoConfig.for_model(**MODELS[record["model"]]), Choice(**record["choice"])
+    with torch.device("meta"):
+        model = model_class_of(config)._from_config(config)
+        model = get_peft_model(model, LoraConfig(**LORA)) if record["lora"] else model
+    job = Job(record["seq_len"], choice.micro_batch * choice.accumulation * choice.dp_size)
+    hardware = Hardware(choice.tp_size * choice.dp_size, gpu_memory=80, interconnect=float("inf"))
+    return estimate(take_share(model, choice.tp_size), job, choice, hardware)
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    print("| Model | Tokens a row | Layout | Measured GiB | Predicted GiB | Error | Held out |\n" + "|---" * 7 + "|")
+    for record in MEASURED:
+        predicted, measured = predict(record), record["peak_gib"]
+        peak, name = predicted.memory.total / GIB, record["model"] + ", LoRA" * record["lora"]
+        cells = name, record["seq_len"], predicted.choice, measured, f"{peak:.2f}", f"{peak / measured - 1:+.1%}"
+        print("|", " | ".join(map(str, [*cells, "yes" * record["held_out"]])), "|")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""`hf-autotp plan`."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hf_autotp.planner.terms import USUAL_LORA_RANK, Hardware
+
+
+def plan(
+    model: Annotated[str, typer.Argument(help="A Hub name, a folder, a config.json, or a model type such as phi3.")],
+    gpus: Annotated[int, typer.Option(help="On all nodes together.")],
+    gpu_memory: Annotated[float, typer.Option(help="GiB of one GPU.")],
+    seq_len: Annotated[int, typer.Option(help="The tokens of the longest row.")],
+    global_batch: Annotated[int | None, typer.Option(help="The rows of a step. By default one for each GPU.")] = None,
+    lora: Annotated[bool, typer.Option("--lora", help="LoRA on all linear layers, in place of full training.")] = False,
+    lora_rank: Annotated[int | None, typer.Option(help="It implies --lora, whose rank is otherwise 16.")] = None,
+    nodes: Annotated[int, typer.Option(help="The machines that the GPUs are in.")] = 1,
+    interconnect: Annotated[str, typer.Option(help="Inside a node: nvlink, pcie, or a GPU's GB/s.")] = "nvlink",
+    network: Annotated[float, typer.Option(help="A GPU's GB/s between nodes.")] = Hardware.network,
+    tflops: Annotated[float, typer.Option(help="A GPU's peak in 16 bits. The default is an H100's.")] = Hardware.tflops,
+    host_memory: Annotated[float | None, typer.Option(help="GiB of one node, which limits offload.")] = None,
+    write: Annotated[Path | None, typer.Option(dir_okay=False, help="A file for the DeepSpeed config.")] = None,
+    every_layout: Annotated[bool, typer.Option("--all", help="List every layout, not the best of each kind.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every layout as JSON, with memory in bytes.")] = False,
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+) -> None:
+    """Estimate the memory and speed of each layout from a model's config, and recommend one. It needs no GPU."""
+    try:
+        with redirect_stdout(sys.stderr):  # where DeepSpeed's log then goes
+            from hf_autotp import plan_layouts
+            from hf_autotp.cli.table import show
+
+            report = plan_layouts(
+                model,
+                gpus=gpus,
+                gpu_memory=gpu_memory,
+                seq_len=seq_len,
+                global_batch=global_batch,
+                lora_rank=USUAL_LORA_RANK if lora and lora_rank is None else lora_rank,
+                nodes=nodes,
+                interconnect=interconnect,
+                network=network,
+                tflops=tflops,
+                host_memory=host_memory,
+                trust_remote_code=trust_remote_code,
+            )
+        if write is not None and report.recommended is not None:
+            write.write_text(json.dumps(report.deepspeed_config(), indent=2) + "\n")
+    except (ValueError, OSError, ImportError) as error:
+        typer.echo(f"Cannot plan {model}: {str(error).removesuffix('.')}.", err=True)
+        raise typer.Exit(2) from None
+
+    if as_json:
+        typer.echo(json.dumps(report.as_dict(), indent=2))
+    else:
+        show(report, every_layout, config_file=None if write is None else str(write))
+    raise typer.Exit(report.recommended is None)

@@ -1,0 +1,72 @@
+"""Shows the planner's report in a terminal."""
+
+from itertools import accumulate, groupby, pairwise
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from hf_autotp.planner.memory import Memory
+from hf_autotp.planner.report import Report
+from hf_autotp.planner.search import Estimate, best_of, total_memory
+from hf_autotp.planner.terms import GIB
+
+_BAR = 24  # characters for a GPU's memory
+_COLOURS = dict(zip(Memory._fields, ["blue", "cyan", "magenta", "green", "yellow", "white"], strict=True))
+_COLUMNS = "", "TP", "ZeRO", "Batch", "Ckpt", "Offload", "GiB", "Memory of a GPU", "Host GiB", "tokens/s", "Wire"
+
+
+def show(report: Report, every_layout: bool, config_file: str | None) -> None:
+    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
+    for name in _COLUMNS:
+        table.add_column(name, justify="left" if name in ("Offload", "Memory of a GPU") else "right", no_wrap=True)
+    for estimate in report.layouts if every_layout else _best_of_each_kind(report):
+        table.add_row(*_cells(estimate, report), style="bold" if estimate is report.recommended else None)
+    console = Console(highlight=False)
+    console.width = max(console.width, 90)
+    console.print(table)
+    legend = (Text(f"{name[0]} {name}", colour) for name, colour in _COLOURS.items())
+    console.print(Text("\n") + Text("  ").join(legend))
+    console.print(
+        "* recommended  ! too large. Batch is micro-batch x accumulation; tokens/s are a GPU's.\n"
+        "Wire is the part of a step that goes to traffic.\n"
+        "ZeRO already divides the optimizer among all GPUs, so TP shrinks only the rest.\n"
+    )
+    if (best := report.recommended) is None:
+        print("No layout fits. One would with any of these:", *report.remedies, sep="\n  ")
+    else:
+        print(f"Recommended: {best.choice}\n  {best.memory}\n\n{report.launch_command(config_file=config_file)}")
+
+
+def _best_of_each_kind(report: Report) -> list[Estimate]:
+    """For each TP size and ZeRO stage the best that fits, or else the smallest."""
+    rows = []
+    for _, members in groupby(report.layouts, lambda each: (each.choice.tp_size, each.choice.zero_stage)):
+        kind = list(members)
+        recommended = [each for each in kind if each is report.recommended]
+        rows.append(best_of(recommended or kind) or min(kind, key=total_memory))
+    return rows
+
+
+def _cells(estimate: Estimate, report: Report) -> list[str | Text]:
+    choice, wire = estimate.choice, estimate.wire_seconds
+    return [
+        "*" if estimate is report.recommended else "" if estimate.fits else "!",
+        str(choice.tp_size),
+        str(choice.zero_stage),
+        f"{choice.micro_batch} x {choice.accumulation}",
+        "yes" if choice.checkpointing else "no",
+        choice.offload,
+        f"{estimate.memory.total / GIB:.1f}",
+        _bar(estimate.memory, report.hardware.gpu_memory * GIB),
+        f"{estimate.host_bytes / GIB:.0f}",
+        f"{estimate.tokens_per_second:,.0f}",
+        f"{wire / (wire + estimate.compute_seconds):.0%}",
+    ]
+
+
+def _bar(memory: Memory, capacity: float) -> Text:
+    edges = [round(_BAR * edge / max(capacity, memory.total)) for edge in accumulate(memory, initial=0)]
+    parts = zip(_COLOURS.items(), pairwise(edges), strict=True)
+    bar = Text("").join(Text(name[0] * (stop - start), f"reverse {colour}") for (name, colour), (start, stop) in parts)
+    return bar + Text("." * (_BAR - edges[-1]))

@@ -1,0 +1,122 @@
+"""`plan_layouts`."""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import replace
+from math import ceil, inf
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from hf_autotp import _upstream
+from hf_autotp.plan.subject import Subject, language_model_class
+from hf_autotp.planner.report import Report
+from hf_autotp.planner.search import best_of, divisors, estimates_of, shares_of
+from hf_autotp.planner.share import Share
+from hf_autotp.planner.terms import GIB, INTERCONNECTS, USUAL_LORA_RANK, Hardware, Job
+
+_LORA = {"target_modules": "all-linear", "lora_dropout": 0.05}
+_DOUBLINGS = 10  # that a remedy may take
+
+
+def plan_layouts(
+    model: str | Path | transformers.PreTrainedConfig | nn.Module,
+    *,
+    gpus: int,
+    gpu_memory: float,
+    seq_len: int,
+    global_batch: int | None = None,
+    lora_rank: int | None = None,
+    nodes: int = 1,
+    interconnect: str | float = "nvlink",
+    network: float = Hardware.network,
+    tflops: float = Hardware.tflops,
+    host_memory: float | None = None,
+    trust_remote_code: bool = False,
+) -> Report:
+    """Estimate every layout of a bf16 job with AdamW, and recommend one. It needs no weights and no GPU.
+
+    Args:
+        model: A Hub name, a folder, a config file or a config; or a model, with its adapters and frozen weights.
+        gpus: On all nodes together.
+        gpu_memory: GiB of one GPU.
+        seq_len: The tokens of the longest row.
+        global_batch: The rows of a step; by default one for each GPU.
+        lora_rank: For LoRA with dropout on all linear layers, in place of full training.
+        interconnect: Inside a node: "nvlink", "pcie", or the GB/s that a GPU's collectives reach.
+        network: The GB/s that a GPU reaches between nodes.
+        tflops: A GPU's peak in 16 bits; by default an H100's.
+        host_memory: GiB of one node, which limits offload.
+    """
+    hosts = inf if host_memory is None else host_memory
+    hardware = Hardware(gpus, gpu_memory, nodes, _bandwidth(interconnect), network, tflops, hosts)
+    job = Job(seq_len, gpus if global_batch is None else global_batch)
+    if isinstance(model, nn.Module) and lora_rank is not None:
+        raise ValueError("lora_rank needs a name or a config. A model is planned with the adapters that it has.")
+    skeleton = model if isinstance(model, nn.Module) else _skeleton(model, trust_remote_code)
+    tp_sizes = divisors(hardware.gpus_per_node)
+    shares = shares_of(skeleton if lora_rank is None else _with_lora(skeleton, lora_rank), tp_sizes)
+    if not (layouts := estimates_of(shares, job, hardware)):
+        raise ValueError(
+            f"global_batch is {job.global_batch}, which the replicas of no layout can share evenly. "
+            f"Give a multiple of {gpus // shares[-1].tp_size}."
+        )
+    if (recommended := best_of(layouts)) is not None:
+        return Report(job, hardware, layouts, recommended, remedies=[])
+    remedies = list(_remedies(shares, job, hardware))
+    if lora_rank is None and skeleton is not model and transformers.utils.is_peft_available():
+        adapted = shares_of(_with_lora(skeleton, USUAL_LORA_RANK), tp_sizes)
+        remedies += [f"LoRA of rank {USUAL_LORA_RANK}"] * _fits(adapted, job, hardware)
+    return Report(job, hardware, layouts, None, remedies)
+
+
+def _bandwidth(interconnect: str | float) -> float:
+    try:
+        return INTERCONNECTS.get(str(interconnect).lower()) or float(interconnect)
+    except ValueError:
+        raise ValueError(f"interconnect is {interconnect!r}. Give {', '.join(INTERCONNECTS)}, or GB/s.") from None
+
+
+def _skeleton(model: Any, trust_remote_code: bool) -> Any:
+    if isinstance(model, transformers.PreTrainedConfig):
+        model_class, config = language_model_class(model), deepcopy(model)
+    else:
+        model_class, config = Subject(str(model), trust_remote_code).load()
+    with torch.device("meta"):
+        return _upstream.from_config(model_class, config)
+
+
+def _with_lora(skeleton: Any, rank: int) -> Any:
+    if not transformers.utils.is_peft_available():
+        raise ImportError("Planning LoRA needs PEFT. Run: pip install 'hf_autotp[peft]'")
+    if not rank > 0:
+        raise ValueError(f"lora_rank is {rank!r}. Give a whole number above 0.")
+    import peft
+
+    with torch.device("meta"):
+        return peft.get_peft_model(skeleton, peft.LoraConfig(r=rank, **_LORA))  # type: ignore[arg-type]
+
+
+def _fits(shares: list[Share], job: Job, hardware: Hardware) -> bool:
+    return any(each.fits for each in estimates_of(shares, job, hardware))
+
+
+def _remedies(shares: list[Share], job: Job, hardware: Hardware) -> Iterator[str]:
+    """Each is enough on its own."""
+    layouts = estimates_of(shares, job, hardware)
+    least = min(each.memory.total for each in layouts if hardware.has_host_for(each.choice, each.host_bytes))
+    yield f"GPUs of {ceil(Hardware.memory_for(least))} GiB"
+    if offloading := [each.host_bytes for each in layouts if each.memory.total <= hardware.usable_bytes]:
+        yield f"{ceil(min(offloading) / GIB)} GiB of host memory a node"
+    factors = [2**power for power in range(1, _DOUBLINGS + 1)]
+    for factor in factors:
+        larger = replace(hardware, gpus=factor * hardware.gpus, nodes=factor * hardware.nodes)
+        if _fits(shares, replace(job, global_batch=factor * job.global_batch), larger):
+            yield f"{larger.nodes} such nodes, at a global batch of {factor * job.global_batch}"
+            break
+    lengths = (job.seq_len // factor for factor in factors if factor <= job.seq_len)
+    if length := next((each for each in lengths if _fits(shares, replace(job, seq_len=each), hardware)), None):
+        yield f"rows of {length:,} tokens"

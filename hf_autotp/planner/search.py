@@ -1,0 +1,82 @@
+"""Estimates each layout of a job, and picks one."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from deepspeed.module_inject.autotp_config import AutoTPConfig
+
+from hf_autotp.planner.memory import Memory, host_bytes, peak_memory
+from hf_autotp.planner.share import Share, take_share
+from hf_autotp.planner.speed import compute_seconds
+from hf_autotp.planner.terms import Choice, Hardware, Job
+from hf_autotp.planner.wire import Traffic, traffic
+
+ZEROS = (1, "none"), (2, "none"), (3, "none"), (3, "optimizer"), (3, "all")  # stages, and what they offload
+_AS_FAST = 0.97  # of the fastest layout's speed: the estimates cannot tell such layouts apart
+
+
+@dataclass(frozen=True)
+class Estimate:
+    choice: Choice
+    memory: Memory  # of a GPU, at its peak
+    host_bytes: float  # of a node
+    traffic: Traffic  # of a GPU in a step
+    compute_seconds: float
+    wire_seconds: float
+    tokens_per_second: float  # of a GPU
+    fits: bool
+
+
+def estimate(share: Share, job: Job, choice: Choice, hardware: Hardware) -> Estimate:
+    memory, host = peak_memory(share, job, choice), hardware.gpus_per_node * host_bytes(share, job, choice)
+    sent, compute = traffic(share, job, choice), compute_seconds(share, job, choice, hardware)
+    wire = sent.seconds(hardware)
+    tokens = choice.micro_batch * choice.accumulation * job.seq_len / choice.tp_size
+    fits = memory.total <= hardware.usable_bytes and hardware.has_host_for(choice, host)
+    return Estimate(choice, memory, host, sent, compute, wire, tokens / (compute + wire), fits)
+
+
+def shares_of(model: Any, tp_sizes: Iterable[int], partitions: AutoTPConfig | None = None) -> list[Share]:
+    """For the sizes at which the model can be split. If there is none, it raises the reason."""
+    shares, refusals = [], []
+    for tp_size in tp_sizes:
+        try:
+            shares.append(take_share(model, tp_size, partitions))
+        except ValueError as refusal:
+            refusals.append(refusal)
+    if not shares:
+        raise refusals[0]
+    return shares
+
+
+def estimates_of(
+    shares: Iterable[Share], job: Job, hardware: Hardware, zeros: Sequence[tuple[int, str]] = ZEROS
+) -> list[Estimate]:
+    return [estimate(share, job, each, hardware) for share in shares for each in _choices(share, job, hardware, zeros)]
+
+
+def best_of(estimates: Iterable[Estimate]) -> Estimate | None:
+    """Of the fastest that fit, the one with the least memory."""
+    fitting = [each for each in estimates if each.fits]
+    enough = _AS_FAST * max((each.tokens_per_second for each in fitting), default=0)
+    return min((each for each in fitting if each.tokens_per_second >= enough), key=total_memory, default=None)
+
+
+def total_memory(estimate: Estimate) -> float:
+    return estimate.memory.total
+
+
+def divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def _choices(share: Share, job: Job, hardware: Hardware, zeros: Sequence[tuple[int, str]]) -> Iterator[Choice]:
+    dp_size = hardware.gpus // share.tp_size
+    if job.global_batch % dp_size:
+        return
+    rows, checkpointings = job.global_batch // dp_size, [False, True][: 1 + share.can_checkpoint]
+    for (stage, offload), checkpointing, micro_batch in product(zeros, checkpointings, divisors(rows)):
+        if dp_size > 1 or stage == zeros[0][0] or offload != "none":  # one replica has nothing to partition
+            yield Choice(share.tp_size, dp_size, stage, micro_batch, rows // micro_batch, checkpointing, offload)

@@ -1,0 +1,90 @@
+"""What the planner is asked about: a job on some hardware, and a layout to run it in."""
+
+from dataclasses import dataclass, fields
+from math import inf, isfinite
+from typing import Any
+
+GIB = 2**30
+OFFLOADS = "none", "optimizer", "all"
+INTERCONNECTS = {"nvlink": 300.0, "pcie": 16.0}  # GB/s that collectives are assumed to reach
+USUAL_LORA_RANK = 16
+_USABLE_PART, _SET_ASIDE_GIB = 0.9, 1.5  # the rest goes to the allocator's gaps, the CUDA context and NCCL
+
+
+@dataclass(frozen=True)
+class Job:
+    seq_len: int  # also of an encoder-decoder's labels
+    global_batch: int
+    value_bytes: int = 2  # of a weight, a gradient and an activation
+
+    def __post_init__(self) -> None:
+        _require_positive(self)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    gpus: int  # on all nodes
+    gpu_memory: float  # GiB
+    nodes: int = 1
+    interconnect: float = INTERCONNECTS["nvlink"]  # a GPU's GB/s inside a node
+    network: float = 25  # and between nodes
+    tflops: float = 989  # a GPU's peak in 16 bits
+    host_memory: float = inf  # GiB a node
+
+    def __post_init__(self) -> None:
+        _require_positive(self)
+        if self.gpus % self.nodes:
+            raise ValueError(f"gpus is {self.gpus}, which {self.nodes} nodes cannot share. Count those of all nodes.")
+        if not (isfinite(self.gpu_memory) and isfinite(self.tflops)):
+            raise ValueError("gpu_memory and tflops must be finite. Give those of one GPU.")
+
+    @property
+    def gpus_per_node(self) -> int:
+        return self.gpus // self.nodes
+
+    @property
+    def usable_bytes(self) -> float:
+        return max(_USABLE_PART * self.gpu_memory - _SET_ASIDE_GIB, self.gpu_memory / 2) * GIB
+
+    @staticmethod
+    def memory_for(usable_bytes: float) -> float:
+        return min((usable_bytes / GIB + _SET_ASIDE_GIB) / _USABLE_PART, 2 * usable_bytes / GIB)
+
+    def has_host_for(self, choice: "Choice", host_bytes: float) -> bool:
+        return choice.offload == "none" or host_bytes <= self.host_memory * GIB
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A layout of the whole job."""
+
+    tp_size: int
+    dp_size: int
+    zero_stage: int
+    micro_batch: int
+    accumulation: int
+    checkpointing: bool = False
+    offload: str = "none"  # one of OFFLOADS
+
+    @property
+    def holds_whole_gradients(self) -> bool:
+        """Until the step's last micro-batch, and so sends them once: see `training/stepper.py`."""
+        can_hold = self.zero_stage == 2 and self.dp_size <= 2 and self.accumulation > 1 and self.offload == "none"
+        return self.zero_stage == 1 or can_hold
+
+    def zero_optimization(self) -> dict[str, Any]:
+        offloaded = ["offload_optimizer", "offload_param"][: OFFLOADS.index(self.offload)]
+        return {"stage": self.zero_stage, **{key: {"device": "cpu"} for key in offloaded}}
+
+    def __str__(self) -> str:
+        extras = [", checkpointing"] * self.checkpointing + [f", offload: {self.offload}"] * (self.offload != "none")
+        split = f"TP {self.tp_size} x DP {self.dp_size}" if self.tp_size > 1 else "no TP"
+        batch = f"micro-batch {self.micro_batch} x accumulation {self.accumulation}"
+        return f"{split}, ZeRO-{self.zero_stage}, {batch}{''.join(extras)}"
+
+
+def _require_positive(settings: Any) -> None:
+    for field in fields(settings):
+        value, is_count = getattr(settings, field.name), field.type is int
+        if isinstance(value, bool) or not isinstance(value, int if is_count else int | float) or not value > 0:
+            raise ValueError(f"{field.name} is {value!r}. Give a {'whole ' * is_count}number above 0.")
