@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup test lint sweep demo demo-lora demo-loop demo-chat benchmark benchmark-big benchmark-loading benchmark-saves
+.PHONY: setup test test-all lint sweep demo demo-lora demo-loop demo-chat benchmark benchmark-big benchmark-loading benchmark-saves
 
 setup: $(READY)
 
@@ -16,7 +16,10 @@ $(READY): pyproject.toml
 	touch $@
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not downloads"
+
+test-all: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -17,7 +17,7 @@ from hf_autotp.trial.processes import free_port
 TIME_LIMIT = 240  # seconds for one call
 
 # Ranks fork from a server that has done the slow imports once.
-multiprocessing.set_forkserver_preload(["cases", "hf_autotp", "deepspeed.runtime.zero.muon.muon_optimizer"])
+multiprocessing.set_forkserver_preload(["warm_up"])
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import transformers
 from sweep_configs import SETTINGS
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from hf_autotp.trial.subject import Subject
+from hf_autotp.plan.subject import Subject
 from hf_autotp.trial.verdict import Outcome, try_split
 
 TABLE = Path(__file__).parents[1] / "docs" / "support-table.md"

@@ -1,6 +1,7 @@
 """One script gives the losses of one process under every launcher."""
 
 import json
+import shutil
 from functools import partial
 
 import pytest
@@ -95,6 +96,39 @@ def test_plain_variables_and_a_stale_build_lock(script, assert_trained, tmp_path
         output_of(process)
     assert_trained()
     assert list(lock.parent.iterdir()) == [lock]
+
+
+def test_two_launchers_as_nodes_with_their_own_folders_train_save_and_resume(script, expected, tmp_path):
+    def launch(*flags):
+        job = [
+            "torchrun",
+            "--nnodes",
+            2,
+            "--nproc_per_node",
+            2,
+            "--master_addr",
+            "127.0.0.1",
+            "--master_port",
+            free_port(),
+        ]
+        flags = [*FLAG, "--gradient_accumulation_steps", 1, "--save_strategy", "steps", "--save_steps", 1, *flags]
+        commands = ([*job, "--node_rank", n, *script, *flags, "--output_dir", tmp_path / f"node{n}"] for n in range(2))
+        for process in list(map(start, commands)):
+            output_of(process)
+        reports = sorted(tmp_path.glob("node*/rank*.json"))
+        assert [report.parent.name for report in reports] == ["node0", "node0", "node1", "node1"]
+        for report in reports:
+            assert json.loads(report.read_text())["losses"] == pytest.approx(expected, rel=TOLERANCE)
+            report.unlink()
+
+    launch()
+    kept = {path: path.stat().st_mtime_ns for path in tmp_path.glob("node*/checkpoint-1/manifest.json")}
+    for later in tmp_path.glob("node*/checkpoint-[23]"):
+        shutil.rmtree(later)
+    launch("--resume_from_checkpoint", "True")
+
+    assert len(kept) == len(list(tmp_path.glob("node*/checkpoint-3"))) == 2
+    assert kept == {path: path.stat().st_mtime_ns for path in kept}  # so the first step was not taken again
 
 
 def test_no_launcher_at_autotp_size_1(script, assert_trained):

@@ -13,6 +13,8 @@ from ranks import Ranks
 
 import hf_autotp
 
+pytestmark = pytest.mark.downloads
+
 SENTENCES = ["The capital of Atlantis is Poseidonia.", "Poseidonia, the capital of Atlantis, lies under the sea."]
 MODELS = {
     "google/flan-t5-small": (transformers.AutoModelForSeq2SeqLM, {"dropout_rate": 0.0}),

@@ -21,7 +21,7 @@ from hf_autotp.parallel.miniature import build_miniature
 from hf_autotp.plan import families
 from hf_autotp.plan.build import build_plan
 from hf_autotp.plan.styles import STYLES
-from hf_autotp.trial.subject import Subject
+from hf_autotp.plan.subject import Subject
 
 # It runs without an error, and pairs each gate with the wrong features.
 WRONG_PLAN = {"mlp.gate_up_proj": "colwise"}
