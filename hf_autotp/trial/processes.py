@@ -31,7 +31,8 @@ class ProcessError(Exception):
 def run_on_ranks(function: Callable[[], T], ranks: int) -> list[T]:
     """Each rank's result. The first failure ends all of them, and is raised as a `ProcessError`."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["hf_autotp.trial.training"])  # the slow imports are done once
+    # The slow imports are done once.
+    context.set_forkserver_preload(["hf_autotp.trial.training", "hf_autotp.training.trainers"])
     shared = {"WORLD_SIZE": str(ranks), "MASTER_PORT": str(free_port())}
     processes, pipes = [], []
     try:
