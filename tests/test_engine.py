@@ -198,6 +198,14 @@ def test_a_second_trainer_continues_with_the_same_model(tp2xdp2, tmp_path):
         assert_same_run(ours, theirs, make_model())
 
 
+def test_further_trainers_make_no_process_groups(tp2xdp2, tmp_path):
+    def groups_after_a_run():
+        train(Case(micro_batch=4), tmp_path, 2)
+        return torch.distributed.get_pg_count()
+
+    assert tp2xdp2.run(groups_after_a_run) == tp2xdp2.run(groups_after_a_run)
+
+
 def test_arguments_that_change_before_train_take_effect(tp2, tmp_path):
     def script():
         trainer = make_trainer(Case(arguments={"max_grad_norm": 9.0}, micro_batch=4), tmp_path, 2)

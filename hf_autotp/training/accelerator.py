@@ -6,12 +6,14 @@ import torch
 from accelerate import Accelerator, DeepSpeedPlugin
 from accelerate.utils import is_torch_tensor, recursively_apply
 from torch import Tensor, nn
+from torch.distributed import device_mesh
 from torch.nn.functional import pad
 from torch.utils.data import DataLoader
 
 from hf_autotp import _upstream
 from hf_autotp.data.loader import GroupLoader
 from hf_autotp.mesh import Mesh
+from hf_autotp.overrides import temporarily
 from hf_autotp.parallel.collectives import all_gather_uneven
 from hf_autotp.training.limits import check_optimizer
 from hf_autotp.training.stepper import Stepper
@@ -45,13 +47,14 @@ class MeshAccelerator(Accelerator):
         self.gradient_accumulation_steps = plugin.gradient_accumulation_steps  # or accelerate warns, and then sets it
 
     def prepare(self, *objects: Any, **options: Any) -> Any:
-        # For a loader alone, accelerate would make a new set of process groups at every call.
         if len(objects) == 1 and isinstance(objects[0], DataLoader | GroupLoader):
             return self.prepare_data_loader(objects[0])
         for optimizer in objects:
             if isinstance(optimizer, torch.optim.Optimizer):
                 check_optimizer(optimizer)
-        return super().prepare(*objects, **options)
+        # At every call accelerate would make a process group that is never freed, for loaders that we deal ourselves.
+        with temporarily(device_mesh, init_device_mesh=lambda *args, **kwargs: None):
+            return super().prepare(*objects, **options)
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> GroupLoader:
         if isinstance(data_loader, GroupLoader):

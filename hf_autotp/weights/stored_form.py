@@ -28,13 +28,16 @@ class StoredForm:
         self._model = model
         # A weight stored in parts or merged with others (experts, say) is converted together with its layer.
         self.is_by_layer = _upstream.converts_weights(model)
+        # Each conversion walks the whole model, so one of everything finds out whether any is needed.
+        stored = revert_weight_conversion(model, dict(outline))
+        self._is_as_held = not self.is_by_layer and all(stored.get(name) is like for name, like in outline.items())
         self.batches = [tuple(names) for _, names in groupby(outline, _layer_of if self.is_by_layer else None)]
         converted = {names: self.convert({name: outline[name] for name in names}) for names in self.batches}
         self.outline = {name: like for likes in converted.values() for name, like in likes.items()}
         self.batch_of = {name: names for names, likes in converted.items() for name in likes}
 
     def convert(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        return revert_weight_conversion(self._model, weights)
+        return weights if self._is_as_held else revert_weight_conversion(self._model, weights)
 
 
 def in_stored_form(source: Source, config_file: Path) -> Source:
