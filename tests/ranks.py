@@ -4,9 +4,11 @@ import faulthandler
 import gc
 import multiprocessing
 import os
+import sys
 import time
 import traceback
 from dataclasses import dataclass
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from unittest.mock import patch
 
@@ -15,9 +17,6 @@ import cloudpickle
 from hf_autotp.trial.processes import free_port
 
 TIME_LIMIT = 240  # seconds for one call
-
-# Ranks fork from a server that has done the slow imports once.
-multiprocessing.set_forkserver_preload(["warm_up"])
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,13 @@ def spare_the_collector():
     """Each run collects several times. Walking the modules, and the engines of earlier runs, would take most of it."""
     gc.collect()
     gc.freeze()
+
+
+def start_fork_server():
+    """Ranks fork from a server that has done the slow imports once. It does not inherit `sys.path`."""
+    multiprocessing.set_forkserver_preload(["warm_up"])
+    with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+        forkserver.ensure_running()
 
 
 def _serve(environment, pipe):
@@ -88,6 +94,7 @@ class Ranks:
         self._processes, self._pipes = [], []
 
     def _start(self):
+        start_fork_server()
         shared = {"WORLD_SIZE": str(self.size), "MASTER_PORT": str(free_port())}
         for rank in range(self.size):
             ours, theirs = self._context.Pipe()
