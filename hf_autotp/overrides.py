@@ -1,7 +1,8 @@
-"""Changes an object of another library for the length of one call."""
+"""Changes what another library does for one call or one model, and leaves the library as it is."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 
@@ -30,3 +31,12 @@ def shadowed(module: object, **tensors: Any) -> Iterator[None]:
     finally:
         for name in tensors:
             del vars(module)[name]
+
+
+def with_globals(function: Any, **names: Any) -> FunctionType:
+    """A copy of `function` that finds `names` in place of its module's."""
+    code = function.__code__.replace()  # torch.compile ties each code object to one set of globals
+    twin = FunctionType(code, function.__globals__ | names, None, function.__defaults__, function.__closure__)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    vars(twin).update(vars(function))  # its signature
+    return twin

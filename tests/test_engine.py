@@ -24,7 +24,7 @@ from cases import (
 from ranks import Ranks
 
 import hf_autotp
-from hf_autotp.training.limits import check_optimizer
+from hf_autotp.engine.optimizers import check_optimizer
 
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 ENGINES = {

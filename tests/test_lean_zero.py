@@ -7,8 +7,9 @@ import pytest
 import torch
 from cases import Case, assert_same_run, finish, make_model, make_rows, make_trainer, on, rank, train, zero
 
-from hf_autotp.parallel import gradients, lean_zero
-from hf_autotp.parallel.lean_zero import LeanZero
+from hf_autotp.engine import lean_zero
+from hf_autotp.engine.lean_zero import LeanZero
+from hf_autotp.parallel import gradients
 
 
 def train_in_slices(case, folder):

@@ -33,7 +33,8 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 import hf_autotp
 from benchmarks import load_memory
 from hf_autotp import load_model
-from hf_autotp.parallel import collectives, placement
+from hf_autotp.engine import placement
+from hf_autotp.parallel import collectives
 
 STAGES = {1: zero(1), 2: zero(2), 3: zero3()}
 

@@ -15,7 +15,7 @@ from models import MODELS
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 
 import hf_autotp
-from hf_autotp.parallel import apply
+from hf_autotp.engine import apply
 from hf_autotp.parallel.layer import splits_of
 from hf_autotp.parallel.miniature import build_miniature
 from hf_autotp.plan import families

@@ -19,8 +19,8 @@ from trl_cases import (
 )
 
 from hf_autotp.deferred import Values
+from hf_autotp.engine.partitions import held_values
 from hf_autotp.parallel import linear
-from hf_autotp.parallel.partitions import held_values
 
 JOB = JOBS["DPO"]
 PRECOMPUTED = {"precompute_ref_log_probs": True, "precompute_ref_batch_size": 3}

@@ -7,22 +7,22 @@ import pytest
 import transformers
 from commands import ROOT, output_of, start
 
-from hf_autotp import AutoTPMixin, _upstream
+from hf_autotp import AutoTPMixin, _contract
 
 
 def test_a_missing_name_is_reported_with_its_package_and_the_way_out():
     with pytest.raises(ImportError, match=r"deepspeed 0\.20\.\d+ lacks deepspeed.comm.gone.*does a job.*pip install"):
-        _upstream.check(contract={"deepspeed.comm:gone": "does a job"})
+        _contract.check(contract={"deepspeed.comm:gone": "does a job"})
 
 
 def test_an_unsuitable_version_is_reported():
     with pytest.raises(ImportError, match=r"needs transformers>=99, but 5\..* is installed"):
-        _upstream.check(versions={"transformers": ">=99"})
+        _contract.check(versions={"transformers": ">=99"})
 
 
 def test_the_checked_versions_are_the_declared_ones():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert {package + wanted for package, wanted in _upstream.VERSIONS.items()} <= set(declared)
+    assert {package + wanted for package, wanted in _contract.VERSIONS.items()} <= set(declared)
 
 
 def test_each_private_trainer_method_that_we_override_or_call_is_in_the_contract():
@@ -31,7 +31,7 @@ def test_each_private_trainer_method_that_we_override_or_call_is_in_the_contract
     overridden = {name for cls in AutoTPMixin.__mro__ if cls.__module__.startswith("hf_autotp") for name in vars(cls)}
     private = {name for name in vars(transformers.Trainer) if name.startswith("_") and not name.endswith("__")}
 
-    assert {f"transformers:Trainer.{name}" for name in private & (used | overridden)} <= set(_upstream.CONTRACT)
+    assert {f"transformers:Trainer.{name}" for name in private & (used | overridden)} <= set(_contract.CONTRACT)
 
 
 IMPORT_CHECK = """

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
+from hf_autotp.engine.partitions import held_values
 from hf_autotp.mesh import Mesh, engine_mesh
 from hf_autotp.parallel.collectives import all_gather, all_reduce
 from hf_autotp.parallel.layer import splits_of
-from hf_autotp.parallel.partitions import held_values
 
 _SAMPLED_VALUES = 2**18  # of each weight; only a replicated embedding or head has more
 

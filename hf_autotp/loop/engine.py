@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from hf_autotp.data.loader import GroupLoader
+from hf_autotp.engine.methods import fingerprint
 from hf_autotp.loop.checkpoints import load_checkpoint, save_checkpoint
 from hf_autotp.loop.loader import MicroBatch, StepLoader
 from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.causal_loss import loss_only
 from hf_autotp.parallel.collectives import all_reduce
-from hf_autotp.parallel.methods import fingerprint
 from hf_autotp.parallel.random import first_ranks_stream, stream
 from hf_autotp.weights import DEFAULT_SHARD_SIZE
 from hf_autotp.weights.files import check_shard_size

@@ -15,16 +15,16 @@ from hf_autotp.config.completion import HALF_TYPES
 from hf_autotp.config.files import Source
 from hf_autotp.config.normalise import Config
 from hf_autotp.config.resolve import refuse_auto, resolve_config, tp_size_of
+from hf_autotp.engine.apply import distribute, prepare_for_engine
+from hf_autotp.engine.lifetime import building_engine, note_engine
+from hf_autotp.engine.optimizers import check_configured_optimizer, check_given_once, check_optimizer
+from hf_autotp.engine.partitions import loaded_dtype
 from hf_autotp.loop.engine import Engine
 from hf_autotp.loop.loader import CountTargets, StepLoader, label_counter
 from hf_autotp.loop.settings import fill_from_model, fill_without_arguments
 from hf_autotp.mesh import Mesh, get_mesh
-from hf_autotp.parallel.apply import distribute, prepare_for_engine
-from hf_autotp.parallel.engines import building_engine, note_engine
-from hf_autotp.parallel.partitions import loaded_dtype
 from hf_autotp.plan.adapters import without_adapters
 from hf_autotp.training.engine_setup import install_config, start_engine_job
-from hf_autotp.training.limits import check_configured_optimizer, check_given_once, check_optimizer
 from hf_autotp.training.loading import load_on_all_ranks
 from hf_autotp.weights.loading import Name
 

@@ -12,6 +12,7 @@ from transformers.activations import SiLUActivation
 
 from hf_autotp._upstream import hooks_of
 from hf_autotp.kernels.autograd import gate, rotate
+from hf_autotp.overrides import with_globals
 from hf_autotp.plan.families import family_of, home_of, is_stock, is_unpatched
 
 
@@ -61,7 +62,5 @@ class GatedForward:
 
 @cache
 def _with_lean_rotary(forward: Any) -> FunctionType:
-    """Attention's own forward, looking up `rotate` in place of its module's function, which stays as it is."""
-    names = {**forward.__globals__, "apply_rotary_pos_emb": rotate}
-    # The code is copied, and only once, because torch.compile ties each code object to one set of globals.
-    return FunctionType(forward.__code__.replace(), names, forward.__name__, forward.__defaults__, forward.__closure__)
+    """Made once for all layers, so that torch.compile compiles it once."""
+    return with_globals(forward, apply_rotary_pos_emb=rotate)

@@ -68,7 +68,7 @@ class Choice:
 
     @property
     def holds_whole_gradients(self) -> bool:
-        """Until the step's last micro-batch, and so sends them once: see `training/stepper.py`."""
+        """Until the step's last micro-batch, and so sends them once: see `engine/stepper.py`."""
         can_hold = self.zero_stage == 2 and self.dp_size <= 2 and self.accumulation > 1 and self.offload == "none"
         return self.zero_stage == 1 or can_hold
 

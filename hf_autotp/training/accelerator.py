@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader
 
 from hf_autotp import _upstream
 from hf_autotp.data.loader import GroupLoader
+from hf_autotp.engine.optimizers import check_optimizer
+from hf_autotp.engine.stepper import Stepper
 from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import temporarily
 from hf_autotp.parallel.collectives import all_gather_uneven
-from hf_autotp.training.limits import check_optimizer
-from hf_autotp.training.stepper import Stepper
 from hf_autotp.weights.deferring import defer_under
 from hf_autotp.weights.export import holders_of, whole_state_dict
 

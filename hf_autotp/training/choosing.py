@@ -5,8 +5,8 @@ from typing import Any
 from hf_autotp.config.normalise import Config
 from hf_autotp.config.partitions import users_partitions
 from hf_autotp.config.resolve import lookup
+from hf_autotp.engine.partitions import loaded_dtype
 from hf_autotp.mesh import Mesh, possible_tp_sizes
-from hf_autotp.parallel.partitions import loaded_dtype
 from hf_autotp.planner.search import ZEROS, best_of, divisors, estimates_of, shares_of, total_memory
 from hf_autotp.planner.terms import Choice
 from hf_autotp.training.engine_setup import install_config, start_engine_job

@@ -13,7 +13,8 @@ from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 
 from hf_autotp import launch
 from hf_autotp.config.completion import HALF_TYPES, settle_engine_choices, settle_global_batch, settle_precision
-from hf_autotp.config.resolve import Config, merge_sources, partitions_weights, resolve_config, tp_size_of
+from hf_autotp.config.normalise import Config
+from hf_autotp.config.resolve import merge_sources, partitions_weights, resolve_config, tp_size_of
 from hf_autotp.mesh import Mesh, get_mesh, provisional_mesh
 from hf_autotp.training.limits import check_arguments, refuse_stock_trainer
 from hf_autotp.weights.deferring import defer_under

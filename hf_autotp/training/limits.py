@@ -1,17 +1,8 @@
-"""Refuses the arguments, trainers and optimizers under which a run would not equal one process."""
+"""Refuses the arguments and trainers under which a run would not equal one process."""
 
-import re
-from copy import deepcopy
 from typing import Any, NoReturn
 
-import torch
-
-from hf_autotp.config.normalise import Config
-from hf_autotp.config.resolve import lookup
-
-# These read a weight's shape or a statistic of the whole tensor, or step outside the engine.
-_NEEDS_WHOLE_TENSORS = re.compile(r"adafactor|apollo|galore|grok|lamb|lomo|muon|schedule_?free|stable_?adam|^mu", re.I)
-_ELEMENTWISE_PACKAGES = ("bitsandbytes.", "deepspeed.", "torchao.")
+from hf_autotp.engine.optimizers import check_configured_optimizer, check_optimizer_name
 
 
 def check_arguments(args: Any) -> None:
@@ -32,7 +23,7 @@ def check_arguments(args: Any) -> None:
         if is_set:
             raise ValueError(f"{setting} does not work with hf_autotp: {reason}")
     check_configured_optimizer(args.deepspeed)
-    _check_name(args.optim.value, f"optim={args.optim.value!r}")
+    check_optimizer_name(args.optim.value, f"optim={args.optim.value!r}")
 
 
 def check_trainer(kind: type) -> None:
@@ -61,58 +52,3 @@ def refuse_stock_trainer(*_: Any) -> NoReturn:
         "These arguments are hf_autotp.trl's, but the trainer is not, and TRL's own would take one rank's part of the "
         "vocabulary for all of it. Import the trainer from hf_autotp.trl too."
     )
-
-
-def check_configured_optimizer(config: Config) -> None:
-    if name := lookup(config, "optimizer.type"):
-        _check_name(name, f"optimizer.type {name!r} in the DeepSpeed config")
-
-
-def check_given_once(config: Config, receiver: str, **given: object) -> None:
-    """transformers and DeepSpeed would take one optimizer or scheduler, and drop the other in silence."""
-    for section, value in given.items():
-        if value is not None and section in config:
-            raise ValueError(f"{receiver} was given its own {section}, and the DeepSpeed config has one. Keep one.")
-
-
-def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
-    kind = type(optimizer)
-    _check_name(kind.__name__, f"The optimizer {kind.__name__}")
-    if not kind.__module__.startswith(_ELEMENTWISE_PACKAGES) and not _is_elementwise(optimizer):
-        raise _wrong_on_shards(f"The optimizer {kind.__name__}")
-
-
-def _check_name(name: str, setting: str) -> None:
-    if _NEEDS_WHOLE_TENSORS.search(name):
-        raise _wrong_on_shards(setting)
-
-
-def _wrong_on_shards(setting: str) -> ValueError:
-    return ValueError(
-        f"{setting} needs whole weight matrices, but under TP and ZeRO it would get flat slices of them and make other "
-        "updates. Use an optimizer that treats each element alone, such as optim='adamw_torch' or 'sgd'."
-    )
-
-
-def _is_elementwise(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether a copy of `optimizer` moves a small matrix as it moves two flat slices of it."""
-    group = next(group for group in optimizer.param_groups if group["params"])
-    settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
-    values = torch.linspace(-1, 2, 48, device=group["params"][0].device)
-
-    def stepped(parts: list[torch.Tensor]) -> torch.Tensor:
-        parameters = [torch.nn.Parameter(part.clone()) for part in parts]
-        twin = object.__new__(type(optimizer))
-        vars(twin).update({name: value for name, value in vars(optimizer).items() if name != "step"})
-        twin.state = type(optimizer.state)(dict)
-        twin.param_groups = [{**deepcopy(settings), "params": parameters, "lr": 0.1}]
-        for step in (1, 2):
-            for parameter, part in zip(parameters, parts, strict=True):
-                parameter.grad = (7 * step * part).sin() * (2 + part)
-            twin.step()
-        return torch.cat([parameter.detach().flatten() for parameter in parameters])
-
-    try:
-        return torch.allclose(stepped([values.view(6, 8)]), stepped([values[:17], values[17:]]), atol=1e-5)
-    except (RuntimeError, TypeError, ValueError, IndexError):  # it wants matrices, or a closure
-        return False

@@ -14,18 +14,19 @@ from transformers import DefaultFlowCallback
 from hf_autotp import _upstream
 from hf_autotp.callbacks import Preempted, PreemptionCallback, ReplicaCheckCallback, ThroughputCallback
 from hf_autotp.checkpoint.store import unwritable
+from hf_autotp.engine.apply import distribute, prepare_for_engine
+from hf_autotp.engine.lifetime import building_engine, note_engine
+from hf_autotp.engine.optimizers import check_given_once
+from hf_autotp.engine.partitions import loaded_dtype
 from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import temporarily
-from hf_autotp.parallel.apply import distribute, prepare_for_engine
-from hf_autotp.parallel.engines import building_engine, note_engine
-from hf_autotp.parallel.partitions import loaded_dtype
 from hf_autotp.training.accelerator import MeshAccelerator
 from hf_autotp.training.base import with_engine
 from hf_autotp.training.choosing import choose_layout
 from hf_autotp.training.engine_setup import accelerate_environment, install_config, is_undecided, start_engine_job
 from hf_autotp.training.evaluation import Evaluation
 from hf_autotp.training.forecast import Forecast
-from hf_autotp.training.limits import check_given_once, check_trainer
+from hf_autotp.training.limits import check_trainer
 from hf_autotp.training.loading import load_model
 from hf_autotp.training.reporting import TrueCounts
 from hf_autotp.training.resuming import Resuming

@@ -3,11 +3,11 @@
 from contextlib import AbstractContextManager
 from importlib import import_module
 from importlib.util import find_spec
-from types import FunctionType, MethodType, SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
 
-from hf_autotp._upstream import check
-from hf_autotp.overrides import temporarily
+from hf_autotp._contract import check
+from hf_autotp.overrides import temporarily, with_globals
 
 VERSIONS = {"trl": ">=1.20,<2"}
 
@@ -34,13 +34,8 @@ def replacing_in(module: str, **names: Any) -> AbstractContextManager[None]:
 
 def with_kernel(fused_forward: Any, kernel: Any, gathering: Any) -> MethodType:
     """A copy of the forward from `add_fused_lm_head` that calls `kernel` inside `gathering`. TRL stays as it is."""
-    own = fused_forward.__func__
-    replaced = {"_ChunkedLogProbFunction": SimpleNamespace(apply=kernel), "maybe_gather_lm_head_ctx": gathering}
-    # The code is copied because torch.compile ties each code object to one set of globals.
-    twin = FunctionType(own.__code__.replace(), own.__globals__ | replaced, own.__name__, None, own.__closure__)
-    twin.__kwdefaults__ = own.__kwdefaults__
-    vars(twin).update(vars(own))  # its signature
-    return MethodType(twin, fused_forward.__self__)
+    names = {"_ChunkedLogProbFunction": SimpleNamespace(apply=kernel), "maybe_gather_lm_head_ctx": gathering}
+    return MethodType(with_globals(fused_forward.__func__, **names), fused_forward.__self__)
 
 
 def fingerprint_of(dataset: Any) -> str:

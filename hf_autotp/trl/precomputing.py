@@ -16,8 +16,8 @@ from torch import Tensor
 from transformers.utils.logging import tqdm
 
 from hf_autotp.data.loader import GroupLoader
+from hf_autotp.engine.partitions import held_values
 from hf_autotp.mesh import Mesh
-from hf_autotp.parallel.partitions import held_values
 from hf_autotp.plan.adapters import is_lora
 from hf_autotp.trl import _upstream
 

@@ -10,10 +10,10 @@ from transformers import PreTrainedModel
 
 from hf_autotp import _upstream
 from hf_autotp.deferred import values_of
+from hf_autotp.engine.partitions import has_partitions, join_partitions
 from hf_autotp.mesh import Group, Mesh
 from hf_autotp.parallel.collectives import gather_in_pieces
 from hf_autotp.parallel.layer import Split, splits_of
-from hf_autotp.parallel.partitions import has_partitions, join_partitions
 from hf_autotp.plan.adapters import adapter_configs
 from hf_autotp.weights.stored_form import StoredForm
 

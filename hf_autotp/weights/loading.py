@@ -11,8 +11,8 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import find_adapter_config_file
 
 from hf_autotp import _upstream
-from hf_autotp.progress import without_progress_bars
 from hf_autotp.weights.deferring import deferring
+from hf_autotp.weights.progress import without_progress_bars
 from hf_autotp.weights.random import with_random_weights
 
 _HUB_OPTIONS = "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"

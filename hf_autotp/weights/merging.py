@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from hf_autotp.deferred import Deferred, Values
-from hf_autotp.progress import without_progress_bars
 from hf_autotp.weights.export import WholeWeights
 from hf_autotp.weights.files import write_weights
 from hf_autotp.weights.loading import BaseModelError, load_with_adapter
+from hf_autotp.weights.progress import without_progress_bars
 
 
 def write_merged(

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import temporarily
-from hf_autotp.progress import without_progress_bars
 from hf_autotp.weights.export import WholeWeights, adapter_names, can_stream, holders_of, whole_state_dict
 from hf_autotp.weights.files import replacing_model, write_weights
+from hf_autotp.weights.progress import without_progress_bars
 
 
 @dataclass

@@ -11,9 +11,9 @@ from transformers.utils.logging import tqdm
 
 from hf_autotp import _upstream
 from hf_autotp.deferred import Deferred, Values, is_unread, placeholder
+from hf_autotp.engine.partitions import partition_reader
 from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.layer import Split, splits_of
-from hf_autotp.parallel.partitions import partition_reader
 
 PROGRESS_DELAY = 2.0  # seconds, so that a short load shows nothing
 

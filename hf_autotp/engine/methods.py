@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.generation import MaxTimeCriteria
 
+from hf_autotp.engine.partitions import has_partitions
 from hf_autotp.mesh import Mesh
-from hf_autotp.parallel.partitions import has_partitions
 from hf_autotp.parallel.random import first_ranks_stream
 from hf_autotp.plan.adapters import without_adapters
 

@@ -12,9 +12,9 @@ from torch.utils.hooks import RemovableHandle
 
 from hf_autotp import _upstream
 from hf_autotp.config.normalise import Config
+from hf_autotp.engine.lean_zero import LeanZero
 from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import temporarily
-from hf_autotp.parallel.lean_zero import LeanZero
 
 _FOR_A_FORWARD_PASS = "zero_optimization", "tensor_parallel", "bf16", "fp16", "data_types", "torch_autocast"
 

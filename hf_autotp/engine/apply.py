@@ -10,17 +10,17 @@ from hf_autotp._upstream import shape_of
 from hf_autotp.config.normalise import Config
 from hf_autotp.config.partitions import users_partitions
 from hf_autotp.config.resolve import partitions_weights
+from hf_autotp.engine.lifetime import release_engines, start_standby_engine
+from hf_autotp.engine.methods import guard_methods
+from hf_autotp.engine.partitions import make_partitioner
+from hf_autotp.engine.placement import Placer
+from hf_autotp.engine.waste import warn_of_whole_load
 from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.adjacent import lay_columns_side_by_side
-from hf_autotp.parallel.engines import release_engines, start_standby_engine
 from hf_autotp.parallel.layer import splits_of
-from hf_autotp.parallel.methods import guard_methods
-from hf_autotp.parallel.partitions import make_partitioner
-from hf_autotp.parallel.placement import Placer
 from hf_autotp.parallel.proof import prove_split
 from hf_autotp.parallel.splitting import split_model
 from hf_autotp.parallel.vocabulary import guard_weights
-from hf_autotp.parallel.waste import warn_of_whole_load
 from hf_autotp.plan.adapters import require_partitionable_adapters
 from hf_autotp.plan.build import build_plan
 from hf_autotp.plan.obstacles import require_unquantised
