@@ -1,8 +1,10 @@
 """The part that a layer plays in a split. The words are those of transformers' TP plans."""
 
+import re
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
-from fnmatch import fnmatchcase
+from fnmatch import translate
+from functools import cache
 from typing import Any
 
 from deepspeed.module_inject.autotp_config import AutoTPConfig
@@ -52,7 +54,8 @@ Source = Callable[[str], Style | None]  # from a module's name
 
 def by_pattern(styles: Mapping[str, Style]) -> Source:
     """A pattern matches the end of a name, and the first match counts."""
-    return lambda name: next((style for end, style in styles.items() if fnmatchcase(f".{name}", f"*.{end}")), None)
+    patterns = [(re.compile(translate(f"*.{end}")), style) for end, style in styles.items()]
+    return cache(lambda name: next((style for pattern, style in patterns if pattern.match(f".{name}")), None))
 
 
 def from_names_and_plan(model: Any) -> Source:
