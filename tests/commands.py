@@ -1,16 +1,18 @@
 """Runs launchers and scripts as a user would, with a time limit."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from functools import partial
+from io import StringIO
 from pathlib import Path
 
 import psutil
 import pytest
-from ranks import TIME_LIMIT, free_port
+from ranks import TIME_LIMIT, Ranks, free_port
 from typer.testing import CliRunner
 
 from hf_autotp.cli import app
@@ -32,13 +34,13 @@ def start(command, **environment):
     programs = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = {**os.environ, "PATH": programs, **{name: str(value) for name, value in environment.items()}}
     words = [str(word) for word in command]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     return subprocess.Popen(words, env=environment, text=True, **pipes)
 
 
-def output_of(process, succeeds=True, typed=None):
+def output_of(process, succeeds=True):
     try:
-        output, _ = process.communicate(typed, timeout=TIME_LIMIT)
+        output, _ = process.communicate(timeout=TIME_LIMIT)
     except subprocess.TimeoutExpired:
         parent = psutil.Process(process.pid)
         for member in [*parent.children(recursive=True), parent]:
@@ -47,6 +49,20 @@ def output_of(process, succeeds=True, typed=None):
         raise
     assert (process.returncode == 0) == succeeds, output
     return output
+
+
+def example(name, *words, ranks=2, typed=""):
+    """The first rank's output. The ranks are new, but share the imports that a launcher's would each repeat."""
+
+    def run():
+        sys.argv, sys.stdin = [name, *map(str, words)], StringIO(typed)
+        sys.path.insert(0, str(ROOT / "examples"))
+        with redirect_stdout(output := StringIO()), redirect_stderr(output):
+            runpy.run_path(ROOT / "examples" / name, run_name="__main__")
+        return output.getvalue()
+
+    with Ranks(ranks) as job:
+        return job.run(run)[0]
 
 
 def hf_autotp(*words, code=0):

@@ -1,5 +1,11 @@
 import os
+import runpy
 from contextlib import suppress
+from pathlib import Path
+
+STARTUP = Path(__file__).with_name("startup")
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
 
 # Before torch is imported: all but the GPU tests run on CPU ranks that talk over loopback, on any machine.
 VISIBLE_GPUS = os.environ.setdefault("HF_AUTOTP_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))

@@ -4,6 +4,7 @@ import faulthandler
 import gc
 import multiprocessing
 import os
+import signal
 import sys
 import time
 import traceback
@@ -36,7 +37,7 @@ def spare_the_collector():
 def start_fork_server():
     """Ranks fork from a server that has done the slow imports once. It does not inherit `sys.path`."""
     multiprocessing.set_forkserver_preload(["warm_up"])
-    with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+    with patch.dict(os.environ, PYTHONPATH=os.pathsep.join([os.environ.get("PYTHONPATH", ""), *sys.path])):
         forkserver.ensure_running()
 
 
@@ -109,6 +110,7 @@ class Ranks:
     def _call(self, function, args, kwargs, stop_at_failure):
         if not self._processes:
             self._start()
+        self._signal(signal.SIGCONT)
         for pipe in self._pipes:
             pipe.send_bytes(cloudpickle.dumps((function, args, kwargs, TIME_LIMIT)))
         results, waiting, failed = [None] * self.size, list(self._pipes), []
@@ -130,7 +132,12 @@ class Ranks:
                     failed.append(rank)
         if failed:
             self.stop()
+        self._signal(signal.SIGSTOP)  # each of gloo's groups would wake a hundred times a second
         return results
+
+    def _signal(self, number):
+        for process in self._processes:
+            os.kill(process.pid, number)
 
 
 def _receive(pipe):

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import transformers
 from cases import make_model
-from commands import ROOT, accelerate, export, needs_compiler, output_of, start, torchrun
+from commands import ROOT, accelerate, example, export, needs_compiler, output_of, start
 
 from examples.chat_files import read_conversations
 from examples.python_docs import write_samples
@@ -112,7 +112,7 @@ def test_the_example_trains_exports_and_generates(tmp_path):
 
     before, after = held_out_losses(output)
     assert after < 0.9 * before
-    continuation = output_of(start(["python", ROOT / "examples/generate.py", tmp_path / "out", "--prompt", "A class"]))
+    continuation = example("generate.py", tmp_path / "out", "--prompt", "A class", ranks=1)
     assert re.search(r"A class.{10}", continuation, re.DOTALL)
 
 
@@ -120,25 +120,24 @@ def test_the_lora_example_ends_in_a_chat_with_the_merged_model(tmp_path):
     save_base(tmp_path / "base", "gpt_neox")
     flags = ["--autotp_size", "2", "--max_steps", "30", "--learning_rate", "2e-2", "--output_dir", tmp_path / "lora"]
 
-    output = output_of(start([*torchrun(2), ROOT / "examples/lora.py", "--model", tmp_path / "base", *flags]))
+    before, after = held_out_losses(example("lora.py", "--model", tmp_path / "base", *flags))
 
-    before, after = held_out_losses(output)
     assert after < 0.9 * before
     export("--merge", tmp_path / "lora", tmp_path / "merged")
-    chat = start(["python", ROOT / "examples/chat.py", tmp_path / "merged"])
-    assert len(re.findall(r"^> .{5}", output_of(chat, typed="What does abs do?\nAnd max?\n\n"), re.MULTILINE)) == 2
+    chat = example("chat.py", tmp_path / "merged", ranks=1, typed="What does abs do?\nAnd max?\n\n")
+    assert len(re.findall(r"^> .{5}", chat, re.MULTILINE)) == 2
 
 
 def test_the_chat_examples_tune_an_adapter_and_then_align_it(tmp_path):
     save_base(tmp_path / "base", "smol")
     write_samples(tmp_path)
     flags = ["--autotp_size", "2", "--max_steps", "20", "--bf16", "false", "--learning_rate"]
-    sft = [ROOT / "examples/sft.py", "--model", tmp_path / "base", "--data", tmp_path / "chats.jsonl", *flags, "2e-2"]
-    dpo = [ROOT / "examples/dpo.py", "--adapter", tmp_path / "sft", "--data", tmp_path / "preferences.jsonl", *flags]
+    sft = ["sft.py", "--model", tmp_path / "base", "--data", tmp_path / "chats.jsonl", *flags, "2e-2"]
+    dpo = ["dpo.py", "--adapter", tmp_path / "sft", "--data", tmp_path / "preferences.jsonl", *flags]
 
-    before, after = held_out_losses(output_of(start([*torchrun(2), *sft, "--output_dir", tmp_path / "sft"])))
+    before, after = held_out_losses(example(*sft, "--output_dir", tmp_path / "sft"))
     assert after < 0.95 * before
-    before, after = held_out_losses(output_of(start([*torchrun(2), *dpo, "1e-3", "--output_dir", tmp_path / "dpo"])))
+    before, after = held_out_losses(example(*dpo, "1e-3", "--output_dir", tmp_path / "dpo"))
     assert before == pytest.approx(math.log(2), abs=1e-4)  # the tuned adapter is the reference
     assert after != before
     export("--merge", tmp_path / "dpo", tmp_path / "merged")
@@ -150,9 +149,8 @@ def test_the_hand_written_loop_trains_and_goes_on_from_its_checkpoint(tmp_path):
     config = json.loads((ROOT / "examples/configs/zero3-offload-own-loop.json").read_text())
     config["scheduler"]["params"]["warmup_max_lr"] = 1e-2  # its own would not move weights of this size in bf16
     flags = ["--model", tmp_path / "base", "--config", json.dumps(config), "--output_dir", tmp_path, "--rows", 50]
-    command = [*torchrun(2), ROOT / "examples/own_loop.py", *flags]
 
-    first, second = (output_of(start([*command, "--epochs", epochs])) for epochs in (1, 2))
+    first, second = (example("own_loop.py", *flags, "--epochs", epochs) for epochs in (1, 2))
 
     (untrained, trained), (resumed, last) = held_out_losses(first), held_out_losses(second)
     assert untrained > trained == resumed > last

@@ -6,12 +6,14 @@ from contextlib import contextmanager
 from functools import partial
 from unittest.mock import patch
 
+import commands
 import pytest
 import torch
 import transformers
 from cases import Case, assert_equals_one_process, assert_same_run, make_model, make_trainer, train
 from commands import output_of, start
 from models import MODELS
+from ranks import start_fork_server
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 
 import hf_autotp
@@ -250,22 +252,23 @@ def test_remote_code_is_never_trained_on_a_guess(tp2, tmp_path):
         assert "The split of OwnForCausalLM is not proven. In a shrunken copy, the gradient of" in message
 
 
-def check(*words, succeeds=True, **environment):
-    return output_of(start(["hf-autotp", "check", *words], **environment), succeeds)
+def failing_check(*words):
+    start_fork_server()  # or the command would start one that has not warmed up for our other ranks
+    return commands.hf_autotp("check", *words, code=1)
 
 
 def test_check_needs_only_a_config(tmp_path):
     transformers.Qwen2Config(hidden_size=3584, num_attention_heads=28, num_key_value_heads=4).save_pretrained(tmp_path)
-    output = check(tmp_path / "config.json", "--tp", 3, RANK=5, WORLD_SIZE=8)
+    output = output_of(start(["hf-autotp", "check", tmp_path / "config.json", "--tp", 3], RANK=5, WORLD_SIZE=8))
     assert output.startswith("equal: at TP 3")
     assert "Warning" not in output
 
 
 def test_check_names_a_weight_that_a_wrong_plan_spoils(tmp_path):
     (tmp_path / "plan.py").write_text(f"import hf_autotp\nhf_autotp.register_family('phi3', {WRONG_PLAN})")
-    assert "different: the update of model.layers." in check("phi3", "--plan", tmp_path / "plan.py", succeeds=False)
+    assert "different: the update of model.layers." in failing_check("phi3", "--plan", tmp_path / "plan.py")
 
 
 def test_check_gives_the_reason_of_a_refusal(tmp_path):
     make_model("gpt2").config.save_pretrained(tmp_path)
-    assert "refused: autotp_size=4 is more than the model's 3" in check(tmp_path, "--tp", 4, succeeds=False)
+    assert "refused: autotp_size=4 is more than the model's 3" in failing_check(tmp_path, "--tp", 4)

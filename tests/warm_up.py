@@ -1,13 +1,20 @@
 """Work that every rank would repeat. The server that they fork from does it once."""
 
-import gc
 from functools import cache
 from importlib import import_module, metadata
 
-for module in ("cases", "hf_autotp.loop.setup", "hf_autotp.training.trainers", "hf_autotp.training.arguments"):
+import transformers
+from deepspeed.utils import nvtx
+from models import MODELS
+
+for module in ("trl_cases", "hf_autotp.loop.setup", "hf_autotp.training.trainers", "hf_autotp.training.arguments"):
     import_module(module)
-import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+for config in MODELS.values():
+    transformers.MODEL_MAPPING.get(transformers.CONFIG_MAPPING[config["model_type"]], None)  # imports its code
+for module in ("runtime.zero.muon.muon_optimizer", "module_inject.auto_ep"):  # which an engine imports when it is made
+    import_module(f"deepspeed.{module}")
 import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")  # compiles all patterns
 
-metadata.version = cache(metadata.version)  # transformers parses two packages' metadata for each DeepSpeed config
-gc.set_threshold(100_000)
+# transformers and accelerate parse packages' metadata for each DeepSpeed config.
+metadata.version, metadata.metadata = cache(metadata.version), cache(metadata.metadata)
+nvtx.enable_nvtx = False  # marks for a GPU's profiler
