@@ -95,6 +95,22 @@ def test_every_kind_of_model_is_planned_and_tp_shrinks_its_weights(name):
     assert weights[1] / 2 <= weights[2] < weights[1]
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_every_kind_of_model_is_planned_with_lora(name):
+    config = transformers.AutoConfig.for_model(**MODELS[name])
+    plain, adapted = (
+        plan_layouts(config, gpus=2, gpu_memory=24, seq_len=16, lora_rank=rank).layouts[0] for rank in (None, 1)
+    )
+    assert 0 < adapted.memory.optimizer < plain.memory.optimizer / 2
+
+
+@pytest.mark.parametrize(("model_type", "lora_helps"), [("mixtral", True), ("mamba2", False)])
+def test_lora_is_a_remedy_where_peft_can_adapt_the_model(model_type, lora_helps):
+    report = plan_layouts(model_type, gpus=4, gpu_memory=40 if lora_helps else 8, seq_len=512, host_memory=16)
+    assert report.remedies
+    assert ("LoRA of rank 16" in report.remedies) == lora_helps
+
+
 def test_tp_shrinks_the_weights_and_not_the_optimizer():
     memory = {
         each.choice.tp_size: each.memory for each in plan_layouts(QWEN, **NODE).layouts if each.choice.zero_stage == 1
@@ -116,6 +132,19 @@ def test_the_recommendation_follows_the_job_and_the_hardware(changes, has_tp):
     best = plan_layouts(QWEN, **NODE | changes).recommended
     assert (best.choice.tp_size > 1) == has_tp
     assert best.memory.total < (NODE | changes)["gpu_memory"] * GIB
+
+
+def test_a_model_with_room_to_spare_gets_no_tp_for_the_sake_of_memory():
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+    report = plan_layouts(transformers.LlamaConfig(vocab_size=49152, **sizes), **NODE)
+    fastest = max(each.tokens_per_second for each in report.layouts)
+    assert any(each.choice.tp_size > 1 and each.tokens_per_second > 0.97 * fastest for each in report.layouts)
+    assert report.recommended.choice.tp_size == 1
+
+
+def test_a_config_that_transformers_cannot_build_is_explained():
+    with pytest.raises(ValueError, match=r"cannot build this emu3 config.*released model's"):
+        plan_layouts(transformers.AutoConfig.for_model("emu3"), **NODE)
 
 
 def test_a_tp_group_stays_inside_a_node():

@@ -1,6 +1,7 @@
 """`plan_layouts`."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from math import ceil, inf
@@ -18,7 +19,6 @@ from hf_autotp.planner.search import best_of, divisors, estimates_of, shares_of
 from hf_autotp.planner.share import Share
 from hf_autotp.planner.terms import GIB, INTERCONNECTS, USUAL_LORA_RANK, Hardware, Job
 
-_LORA = {"target_modules": "all-linear", "lora_dropout": 0.05}
 _DOUBLINGS = 10  # that a remedy may take
 
 
@@ -45,7 +45,7 @@ def plan_layouts(
         gpu_memory: GiB of one GPU.
         seq_len: The tokens of the longest row.
         global_batch: The rows of a step; by default one for each GPU.
-        lora_rank: For LoRA with dropout on all linear layers, in place of full training.
+        lora_rank: For LoRA on all linear layers, in place of full training.
         interconnect: Inside a node: "nvlink", "pcie", or the GB/s that a GPU's collectives reach.
         network: The GB/s that a GPU reaches between nodes.
         tflops: A GPU's peak in 16 bits; by default an H100's.
@@ -67,9 +67,10 @@ def plan_layouts(
     if (recommended := best_of(layouts)) is not None:
         return Report(job, hardware, layouts, recommended, remedies=[])
     remedies = list(_remedies(shares, job, hardware))
-    if lora_rank is None and skeleton is not model and transformers.utils.is_peft_available():
-        adapted = shares_of(_with_lora(skeleton, USUAL_LORA_RANK), tp_sizes)
-        remedies += [f"LoRA of rank {USUAL_LORA_RANK}"] * _fits(adapted, job, hardware)
+    if lora_rank is None and skeleton is not model:
+        with suppress(ImportError, ValueError):  # PEFT is missing, or refuses the architecture
+            adapted = shares_of(_with_lora(skeleton, USUAL_LORA_RANK), tp_sizes)
+            remedies += [f"LoRA of rank {USUAL_LORA_RANK}"] * _fits(adapted, job, hardware)
     return Report(job, hardware, layouts, None, remedies)
 
 
@@ -85,8 +86,13 @@ def _skeleton(model: Any, trust_remote_code: bool) -> Any:
         model_class, config = language_model_class(model), deepcopy(model)
     else:
         model_class, config = Subject(str(model), trust_remote_code).load()
-    with torch.device("meta"):
-        return _upstream.from_config(model_class, config)
+    try:
+        with torch.device("meta"):
+            return _upstream.from_config(model_class, config)
+    except (AttributeError, KeyError, TypeError) as error:  # an architecture's own code, on a config that lacks a part
+        raise ValueError(
+            f"transformers cannot build this {config.model_type} config ({error}). Give a released model's."
+        ) from error
 
 
 def _with_lora(skeleton: Any, rank: int) -> Any:
@@ -96,8 +102,10 @@ def _with_lora(skeleton: Any, rank: int) -> Any:
         raise ValueError(f"lora_rank is {rank!r}. Give a whole number above 0.")
     import peft
 
+    has_fused_experts = any(weight.ndim == 3 and "experts" in name for name, weight in skeleton.named_parameters())
+    dropout = 0 if has_fused_experts else 0.05  # PEFT has none for their adapters
     with torch.device("meta"):
-        return peft.get_peft_model(skeleton, peft.LoraConfig(r=rank, **_LORA))  # type: ignore[arg-type]
+        return peft.get_peft_model(skeleton, peft.LoraConfig(r=rank, target_modules="all-linear", lora_dropout=dropout))
 
 
 def _fits(shares: list[Share], job: Job, hardware: Hardware) -> bool:

@@ -58,10 +58,14 @@ def estimates_of(
 
 
 def best_of(estimates: Iterable[Estimate]) -> Estimate | None:
-    """Of the fastest that fit, the one with the least memory."""
+    """Of the fastest that fit, the one that relies least on the assumed rates of links, and then the smallest."""
     fitting = [each for each in estimates if each.fits]
     enough = _AS_FAST * max((each.tokens_per_second for each in fitting), default=0)
-    return min((each for each in fitting if each.tokens_per_second >= enough), key=total_memory, default=None)
+    return min((each for each in fitting if each.tokens_per_second >= enough), key=_reliance, default=None)
+
+
+def _reliance(estimate: Estimate) -> tuple[bool, int, float]:
+    return estimate.choice.offload != "none", estimate.choice.tp_size, estimate.memory.total
 
 
 def total_memory(estimate: Estimate) -> float:
