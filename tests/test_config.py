@@ -178,6 +178,12 @@ def test_older_and_looser_forms(typed, meant):
             {"tensor_parallel": {"partition_config": {"layer_specs": [{"patterns": ["o"], "partition_typ": "row"}]}}},
             "partition_typ is none of the keys patterns, partition_type",
         ),
+        ({"optimizer": {"params": {"lr": 1e-3}}}, "optimizer.type is missing"),
+        ({"scheduler": {"type": "", "params": {"warmup_num_steps": 5}}}, "scheduler.type is missing"),
+        *(
+            ({"optimizer": {"type": "AdamW", "params": {"betas": [bad, 0.9]}}}, "optimizer.params.betas is ")
+            for bad in ("n/a", None, float("nan"))
+        ),
         ({"sequence_parallel_size": 2}, "does not support sequence_parallel_size"),
         *(({"tensor_parallel": {"autotp_size": bad}}, "autotp_size is ") for bad in (0, -2, 1.5, True, "two", "auto")),
         ({"tensor_parallel": {"autotp_size": 3}}, "does not divide the 8 processes.*1, 2, 4, 8"),
