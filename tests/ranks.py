@@ -17,7 +17,7 @@ import cloudpickle
 
 from hf_autotp.trial.processes import free_port
 
-TIME_LIMIT = 240  # seconds for one call
+TIME_LIMIT = 600  # seconds for one call; on a slow core, compiling DeepSpeed's CPU Adam alone takes 160
 
 
 @dataclass(frozen=True)
