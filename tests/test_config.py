@@ -4,9 +4,11 @@ import base64
 import json
 import re
 from copy import deepcopy
+from inspect import signature
 
 import pytest
 from commands import ROOT
+from deepspeed.runtime import lr_schedules
 from deepspeed.runtime.config import DeepSpeedConfig
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -180,6 +182,14 @@ def test_older_and_looser_forms(typed, meant):
         ),
         ({"optimizer": {"params": {"lr": 1e-3}}}, "optimizer.type is missing"),
         ({"scheduler": {"type": "", "params": {"warmup_num_steps": 5}}}, "scheduler.type is missing"),
+        ({"optimizer": {"type": "AdmaW"}}, "optimizer.type 'AdmaW' .* Did you mean AdamW"),
+        ({"optimizer": {"type": "sgd"}}, "Did you mean SGD"),
+        ({"optimizer": {"type": "Optimizer"}}, 'Use one such as "AdamW"'),
+        ({"scheduler": {"type": "warmup_decay_lr"}}, "scheduler.type 'warmup_decay_lr' .* none of .*WarmupDecayLR"),
+        ({"scheduler": {"type": "CosineAnnealingLR", "params": {"T_max": 9}}}, "set lr_scheduler_type or pass"),
+        ({"scheduler": {"type": "WarmupLR", "params": {"warmup_steps": 5}}}, "Did you mean warmup_num_steps"),
+        ({"scheduler": {"type": "WarmupLR", "params": {"every": 5}}}, "every .* of WarmupLR. It takes warmup_min_lr"),
+        ({"scheduler": {"type": "WarmupDecayLR"}}, "scheduler.params.total_num_steps is missing"),
         *(
             ({"optimizer": {"type": "AdamW", "params": {"betas": [bad, 0.9]}}}, "optimizer.params.betas is ")
             for bad in ("n/a", None, float("nan"))
@@ -192,6 +202,18 @@ def test_older_and_looser_forms(typed, meant):
 def test_mistakes_are_named_with_their_fix(config, message):
     with pytest.raises(ValueError, match=message):
         resolve_config(config, None, 8)
+
+
+@pytest.mark.parametrize("name", ["adamw", "LION", "RMSprop"])
+def test_deepspeeds_and_torchs_optimizers_pass(name):
+    assert resolve_config({"optimizer": {"type": name}}, None, 8)["optimizer"] == {"type": name}
+
+
+@pytest.mark.parametrize("name", lr_schedules.VALID_LR_SCHEDULES)
+def test_every_setting_of_deepspeeds_schedulers_passes(name):
+    keys = signature(getattr(lr_schedules, name)).parameters.keys() - {"optimizer"}
+    section = {"type": name, "params": dict.fromkeys(keys, 1)}
+    assert resolve_config({"scheduler": section}, None, 8)["scheduler"] == section
 
 
 @pytest.mark.parametrize(

@@ -20,11 +20,12 @@ from cases import (
     rounded,
     train,
     zero,
+    zero3,
 )
 from ranks import Ranks
 
 import hf_autotp
-from hf_autotp.engine.optimizers import check_optimizer
+from hf_autotp.engine.optimizers import check_configured_optimizer, check_optimizer
 
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 ENGINES = {
@@ -90,6 +91,15 @@ def test_an_optimizer_from_the_deepspeed_config(tp2, tmp_path):
     assert_equals_one_process(tp2, Case(partial(make_model, "qwen3"), arguments=arguments, engine=engine), tmp_path)
 
 
+@pytest.mark.parametrize("engine", [zero(1), zero3()], ids=["1", "3"])
+def test_one_of_torchs_optimizers_by_its_name_in_the_config(tp2, engine, tmp_path):
+    settings = {"lr": 0.5, "momentum": 0.9}
+    config = {**engine["deepspeed"], "optimizer": {"type": "SGD", "params": settings}}
+    runs = tp2.run(train, Case(engine={"deepspeed": config}, micro_batch=4), tmp_path / "ranks", 2)
+    by_hand = Case(options=lambda model: {"optimizer_cls_and_kwargs": (torch.optim.SGD, settings)})
+    assert_same_run(runs, train(by_hand, tmp_path / "one"), make_model())
+
+
 class SignSGD(torch.optim.Optimizer):
     def __init__(self, parameters):
         super().__init__(parameters, {"lr": 0.1})
@@ -124,6 +134,7 @@ def test_elementwise_optimizers_pass_untouched(name):
     before = repr(optimizer.state_dict())
     check_optimizer(optimizer)
     assert repr(optimizer.state_dict()) == before
+    check_configured_optimizer({"optimizer": {"type": name}})
 
 
 @pytest.mark.parametrize(
@@ -132,6 +143,7 @@ def test_elementwise_optimizers_pass_untouched(name):
         (Case(engine={"optim": "adafactor"}), "optim='adafactor' needs whole"),
         (Case(engine={"optim": "galore_adamw"}), "optim='galore_adamw' needs whole"),
         (Case(engine={"deepspeed": {"optimizer": {"type": "Lamb"}}}), "optimizer.type 'Lamb'"),
+        (Case(engine={"deepspeed": {"optimizer": {"type": "LBFGS"}}}), "optimizer.type 'LBFGS'"),
         (Case(options=lambda model: {"optimizers": (NormalisedSGD(model.parameters()), None)}), "NormalisedSGD"),
         (
             Case(

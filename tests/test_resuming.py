@@ -77,6 +77,9 @@ EXACT = {
         deepspeed={"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 1e-2, "warmup_num_steps": "auto"}}},
         warmup_steps=5,
     ),
+    "torch's optimizer in the config": changed(
+        JOB, deepspeed={"optimizer": {"type": "RMSprop", "params": {"lr": 1e-2}}}
+    ),
 }
 
 

@@ -14,6 +14,7 @@ HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 def settle_engine_choices(config: Config) -> None:
     # accelerate would swap any optimizer for CPU Adam under offload, SGD too.
     config["zero_force_ds_cpu_optimizer"] = False
+    config["zero_allow_untested_optimizer"] = True  # we test it ourselves
     # These choose among DeepSpeed's ways to write and read shards, and our checkpoints have one format.
     config.pop("checkpoint", None)
     config["zero_optimization"].pop("elastic_checkpoint", None)

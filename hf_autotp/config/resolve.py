@@ -1,12 +1,12 @@
 """Merges the flag, the user's config and the launcher's settings into the one config that the engine gets."""
 
 import warnings
-from math import isfinite
 from typing import Any
 
 from hf_autotp.config.files import Source, load
 from hf_autotp.config.launcher import launcher_sources
 from hf_autotp.config.normalise import TP_SIZE, Config, normalise
+from hf_autotp.config.optimization import check_optimization
 from hf_autotp.config.partitions import users_partitions
 from hf_autotp.config.schema import join
 
@@ -62,7 +62,7 @@ def resolve_config(deepspeed: Source | None, autotp_size: int | None, ranks: int
         _fill(config["zero_optimization"], ZERO3_DEFAULTS)
     _fill(config, DEFAULTS)
     _check_limits(config)
-    _check_optimizer_and_scheduler(config)
+    check_optimization(config)
     users_partitions(config)
     _check_tp_size(tp_size_of(config), ranks)
     if config["zero_optimization"]["stage"] == 0:
@@ -149,20 +149,6 @@ def _check_limits(config: Config) -> None:
     for path, (allowed, way_out) in limits.items():
         if (value := lookup(config, path)) is not None and value not in allowed:
             raise ValueError(f"hf_autotp does not support {path} = {value!r:.60} in the DeepSpeed config. {way_out}")
-
-
-def _check_optimizer_and_scheduler(config: Config) -> None:
-    for section, example in (("optimizer", "AdamW"), ("scheduler", "WarmupLR")):
-        if section in config and not config[section].get("type"):  # DeepSpeed would go on without it
-            raise ValueError(
-                f'{section}.type is missing from the DeepSpeed config. Give one, such as "{example}", or delete the '
-                "section."
-            )
-    for key in ("lr", "betas", "eps", "weight_decay", "momentum"):
-        value = (lookup(config, "optimizer.params") or {}).get(key, "auto")
-        numbers = value if isinstance(value, list) else [value]
-        if value != "auto" and not all(isinstance(each, int | float) and isfinite(each) for each in numbers):
-            raise ValueError(f"optimizer.params.{key} is {value!r:.60} in the DeepSpeed config. Use numbers.")
 
 
 def _check_tp_size(tp_size: int, ranks: int) -> None:

@@ -14,8 +14,12 @@ _ELEMENTWISE_PACKAGES = ("bitsandbytes.", "deepspeed.", "torchao.")
 
 
 def check_configured_optimizer(config: Config) -> None:
-    if name := lookup(config, "optimizer.type"):
-        check_optimizer_name(name, f"optimizer.type {name!r} in the DeepSpeed config")
+    if not (name := lookup(config, "optimizer.type")):
+        return
+    setting = f"optimizer.type {name!r} in the DeepSpeed config"
+    check_optimizer_name(name, setting)
+    if (kind := getattr(torch.optim, name, None)) and not _is_elementwise(kind([torch.zeros(1, device="cpu")])):
+        raise _wrong_on_shards(setting)
 
 
 def check_given_once(config: Config, receiver: str, **given: object) -> None:

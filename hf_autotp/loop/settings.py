@@ -31,7 +31,6 @@ def fill_without_arguments(config: Config, loaders_batch: int | None, dtype: tor
 
 def fill_from_model(config: Config, model: nn.Module) -> None:
     """With transformers' values. What is left could only come from a Trainer, and is refused."""
-    config["zero_allow_untested_optimizer"] = True  # we test it ourselves
     if isinstance(model, PreTrainedModel) and (width := getattr(model.config.get_text_config(), "hidden_size", None)):
         sizes = {
             "reduce_bucket_size": width**2,
