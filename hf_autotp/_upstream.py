@@ -22,8 +22,9 @@ from hf_autotp.overrides import temporarily
 
 check()
 
-# torch 2.13 renamed it, and warns of the old name.
+# torch 2.13 renamed them, and warns of the old names.
 all_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 group_all_gather: Callable[..., Any] = dist.ProcessGroup._allgather_base
 group_reduce_scatter: Callable[..., Any] = dist.ProcessGroup._reduce_scatter_base
 norms_of, copy_each = torch._foreach_norm, torch._foreach_copy_
@@ -35,10 +36,19 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def changes_of(tensor: torch.Tensor) -> int:
+    """A count that each change in place raises."""
+    return tensor._version
+
+
 def is_bare(module: torch.nn.Module) -> bool:
     """Whether a call would run its class's forward and nothing else."""
     hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
     return not hooks and "forward" not in vars(module)
+
+
+def last_pre_hook(module: torch.nn.Module) -> Callable[..., Any]:
+    return list(module._forward_pre_hooks.values())[-1]
 
 
 def hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:

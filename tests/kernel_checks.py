@@ -1,6 +1,6 @@
 """Compares each fused kernel with its plain form. The plain forms are what the CPU tests hold to one process."""
 
-from itertools import product
+from itertools import chain, product
 
 import torch
 
@@ -15,10 +15,11 @@ def calls(dtype, device):
         return torch.randn(*shape, device=device).to(dtype)
 
     for table_rows, backwards in product((1, 2), (False, True)):
-        query, key, _ = drawn(2, 5, 11, 12).transpose(1, 2).split([7, 2, 2], 1)
-        yield "rotated", query, key, drawn(table_rows, 5, 12), drawn(table_rows, 5, 12), backwards
+        for heads, width in ((9, 12), (2, 4), (32, 128)):
+            yield "rotate", drawn(2, 5, (heads + 2) * width), heads, *drawn(2, table_rows, 5, width), backwards
 
-    for halves in (drawn(2, 3, 2600).chunk(2, -1), (drawn(3, 50), drawn(50, 3).T)):
+    shifted = [drawn(200)[start : start + 192].view(2, 3, 32) for start in (0, 1)]  # alike but for their alignment
+    for halves in (drawn(2, 3, 2600).chunk(2, -1), (drawn(3, 50), drawn(50, 3).T), *shifted):
         yield "gated", *halves
         yield "gate_gradients", drawn(*halves[0].shape), *halves
 
@@ -34,8 +35,8 @@ def calls(dtype, device):
 
 def assert_equal_plain(kernels, dtype, device):
     torch.manual_seed(0)
-    for name, *args in calls(dtype, device):
-        exact = [arg.float() if getattr(arg, "dtype", None) == dtype else arg for arg in args]
+    for name, *args in chain(calls(dtype, device), calls(dtype, device)):  # a second launch takes another way
+        exact = [arg.to(torch.float32, copy=True) if getattr(arg, "dtype", None) == dtype else arg for arg in args]
         expected, given = getattr(plain, name)(*exact), getattr(kernels, name)(*args)
         rounding = 1e-4 if name == "summary" else max(1e-4, torch.finfo(dtype).eps)
         torch.testing.assert_close(

@@ -28,6 +28,14 @@ def test_the_same_logits_from_fewer_operations(family):
     assert len(after) < len(before)
 
 
+def test_rotary_tables_for_a_part_of_a_head_are_refused():
+    model = make_model()
+    model.model.rotary_emb.inv_freq = model.model.rotary_emb.inv_freq[:1]
+    use_lean_ops(model)
+    with pytest.raises(ValueError, match="rotary tables have 2 features"):
+        model(**pad_rows(make_rows(2)))
+
+
 def test_training_after_a_first_call_in_inference_mode():
     model, batch = make_model(head_dim=6), pad_rows(make_rows(2))
     use_lean_ops(model)

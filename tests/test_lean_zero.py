@@ -7,7 +7,8 @@ import pytest
 import torch
 from cases import Case, assert_same_run, finish, make_model, make_rows, make_trainer, on, rank, train, zero
 
-from hf_autotp.engine import lean_zero
+from hf_autotp import _upstream
+from hf_autotp.engine import slices
 from hf_autotp.engine.lean_zero import LeanZero
 from hf_autotp.parallel import gradients
 
@@ -15,7 +16,7 @@ from hf_autotp.parallel import gradients
 def train_in_slices(case, folder):
     """A slice ends inside most weights."""
     trainer = make_trainer(case, folder, 2)
-    with patch.object(lean_zero, "SLICE_ELEMENTS", 777):
+    with patch.object(slices, "SLICE_ELEMENTS", 777):
         run = finish(trainer, folder)
     assert type(trainer.model_wrapped.optimizer) is LeanZero
     return run
@@ -45,6 +46,33 @@ def test_a_step_in_slices_equals_deepspeeds(layouts, layout, stage, optimizer, t
     runs = layouts[layout].run(train_in_slices, case, tmp_path / "lean")
     reference = layouts[layout].run(train_with_deepspeeds_step, case, tmp_path / "stock")[0]
     assert_same_run(runs, reference, case.model())
+
+
+def with_unused_weight():
+    model = make_model()
+    model.model.spare = torch.nn.Linear(5, 3)
+    return model
+
+
+@pytest.mark.parametrize("settings", [{}, {"round_robin_gradients": True}, {"parameter_alignment": True}], ids=str)
+def test_replicas_average_each_layout_of_the_flat_buffer_like_one_process(tp2xdp2, settings, tmp_path):
+    case = Case(with_unused_weight, engine=zero(1, **settings), micro_batch=2)
+    runs = tp2xdp2.run(train_in_slices, case, tmp_path / "ranks")
+    assert_same_run(runs, train(case, tmp_path / "one"), case.model())
+
+
+def types_sent_to_replicas(folder, settings):
+    engine = {"deepspeed": {**zero(1)["deepspeed"], **settings}, "bf16": True}
+    with patch.object(_upstream, "reduce_scatter_into", wraps=_upstream.reduce_scatter_into) as scatter:
+        make_trainer(Case(data=partial(make_rows, 8), engine=engine, micro_batch=4), folder, 2).train()
+    return {call.args[1].dtype for call in scatter.call_args_list}
+
+
+@pytest.mark.parametrize(
+    ("settings", "dtype"), [({}, torch.bfloat16), ({"communication_data_type": "fp32"}, torch.float32)]
+)
+def test_zero_1_scatters_gradients_in_the_type_asked_for(tp2xdp2, settings, dtype, tmp_path):
+    assert tp2xdp2.run(types_sent_to_replicas, tmp_path, settings) == [{dtype}] * 4
 
 
 def steps_with_one_infinite_gradient(folder, stage):

@@ -128,6 +128,7 @@ def test_a_layer_from_files_has_four_matmuls_and_fused_norms(tp2, tmp_path):
     model = partial(transformers.AutoModelForCausalLM.from_pretrained, tmp_path / "model")
     counts = tp2.run(forward_operations, tmp_path, model)[0]
     assert (counts["aten::linear"], counts["aten::rms_norm"], counts["_GatedMlp"]) == (2 * 4 + 1, 2 * 2 + 1, 2)
+    assert counts["_Rotate"] == 0  # the queries and keys are turned where they are made
 
 
 def test_frozen_weights_share_their_matmuls_too(tp2, tmp_path):
@@ -135,13 +136,30 @@ def test_frozen_weights_share_their_matmuls_too(tp2, tmp_path):
     assert counts["aten::linear"] == 2 * (4 + 2 * 7) + 1
 
 
-@pytest.mark.parametrize("name", ["up_proj", "act_fn"])
-def test_a_hook_that_is_added_inside_an_mlp_takes_effect(tp2, name, tmp_path):
+def bend_output(module):
+    module.register_forward_hook(lambda module, args, output: 2 * output.tanh())  # a rotation would commute with less
+
+
+def swap_tables(attention):
+    def swap(module, args, kwargs):
+        return args, {**kwargs, "position_embeddings": kwargs["position_embeddings"][::-1]}
+
+    attention.register_forward_pre_hook(swap, with_kwargs=True)
+
+
+HOOKS = {
+    **dict.fromkeys(["mlp.up_proj", "mlp.act_fn", "self_attn.q_proj", "self_attn.k_proj"], bend_output),
+    "self_attn": swap_tables,
+}
+
+
+@pytest.mark.parametrize("name", HOOKS)
+def test_a_hook_that_is_added_inside_a_block_takes_effect(tp2, name, tmp_path):
     def trainer(library):
         class Hooked(library.Trainer):
             def train(self):
                 for layer in self.model.model.layers:
-                    getattr(layer.mlp, name).register_forward_hook(lambda module, args, output: 2 * output)
+                    HOOKS[name](layer.get_submodule(name))
                 return super().train()
 
         return Hooked

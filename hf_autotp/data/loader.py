@@ -16,6 +16,7 @@ from hf_autotp.data.bookmark import Bookmark
 from hf_autotp.data.dealing import Dealt, make_dealer
 from hf_autotp.data.workers import shield_workers
 from hf_autotp.mesh import Mesh
+from hf_autotp.parallel.masks import note_padding
 from hf_autotp.parallel.random import get_states, set_states
 
 
@@ -97,7 +98,9 @@ class GroupLoader:
                     self.rows = dealt.rows
                     self.rows_seen += dealt.rows
                     self._bookmark.advance(ends_epoch=self.end_of_dataloader)
-                    yield send_to_device(dealt.batch, self._mesh.device, non_blocking=self._non_blocking)
+                    batch = send_to_device(dealt.batch, self._mesh.device, non_blocking=self._non_blocking)
+                    note_padding(dealt.batch, batch)
+                    yield batch
         self._next_epoch += 1
 
     def _fetch(self) -> Iterator[Dealt]:

@@ -1,9 +1,11 @@
 """ZeRO-1 and ZeRO-2 with fewer copies of the gradients. DeepSpeed still orders the step, and its state is unchanged.
 
 It would pass over them for an overflow, copy them to fp64 for the norm, flatten them, and copy them to fp32 whole.
+Under ZeRO-1 it would also copy them four times around an all-reduce, which sends twice what a reduce-scatter does.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from itertools import chain
 from typing import Any
@@ -15,10 +17,9 @@ from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from torch import Tensor
 
 from hf_autotp import _upstream
-from hf_autotp.overrides import temporarily
+from hf_autotp.engine.slices import average_own_partition, in_slices, sum_in_place
+from hf_autotp.overrides import shadowed, temporarily
 from hf_autotp.parallel.gradients import group_sums
-
-SLICE_ELEMENTS = 2**26  # 256 MiB in fp32
 
 # Each of their states is a number, or has one value for each weight.
 _SLICEABLE = torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD
@@ -26,7 +27,7 @@ _SLICEABLE = torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD
 
 class LeanZero(DeepSpeedZeroOptimizer):
     _gradients: list[Tensor]  # of the group that is about to step; end to end, they are this rank's partition
-    _scale: float
+    _divisor: float  # of the gradients, which unscales and clips them
     _reduces_after_backward = False
     _copied: Sequence[Any] = ()  # the weights whose gradients are summed over the TP group here, once a step
 
@@ -59,18 +60,32 @@ class LeanZero(DeepSpeedZeroOptimizer):
         if weights := [weight for weight in self._copied if weight.grad is not None]:
             for weight in weights:
                 weight.grad = group_sums[weight].term(weight.grad).contiguous()
-            for pieces in _in_slices([weight.grad for weight in weights]):
-                flat = torch.cat(pieces)
-                dist.all_reduce(flat, group=group_sums[weights[0]].group.devices)
-                _upstream.copy_each(pieces, flat.split_with_sizes([piece.numel() for piece in pieces]))
+            sum_in_place([weight.grad for weight in weights], group_sums[weights[0]].group.devices)
+        for group, replicas in enumerate(self.real_dp_process_group):
+            if self._reduces_after_backward and replicas.size() > 1:
+                average_own_partition(list(self._laid_out(group)), replicas, self.communication_data_type)
         self.setup_buckets()
         super().reduce_gradients(pipeline_parallel)
+
+    def _laid_out(self, group: int) -> Iterator[Tensor]:
+        """A parameter group's gradients, with zeros where its flat buffer has padding."""
+        flat, end = self.bit16_groups_flat[group], 0
+        for weight, start in zip(
+            self.round_robin_bit16_groups[group], self.round_robin_bit16_offsets[group], strict=True
+        ):
+            if start > end:
+                yield flat.new_zeros(start - end)
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.contiguous()
+            yield weight.grad
+            end = start + weight.numel()
+        yield flat.new_zeros(len(flat) - end)
 
     def _gradient_stream_safety_enabled(self) -> bool:
         return not self._reduces_after_backward and super()._gradient_stream_safety_enabled()
 
     def reduce_independent_p_g_buckets_and_remove_grads(self, param: Tensor, i: int) -> None:
-        if self.partition_count[i] > 1:  # one replica's gradients are its partition as they are
+        # One replica's gradients are its partition as they are.
+        if self.partition_count[i] > 1 and not self._reduces_after_backward:
             super().reduce_independent_p_g_buckets_and_remove_grads(param, i)
 
     def check_overflow(self, partition_gradients: bool = True) -> None:
@@ -89,7 +104,7 @@ class LeanZero(DeepSpeedZeroOptimizer):
         squares = torch.stack(norms).double().square().sum().float()
         dist.all_reduce(squares, group=self.dp_process_group)
         self._model_parallel_all_reduce(squares, dist.ReduceOp.SUM)
-        return squares.sqrt()
+        return squares.sqrt().cpu()  # the step's one wait for the GPU: each later reading of it would be another
 
     def _get_preflattened_grad_partition(self, group_idx: int) -> Tensor:
         """Takes the gradients aside, and gives DeepSpeed a tensor of their size that holds no memory."""
@@ -99,19 +114,19 @@ class LeanZero(DeepSpeedZeroOptimizer):
 
     def unscale_and_clip_grads(self, grad_groups_flat: list[Tensor], total_norm: Tensor) -> None:
         excess = max(1, (float(total_norm) / self.loss_scale + 1e-6) / self.clip_grad) if self.clip_grad > 0 else 1
-        self._scale = 1 / (excess * self.loss_scale)
+        self._divisor = excess * self.loss_scale
 
     def _optimizer_step(self, group_no: int) -> None:
         master, start = self.single_partition_of_fp32_groups[group_no], 0
         gradients, self._gradients = self._gradients, []
         before = dict(self.optimizer.state[master])
-        for pieces in _in_slices(gradients):
+        divisor = None if self._divisor == 1 else master.new_full((), self._divisor)
+        for pieces in in_slices(gradients):
             sizes = [piece.numel() for piece in pieces]
             gradient = master.new_empty(sum(sizes))
             _upstream.copy_each(gradient.split_with_sizes(sizes), pieces)
-            if self._scale != 1:
-                gradient.mul_(self._scale)
-            self._step_slice(group_no, slice(start, start := start + sum(sizes)), gradient, before)
+            with _dividing(gradient, divisor, self.optimizer, self.optimizer.param_groups[group_no]):
+                self._step_slice(group_no, slice(start, start := start + sum(sizes)), gradient, before)
         self._lazy_init_hp_params_optimizer_state()
 
     def _step_slice(self, group: int, span: slice, gradient: Tensor, before: dict[str, Any]) -> None:
@@ -132,21 +147,14 @@ class LeanZero(DeepSpeedZeroOptimizer):
                 state[key][span] = value
 
 
+def _dividing(gradient: Tensor, divisor: Tensor | None, optimizer: Any, group: Any) -> AbstractContextManager[None]:
+    """A fused optimizer divides as it steps, as it does for torch's `GradScaler`, which saves a pass."""
+    if divisor is not None and group.get("fused"):
+        return shadowed(optimizer, grad_scale=divisor)
+    if divisor is not None:
+        gradient.div_(divisor)
+    return nullcontext()
+
+
 def _is_buffer(state: Any) -> bool:
     return isinstance(state, Tensor) and state.ndim > 0
-
-
-def _in_slices(gradients: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Flat pieces of `gradients`, in order, with at most `SLICE_ELEMENTS` in each list."""
-    pieces: list[Tensor] = []
-    room = SLICE_ELEMENTS
-    for gradient in gradients:
-        rest = gradient.reshape(-1)
-        while rest.numel() >= room:
-            yield [*pieces, rest[:room]]
-            pieces, rest, room = [], rest[room:], SLICE_ELEMENTS
-        if rest.numel():
-            pieces.append(rest)
-            room -= rest.numel()
-    if pieces:
-        yield pieces

@@ -13,13 +13,25 @@ class _Rotate(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        if cos.size(-1) != query.size(-1):  # transformers fails too, but a kernel would read whatever lies there
+            raise ValueError(
+                f"The rotary tables have {cos.size(-1)} features, and a head has {query.size(-1)}. This architecture "
+                "turns whole heads: remove partial_rotary_factor from its config."
+            )
         ctx.tables = cos, sin
-        return kernels_for(cos.device).rotated(query, key, cos, sin, backwards=False)
+        return _rotated(query, key, cos, sin, backwards=False)
 
     @staticmethod
     def backward(ctx: Any, query_gradient: Tensor, key_gradient: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.tables
-        return *kernels_for(cos.device).rotated(query_gradient, key_gradient, cos, sin, backwards=True), None, None
+        return *_rotated(query_gradient, key_gradient, cos, sin, backwards=True), None, None
+
+
+def _rotated(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backwards: bool) -> tuple[Tensor, ...]:
+    """query and key [rows, heads, positions, D]. The results lie by token, as the layers around attention want."""
+    both = torch.cat([query.transpose(1, 2), key.transpose(1, 2)], 2).contiguous()
+    kernels_for(cos.device).rotate(both.flatten(2), both.size(2), cos, sin, backwards)
+    return both.transpose(1, 2).unsafe_split_with_sizes([query.size(1), key.size(1)], 1)
 
 
 class _Gate(torch.autograd.Function):
@@ -36,5 +48,10 @@ class _Gate(torch.autograd.Function):
         return both.chunk(2, -1)
 
 
-rotate = torch.compiler.disable(_Rotate.apply)
+def rotate(query: Tensor, key: Tensor, cos: Tensor | None, sin: Tensor | None) -> tuple[Tensor, ...]:
+    """With no tables, query and key have been turned already."""
+    return (query, key) if cos is None else _rotate(query, key, cos, sin)
+
+
+_rotate = torch.compiler.disable(_Rotate.apply)
 gate = torch.compiler.disable(_Gate.apply)

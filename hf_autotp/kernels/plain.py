@@ -7,12 +7,13 @@ from torch.nn.functional import silu
 from hf_autotp.kernels.squash import UNCHANGED, Squash
 
 
-def rotated(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backwards: bool) -> tuple[Tensor, Tensor]:
-    """query and key [rows, heads, positions, D]; cos and sin [rows or 1, positions, D]"""
-    first, second = sin[:, None].chunk(2, -1)
-    cos, sin = cos[:, None], torch.cat([second, -first] if backwards else [-first, second], -1)
-    query, key = (torch.addcmul(heads * cos, heads.roll(first.size(-1), -1), sin) for heads in (query, key))
-    return query, key
+def rotate(features: Tensor, heads: int, cos: Tensor, sin: Tensor, backwards: bool) -> Tensor:
+    """Turns each token's first `heads` in place: features [..., F], contiguous; cos, sin [rows or 1, positions, D]"""
+    turned = features.view(-1, *cos.shape[:2], features.size(-1))[..., : heads * cos.size(2)].unflatten(-1, (heads, -1))
+    first, second = sin[:, :, None].chunk(2, -1)
+    cos, sin = cos[:, :, None], torch.cat([second, -first] if backwards else [-first, second], -1)
+    turned.copy_(torch.addcmul(turned * cos, turned.roll(first.size(-1), -1), sin))
+    return features
 
 
 def gated(gate: Tensor, up: Tensor) -> Tensor:

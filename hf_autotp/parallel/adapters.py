@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_autotp.mesh import Group
-from hf_autotp.parallel.entry import enter_block
+from hf_autotp.parallel.entry import Entry, enter_block
 
 
 class ShardedAdapters:
@@ -41,4 +41,4 @@ class ShardedAdapters:
         return self.shard
 
     def gather(self, down: nn.Module, args: tuple[Any, ...], shard: Tensor) -> Tensor:
-        return enter_block(shard, (*self.shape[:-1], shard.size(-1)), [], self.group, keep_whole=False)
+        return enter_block(shard, [], Entry((*self.shape[:-1], shard.size(-1)), self.group))

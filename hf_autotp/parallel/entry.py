@@ -3,6 +3,7 @@
 Separate linear layers would each keep the gathered input until backward, which would undo sequence parallelism, and
 their input gradients would be summed in extra passes. Here only the shard is kept, and it is gathered again.
 Layers whose weights are adjacent share one matmul, and in backward each collective runs beside a matmul.
+Queries and keys can get their rotary embedding here too, in place.
 """
 
 from collections.abc import Sequence
@@ -14,37 +15,42 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from hf_autotp.kernels.choice import kernels_for
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.adjacent import are_adjacent, joined, merged_view
 from hf_autotp.parallel.collectives import all_gather_tokens, reduce_scatter_tokens
 from hf_autotp.parallel.linear import ColumnLinear
 
 
+class Entry(NamedTuple):
+    shape: Sequence[int]  # of the block's whole input
+    group: Group
+    keeps_whole: bool = False  # for backward, in place of the shard
+    tables: tuple[Tensor, Tensor] | None = None  # cos and sin, to turn the first two columns' outputs by
+
+
 @torch.compiler.disable
-def enter_block(
-    shard: Tensor, shape: Sequence[int], columns: Sequence[ColumnLinear], group: Group, keep_whole: bool
-) -> Tensor:
-    """Shard [1, T/n, H] -> the block's whole input, of `shape`, carrying the shard and each column's output."""
+def enter_block(shard: Tensor, columns: Sequence[ColumnLinear], entry: Entry) -> Tensor:
+    """Shard [1, T/n, H] -> the block's whole input, carrying the shard and each column's output."""
     parameters = [parameter for column in columns for parameter in (column.weight, column.bias)]
-    whole, *projections = _GatherAndProject.apply(shard, shape, group, keep_whole, *parameters)
+    whole, *projections = _GatherAndProject.apply(shard, entry, *parameters)
     whole.shard, whole.projections = shard, dict(zip(columns, projections, strict=True))
     return whole
 
 
 class _GatherAndProject(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, shard: Tensor, shape: Sequence[int], group: Group, keep_whole: bool, *parameters: Any
-    ) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, shard: Tensor, entry: Entry, *parameters: Any) -> tuple[Tensor, ...]:
         weights, biases = parameters[::2], parameters[1::2]
-        whole = all_gather_tokens(shard, shape, group)
-        ctx.packs = _packs(weights, biases)
-        ctx.save_for_backward(whole if keep_whole else shard, *weights)
-        ctx.shape, ctx.group, ctx.kept_whole = shape, group, keep_whole
+        whole = all_gather_tokens(shard, entry.shape, entry.group)
+        ctx.entry, ctx.packs = entry, _packs(weights, biases)
+        ctx.save_for_backward(whole if entry.keeps_whole else shard, *weights)
         ctx.set_materialize_grads(False)  # `whole` itself has a gradient only if something else reads it
         projections: list[Tensor] = []
-        for layers, weight, sizes in ctx.packs:
+        for pack in ctx.packs:
+            layers, weight, sizes = pack
             merged = linear(whole, weight, None if biases[layers.start] is None else joined(biases[layers], 0))
+            _rotate(merged, pack, entry, backwards=False)
             # Autograd would forbid in-place changes to the results of a plain split.
             projections += merged.unsafe_split_with_sizes(sizes, -1) if len(sizes) > 1 else [merged]
         return whole, *projections
@@ -52,12 +58,12 @@ class _GatherAndProject(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, whole_gradient: Tensor | None, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         whole, *_ = ctx.saved_tensors  # the weights are saved so that autograd notices a change of them
-        needs_weight, needs_bias = ctx.needs_input_grad[4::2], ctx.needs_input_grad[5::2]
-        width = whole.size(-1)
+        needs_weight, needs_bias = ctx.needs_input_grad[2::2], ctx.needs_input_grad[3::2]
+        entry, width = ctx.entry, whole.size(-1)
         with ExitStack() as overlap:
-            if any(needs_weight) and not ctx.kept_whole:
-                whole = all_gather_tokens(whole, ctx.shape, ctx.group, overlap)
-            merged = [_merge_gradients(gradients[pack.layers], pack, ctx.shape) for pack in ctx.packs]
+            if any(needs_weight) and not entry.keeps_whole:
+                whole = all_gather_tokens(whole, entry.shape, entry.group, overlap)
+            merged = [_merge_gradients(gradients[pack.layers], pack, entry) for pack in ctx.packs]
             total = None if whole_gradient is None else whole_gradient.reshape(-1, width).clone()  # [T, H]
             for pack, gradient in zip(ctx.packs, merged, strict=True):
                 total = gradient.mm(pack.weight) if total is None else total.addmm_(gradient, pack.weight)
@@ -65,13 +71,13 @@ class _GatherAndProject(torch.autograd.Function):
         weight_gradients: list[Tensor | None] = [None] * len(gradients)
         bias_gradients = weight_gradients.copy()
         with ExitStack() as overlap:
-            shard_gradient = None if total is None else reduce_scatter_tokens(total, ctx.group, overlap)
+            shard_gradient = None if total is None else reduce_scatter_tokens(total, entry.group, overlap)
             for (layers, _, sizes), gradient in zip(ctx.packs, merged, strict=True):
                 if any(needs_weight[layers]):
                     weight_gradients[layers] = gradient.T.mm(whole.view(-1, width)).split_with_sizes(sizes)
                 if any(needs_bias[layers]):
                     bias_gradients[layers] = gradient.sum(0).split_with_sizes(sizes)
-        return shard_gradient, None, None, None, *chain(*zip(weight_gradients, bias_gradients, strict=True))
+        return shard_gradient, None, *chain(*zip(weight_gradients, bias_gradients, strict=True))
 
 
 class _Pack(NamedTuple):
@@ -90,11 +96,20 @@ def _packs(weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[_
     return [_Pack(slice(index, index + 1), weights[index], [size]) for index, size in enumerate(sizes)]
 
 
-def _merge_gradients(gradients: Sequence[Tensor | None], pack: _Pack, shape: Sequence[int]) -> Tensor:
+def _merge_gradients(gradients: Sequence[Tensor | None], pack: _Pack, entry: Entry) -> Tensor:
     """Of a pack's outputs -> [T, all their features]"""
     parts = [
-        pack.weight.new_zeros(*shape[:-1], size) if gradient is None else gradient
+        pack.weight.new_zeros(*entry.shape[:-1], size) if gradient is None else gradient
         for gradient, size in zip(gradients, pack.sizes, strict=True)
     ]
-    merged = joined(parts, -1).flatten(0, -2)
+    # The rotation needs a copy to work in: autograd may show the parts to others.
+    merged = (joined(parts, -1) if entry.tables is None else torch.cat(parts, -1).contiguous()).flatten(0, -2)
+    _rotate(merged, pack, entry, backwards=True)
     return merged if merged.dtype == pack.weight.dtype else merged.to(pack.weight.dtype)  # after autocast
+
+
+def _rotate(merged: Tensor, pack: _Pack, entry: Entry, backwards: bool) -> None:
+    """The queries and keys among a pack's outputs, in place."""
+    if entry.tables is not None and pack.layers.start < 2:
+        heads = sum(pack.sizes[: 2 - pack.layers.start]) // entry.tables[0].size(-1)
+        kernels_for(merged.device).rotate(merged, heads, *entry.tables, backwards)

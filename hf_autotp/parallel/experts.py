@@ -6,7 +6,7 @@ from torch import Tensor
 
 from hf_autotp.overrides import shadowed
 from hf_autotp.parallel.collectives import all_gather, leave_block, sum_gradient, sum_parts
-from hf_autotp.parallel.entry import enter_block
+from hf_autotp.parallel.entry import Entry, enter_block
 from hf_autotp.parallel.layer import PlannedLayer
 from hf_autotp.parallel.linear import on_first_rank
 
@@ -47,7 +47,7 @@ def _gather(experts: SplitExperts, shard: Tensor) -> Tensor:
     group = experts.group
     if not shard.is_floating_point():
         return all_gather(shard, group).flatten(0, 1)
-    return enter_block(shard[None], (len(shard) * group.size, shard.size(1)), [], group, keep_whole=False)
+    return enter_block(shard[None], [], Entry((len(shard) * group.size, shard.size(1)), group))
 
 
 def _scatter(experts: SplitExperts, args: Any, part: Tensor) -> Tensor:

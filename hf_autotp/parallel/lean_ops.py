@@ -39,6 +39,12 @@ def use_lean_ops(model: nn.Module) -> None:
                 module.forward = partial(_with_lean_rotary(forward), module)
 
 
+def has_lean_rotary(module: Any) -> bool:
+    """Whether its forward has our `rotate`, which does nothing when it gets no tables."""
+    function = getattr(module.forward, "func", None)
+    return getattr(function, "__globals__", {}).get("apply_rotary_pos_emb") is rotate
+
+
 def _normalise(norm: Any, hidden_states: Tensor) -> Tensor:
     """One kernel for eight, and no fp32 copy of the input is kept for backward."""
     return rms_norm(hidden_states, norm.weight.shape, norm.weight, norm.variance_epsilon)

@@ -47,7 +47,7 @@ def _chunks(tokens: int, vocabulary: int) -> list[slice]:
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Saves one log-sum-exp a token, and the first chunks' logits."""
+    """Saves one log-sum-exp a token, and the logits of the first chunks and the last."""
 
     @staticmethod
     def forward(
@@ -58,7 +58,7 @@ class _CrossEntropy(torch.autograd.Function):
         for chunk in _chunks(len(hidden), len(weight)):
             logits = linear(hidden[chunk], weight, bias)
             mine[:, chunk] = kernels_for(hidden.device).summary(logits, targets[chunk], squash, describes)
-            if keeps and chunk.stop * len(weight) <= KEPT_LOGITS:
+            if keeps and (chunk.stop * len(weight) <= KEPT_LOGITS or chunk.stop >= len(hidden)):
                 ctx.kept[chunk.start] = logits
         parts = all_gather(mine, group)
         log_sums, target_logits = parts[:, 0], parts[:, 1]  # [n, T] each

@@ -15,6 +15,7 @@ from hf_autotp.parallel.gradients import sum_gradients_over
 from hf_autotp.parallel.layer import splits_of
 from hf_autotp.parallel.lean_ops import drop_default_hub_kernels, use_lean_ops
 from hf_autotp.parallel.linear import ColumnLinear, GatheredLinear, RowLinear
+from hf_autotp.parallel.masks import PlainRows
 from hf_autotp.parallel.region import Region
 from hf_autotp.parallel.sequence import SequenceBoundary
 from hf_autotp.parallel.stack import StackBoundary
@@ -22,6 +23,7 @@ from hf_autotp.parallel.token_adapters import hand_over_rows
 from hf_autotp.parallel.vocabulary import SplitEmbedding, SplitHead, refuse_bypass
 from hf_autotp.plan.adapters import is_token_adapter, without_adapters
 from hf_autotp.plan.build import Plan, Stack
+from hf_autotp.plan.families import family_of
 
 
 def split_model(model: Any, plan: Plan, group: Group) -> None:
@@ -37,6 +39,8 @@ def split_model(model: Any, plan: Plan, group: Group) -> None:
     for stack in plan.stacks:
         use_lean_ops(stack.model)
         _split_stack(stack, group)
+        if family_of(stack.model).has_llamas_ops:
+            PlainRows(stack.model)
 
     split, on_shards = splits_of(model), {weight for stack in plan.stacks for weight in _used_on_shards(stack)}
     for parameter in model.parameters():

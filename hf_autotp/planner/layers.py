@@ -52,7 +52,7 @@ def describe_layers(stack: Stack, sizes: Mapping[Tensor, float], tp_size: int) -
         attention = [block for block in blocks if block.heads is not None]
         mlps = [block for block in blocks if block.heads is None]
 
-        kept = sum(_kept_by_attention(block, config, tp_size) for block in attention)
+        kept = sum(_kept_by_attention(block, config, tp_size, is_lean) for block in attention)
         kept += sum(_kept_by_mlp(block, is_lean) for block in mlps)
         kept += sum(width + _kept_by_dropout(block, token_part) for block in blocks)
         kept += sum(chosen * _kept_by_expert(experts, width) for experts in mixtures)
@@ -94,12 +94,13 @@ def _row_inputs(block: Block) -> int:
     return max(block.features.sizes)
 
 
-def _kept_by_attention(block: Block, config: Any, tp_size: int) -> float:
+def _kept_by_attention(block: Block, config: Any, tp_size: int, is_lean: bool) -> float:
     """The values keep a merged projection alive, and with it the queries and keys from before they were rotated."""
     projections, output = _column_outputs(block), _row_inputs(block)
     is_merged = tp_size > 1 or len(block.columns) == 1
-    rotated = (projections + output) / 2 if is_merged and getattr(config, "rope_parameters", None) else 0
-    return projections + rotated + output
+    is_in_place = is_lean and not hasattr(block.owner, "q_norm") and not any(map(is_lora, block.columns))
+    has_copies = is_merged and not is_in_place and bool(getattr(config, "rope_parameters", None))
+    return projections + has_copies * (projections + output) / 2 + output
 
 
 def _kept_by_mlp(block: Block, is_lean: bool) -> float:

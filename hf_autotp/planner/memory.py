@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from hf_autotp.config.resolve import DEFAULTS, ZERO3_DEFAULTS
-from hf_autotp.engine.lean_zero import SLICE_ELEMENTS
+from hf_autotp.engine.slices import SLICE_ELEMENTS
 from hf_autotp.parallel.loss import CHUNK_LOGITS, KEPT_LOGITS
 from hf_autotp.planner.layers import Layer
 from hf_autotp.planner.share import Share
@@ -85,7 +85,7 @@ def _buffers(share: Share, job: Job, choice: Choice) -> tuple[float, float, floa
         return running, running + size * min(share.largest, share.trained), bucket + copies * min(own, _SUB_GROUP)
     bucket, stepping = size * DEFAULTS["zero_optimization"]["reduce_bucket_size"], _FP32 * min(own, SLICE_ELEMENTS)
     if choice.holds_whole_gradients:
-        return 0, (bucket + size * own) * (choice.dp_size > 1), stepping
+        return 0, (bucket + size * own * (not choice.scatters_gradients)) * (choice.dp_size > 1), stepping
     return bucket, bucket + size * min(share.largest, share.trained), stepping
 
 

@@ -72,6 +72,11 @@ class Choice:
         can_hold = self.zero_stage == 2 and self.dp_size <= 2 and self.accumulation > 1 and self.offload == "none"
         return self.zero_stage == 1 or can_hold
 
+    @property
+    def scatters_gradients(self) -> bool:
+        """In slices and in place, where DeepSpeed would all-reduce copies of them: see `engine/lean_zero.py`."""
+        return self.zero_stage == 1 and self.offload == "none"
+
     def zero_optimization(self) -> dict[str, Any]:
         offloaded = ["offload_optimizer", "offload_param"][: OFFLOADS.index(self.offload)]
         return {"stage": self.zero_stage, **{key: {"device": "cpu"} for key in offloaded}}

@@ -46,4 +46,6 @@ def _sent_to_replicas(share: Share, choice: Choice) -> float:
     if choice.zero_stage == 3:  # gathered for forward and for backward
         return choice.accumulation * (2 * share.weights + share.trained)
     reductions = 1 if choice.holds_whole_gradients else choice.accumulation
-    return (reductions * _ALL_REDUCE + 1) * share.trained  # and the new weights are gathered
+    return (
+        reductions * (1 if choice.scatters_gradients else _ALL_REDUCE) + 1
+    ) * share.trained  # and the new weights are gathered

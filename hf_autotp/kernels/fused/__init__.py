@@ -6,6 +6,6 @@ of tokens, so a new length compiles nothing.
 
 from hf_autotp.kernels.fused.gate import gate_gradients, gated
 from hf_autotp.kernels.fused.logits import logit_gradient, summary
-from hf_autotp.kernels.fused.rotary import rotated
+from hf_autotp.kernels.fused.rotary import rotate
 
-__all__ = ["gate_gradients", "gated", "logit_gradient", "rotated", "summary"]
+__all__ = ["gate_gradients", "gated", "logit_gradient", "rotate", "summary"]

@@ -4,23 +4,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hf_autotp.kernels.fused.launching import Launcher
+
 _BLOCK = 1024  # features for one program
 
 
 def gated(gate: Tensor, up: Tensor) -> Tensor:
     product = gate.new_empty(gate.shape)
-    gate, up = _as_matrix(gate), _as_matrix(up)
-    _gate[_grid(gate)](gate, gate.stride(0), up, up.stride(0), product, gate.size(1), _BLOCK)
+    _launch(_gate, gate, up, product)
     return product
 
 
 def gate_gradients(gradient: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
     both, product = gate.new_empty(*gate.shape[:-1], 2 * gate.size(-1)), gate.new_empty(gate.shape)
-    gate, up = _as_matrix(gate), _as_matrix(up)
-    _gate_backward[_grid(gate)](
-        gradient.contiguous(), gate, gate.stride(0), up, up.stride(0), both, product, gate.size(1), _BLOCK
-    )
+    _launch(_gate_backward, gate, up, gradient.contiguous(), both, product)
     return both, product
+
+
+def _launch(kernel: Launcher, gate: Tensor, up: Tensor, *contiguous: Tensor) -> None:
+    gate, up = _as_matrix(gate), _as_matrix(up)
+    tokens, width = gate.shape
+    kernel((tokens, -(-width // _BLOCK), 1), (gate, up, *contiguous), gate.stride(0), up.stride(0), width, _BLOCK)
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
@@ -28,17 +32,14 @@ def _as_matrix(tensor: Tensor) -> Tensor:
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
-def _grid(matrix: Tensor) -> tuple[int, int]:
-    return matrix.size(0), -(-matrix.size(1) // _BLOCK)
-
-
+@Launcher
 @triton.jit
 def _gate(
     gates: tl.tensor,
-    gate_stride: int,
     ups: tl.tensor,
-    up_stride: int,
     products: tl.tensor,
+    gate_stride: int,
+    up_stride: int,
     width: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
@@ -49,15 +50,16 @@ def _gate(
     tl.store(products + token * width + feature, gate * tl.sigmoid(gate) * up, inside)
 
 
+@Launcher
 @triton.jit
 def _gate_backward(
-    gradients: tl.tensor,
     gates: tl.tensor,
-    gate_stride: int,
     ups: tl.tensor,
-    up_stride: int,
+    gradients: tl.tensor,
     both: tl.tensor,
     products: tl.tensor,
+    gate_stride: int,
+    up_stride: int,
     width: tl.constexpr,
     block: tl.constexpr,
 ) -> None:

@@ -1,0 +1,28 @@
+"""Launches a Triton kernel with less work for the host, which bounds the speed at a small micro-batch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+_ALIGNMENT = 16  # bytes
+
+
+class Launcher:
+    """Decorates a kernel that takes its tensors first.
+
+    At each call Triton would work out which of the kernel's compiled forms fits the arguments, and that takes longer
+    than the launch. Its answer depends only on the tensors' types and alignment and on the numbers, so it is kept.
+    """
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
+        self._compiled: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(self, grid: tuple[int, int, int], tensors: Sequence[Tensor], *numbers: int) -> None:
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        key = *[tensor.dtype for tensor in tensors], *[address % _ALIGNMENT for address in addresses], *numbers
+        if (compiled := self._compiled.get(key)) is None:
+            self._compiled[key] = self._kernel[grid](*tensors, *numbers)
+        else:
+            compiled[grid](*addresses, *numbers)
