@@ -23,6 +23,7 @@ CONTRACT = {
     "torch:Tensor._version": "tells whether a mask is still as the loader gave it",
     "torch:_C.DisableTorchFunctionSubclass": "lets a deferred or guarded tensor act as a plain one",
     "torch:_C._current_graph_task_id": "tells the guard of a split vocabulary that a backward pass is running",
+    "torch.nn.modules.module:_global_forward_hooks": "holds, like three others, hooks that fused layers must not skip",
     "torch.utils._pytree:tree_map_only": "finds the deferred tensors among an operation's arguments",
     "torch.distributed:ProcessGroup._allgather_base": "gathers tokens without checks that take longer than the call",
     "torch.distributed:ProcessGroup._reduce_scatter_base": "scatters tokens in the same way",

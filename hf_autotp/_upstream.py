@@ -30,6 +30,10 @@ group_reduce_scatter: Callable[..., Any] = dist.ProcessGroup._reduce_scatter_bas
 norms_of, copy_each = torch._foreach_norm, torch._foreach_copy_
 assert_on_device = torch._assert_async
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+_GLOBAL_HOOKS = [
+    getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+]
 
 
 def is_in_backward() -> bool:
@@ -44,11 +48,14 @@ def changes_of(tensor: torch.Tensor) -> int:
 def is_bare(module: torch.nn.Module) -> bool:
     """Whether a call would run its class's forward and nothing else."""
     hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
-    return not hooks and "forward" not in vars(module)
+    return not hooks and not any(_GLOBAL_HOOKS) and "forward" not in vars(module)
 
 
-def last_pre_hook(module: torch.nn.Module) -> Callable[..., Any]:
-    return list(module._forward_pre_hooks.values())[-1]
+def has_last_word(pre_hook: Callable[..., Any], module: torch.nn.Module) -> bool:
+    """Whether the forward gets the very objects that `pre_hook` gives. A backward hook would have them wrapped."""
+    if module._backward_pre_hooks or module._backward_hooks or any(_GLOBAL_HOOKS):
+        return False
+    return list(module._forward_pre_hooks.values())[-1] == pre_hook
 
 
 def hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:

@@ -21,6 +21,7 @@ from cases import (
     zero3,
 )
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+from torch.nn.modules.module import register_module_forward_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -137,7 +138,9 @@ def test_frozen_weights_share_their_matmuls_too(tp2, tmp_path):
 
 
 def bend_output(module):
-    module.register_forward_hook(lambda module, args, output: 2 * output.tanh())  # a rotation would commute with less
+    module.register_forward_hook(
+        lambda module, args, output: 2 * output.tanh()
+    )  # a factor alone would commute with rotary
 
 
 def swap_tables(attention):
@@ -147,20 +150,38 @@ def swap_tables(attention):
     attention.register_forward_pre_hook(swap, with_kwargs=True)
 
 
-HOOKS = {
-    **dict.fromkeys(["mlp.up_proj", "mlp.act_fn", "self_attn.q_proj", "self_attn.k_proj"], bend_output),
-    "self_attn": swap_tables,
-}
+def double_gradient(attention):
+    attention.register_full_backward_pre_hook(lambda module, gradients: (2 * gradients[0], None))
 
 
-@pytest.mark.parametrize("name", HOOKS)
-def test_a_hook_that_is_added_inside_a_block_takes_effect(tp2, name, tmp_path):
+HOOKS = [
+    *((name, bend_output) for name in ("mlp.up_proj", "mlp.act_fn", "self_attn.q_proj", "self_attn.k_proj")),
+    ("self_attn", swap_tables),
+    ("self_attn", double_gradient),
+]
+
+
+@pytest.mark.parametrize(("name", "add_hook"), HOOKS)
+def test_a_hook_that_is_added_inside_a_block_takes_effect(tp2, name, add_hook, tmp_path):
     def trainer(library):
         class Hooked(library.Trainer):
             def train(self):
                 for layer in self.model.model.layers:
-                    HOOKS[name](layer.get_submodule(name))
+                    add_hook(layer.get_submodule(name))
                 return super().train()
+
+        return Hooked
+
+    assert_equals_one_process(tp2, Case(partial(make_model, "qwen2"), trainer=trainer, micro_batch=4), tmp_path)
+
+
+def test_a_hook_on_all_modules_reaches_the_layers_inside_a_block(tp2, tmp_path):
+    def trainer(library):
+        class Hooked(library.Trainer):
+            def train(self):
+                bent = {module for name, module in self.model.named_modules() if name.endswith(("q_proj", "up_proj"))}
+                with register_module_forward_hook(lambda module, args, out: 2 * out.tanh() if module in bent else None):
+                    return super().train()
 
         return Hooked
 

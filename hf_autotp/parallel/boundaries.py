@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from hf_autotp._upstream import is_bare, is_partitioned, last_pre_hook
+from hf_autotp._upstream import has_last_word, is_bare, is_partitioned
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.adapters import ShardedAdapters
 from hf_autotp.parallel.collectives import leave_block, sum_gradient
@@ -77,7 +77,7 @@ class RotaryAttentionBoundary(BlockBoundary):
         tables = kwargs.get("position_embeddings")
         if self.has_norms or tables is None or tables[0].size(-1) != block.head_dim:
             return None
-        if block.forward is not self.forward or last_pre_hook(block) != self.enter:  # either could change the input
+        if block.forward is not self.forward or not has_last_word(self.enter, block):
             return None
         if columns[:2] != [block.q_proj, block.k_proj] or not all(map(is_bare, columns[:2])):
             return None
