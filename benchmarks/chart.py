@@ -20,7 +20,7 @@ def draw(results: dict[str, dict[str, Figures | str]], caption: str, file: Path)
             labels = [result if isinstance(result, str) else style.format(result[key]) for result in setups.values()]
             panel.bar_label(panel.barh(list(setups), values, color=colours), labels, padding=3)
             panel.set_title(f"{work}: {title}", loc="left")
-            panel.margins(x=0.15)
+            panel.margins(x=0.2)
         pair[0].invert_yaxis()
     figure.supxlabel(caption, fontsize="small")
     figure.savefig(file)

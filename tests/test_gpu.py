@@ -138,6 +138,9 @@ def test_trls_trainers_equal_one_process(two, one, job, tmp_path):
     job = replace(job, arguments={"model_init_kwargs": {"use_kernels": False}})  # which would come from the Hub
     runs = two.run(trl_cases.train, job, model, tmp_path / "ranks", 2)
     (reference,) = one.run(trl_cases.train, job, model, tmp_path / "one")
+    # DPO's first margins are zero but for rounding, which on a GPU varies with a weight's place in ZeRO's buffer.
+    for run in (*runs, reference):
+        run.logs[0].pop("rewards/accuracies", None)
     trl_cases.assert_same_logs(runs, reference)
     assert_same_run(runs, reference, make_model())
 

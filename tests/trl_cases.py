@@ -126,7 +126,7 @@ def assert_same_logs(runs, reference):
     for logs in zip(reference.logs, *(run.logs for run in runs), strict=True):
         if 0 < abs(logs[0].get("rewards/margins", 0)) < 1e-6:  # the policy is still its reference, and rounding decides
             for entry in logs:
-                del entry["rewards/accuracies"]
+                entry.pop("rewards/accuracies", None)
     for key in sorted(keys):
         if not key.endswith(("runtime", "per_second", "flos", "epoch")):  # the last two go by micro-batches
             exactly = key.endswith("num_tokens")

@@ -93,7 +93,9 @@ def _activations(share: Share, job: Job, choice: Choice) -> tuple[float, float]:
     """What all layers keep, and what the largest needs beyond that while its gradients are computed."""
     token_bytes = job.value_bytes * choice.micro_batch * job.seq_len
     by_layer = [layer_bytes(layer, job, choice) for layer in share.layers]
-    in_use = max(by_layer) / 2 + token_bytes * max(layer.passing for layer in share.layers)
+    # `passing` has the gradients of the whole inputs, which a replay keeps too.
+    inner = max(layer.kept - layer.spared + layer.scores * job.seq_len for layer in share.layers)
+    in_use = token_bytes * (inner / 2 + max(layer.passing for layer in share.layers))
     if not choice.checkpointing:
         return sum(by_layer), in_use
     return token_bytes * sum(layer.width * layer.token_part for layer in share.layers), in_use + max(by_layer)

@@ -11,8 +11,8 @@ _MATMUL_USE, _ATTENTION_USE = 0.75, 0.33  # of the peak
 _FLOPS_PER_BYTE = 330  # the peak over the memory's bandwidth
 _PASSES_OVER_ACTIVATIONS = 10
 _BYTES_PER_UPDATE = 60  # moved for each weight that a rank steps
-_HOST_SECONDS_PER_LAYER = {1: 0.0044, 2: 0.0048, 3: 0.025}  # for a micro-batch, by ZeRO stage
-_HOST_FACTOR_OF_LORA, _HOST_FACTOR_OF_REPLAY = 2.5, 1.4
+_HOST_SECONDS_PER_LAYER = {1: 0.0036, 2: 0.0043, 3: 0.025}  # for a micro-batch, by ZeRO stage
+_HOST_FACTOR_OF_LORA, _HOST_FACTOR_OF_REPLAY = 2.6, 1.4
 # Assumed, not measured:
 _HOST_UPDATES_PER_SECOND, _TO_HOST_BYTES_PER_SECOND = 5e8, 2e10
 
