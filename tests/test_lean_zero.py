@@ -5,7 +5,19 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from cases import Case, assert_same_run, finish, make_model, make_rows, make_trainer, on, rank, train, zero
+from cases import (
+    Case,
+    assert_follows,
+    assert_same_run,
+    finish,
+    make_model,
+    make_rows,
+    make_trainer,
+    on,
+    rank,
+    train,
+    zero,
+)
 
 from hf_autotp import _upstream
 from hf_autotp.engine import slices
@@ -46,6 +58,16 @@ def test_a_step_in_slices_equals_deepspeeds(layouts, layout, stage, optimizer, t
     runs = layouts[layout].run(train_in_slices, case, tmp_path / "lean")
     reference = layouts[layout].run(train_with_deepspeeds_step, case, tmp_path / "stock")[0]
     assert_same_run(runs, reference, case.model())
+
+
+BF16_STATES = {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
+
+
+def test_a_fused_step_clips_for_master_weights_in_bf16(tp2, tmp_path):
+    engine = {"bf16": True, "deepspeed": {**zero(1)["deepspeed"], "bf16": BF16_STATES}}
+    case = Case(engine=engine, micro_batch=8, **OPTIMIZERS["fused AdamW"])
+    run = tp2.run(train_in_slices, case, tmp_path / "lean")[0]
+    assert_follows(run, tp2.run(train_with_deepspeeds_step, case, tmp_path / "stock")[0], torch.bfloat16)
 
 
 def with_unused_weight():

@@ -69,10 +69,8 @@ class LeanZero(DeepSpeedZeroOptimizer):
 
     def _laid_out(self, group: int) -> Iterator[Tensor]:
         """A parameter group's gradients, with zeros where its flat buffer has padding."""
-        flat, end = self.bit16_groups_flat[group], 0
-        for weight, start in zip(
-            self.round_robin_bit16_groups[group], self.round_robin_bit16_offsets[group], strict=True
-        ):
+        flat, weights, end = self.bit16_groups_flat[group], self.round_robin_bit16_groups[group], 0
+        for weight, start in zip(weights, self.round_robin_bit16_offsets[group], strict=True):
             if start > end:
                 yield flat.new_zeros(start - end)
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.contiguous()
@@ -120,7 +118,7 @@ class LeanZero(DeepSpeedZeroOptimizer):
         master, start = self.single_partition_of_fp32_groups[group_no], 0
         gradients, self._gradients = self._gradients, []
         before = dict(self.optimizer.state[master])
-        divisor = None if self._divisor == 1 else master.new_full((), self._divisor)
+        divisor = None if self._divisor == 1 else master.new_full((), self._divisor, dtype=torch.float32)
         for pieces in in_slices(gradients):
             sizes = [piece.numel() for piece in pieces]
             gradient = master.new_empty(sum(sizes))
