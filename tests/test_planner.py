@@ -15,7 +15,7 @@ from shapes import MODELS as SHAPES
 from wire_counter import WireCounter
 
 from hf_autotp import plan_layouts
-from hf_autotp.planner.search import best_of
+from hf_autotp.planner.search import best_of, total_memory
 from hf_autotp.planner.share import take_share
 from hf_autotp.planner.terms import GIB, Job
 from hf_autotp.planner.wire import traffic
@@ -136,9 +136,11 @@ def test_the_recommendation_follows_the_job_and_the_hardware(changes, has_tp):
 
 def test_a_model_with_room_to_spare_gets_no_tp_for_the_sake_of_memory():
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
-    report = plan_layouts(transformers.LlamaConfig(vocab_size=49152, **sizes), **NODE)
+    # Rows this short leave every layout waiting for the host, so their speeds tie whatever its rate is.
+    report = plan_layouts(transformers.LlamaConfig(vocab_size=49152, **sizes), **NODE | {"seq_len": 512})
     fastest = max(each.tokens_per_second for each in report.layouts)
-    assert any(each.choice.tp_size > 1 and each.tokens_per_second > 0.97 * fastest for each in report.layouts)
+    as_fast = [each for each in report.layouts if each.tokens_per_second > 0.97 * fastest]
+    assert min(as_fast, key=total_memory).choice.tp_size > 1
     assert report.recommended.choice.tp_size == 1
 
 
