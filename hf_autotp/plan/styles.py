@@ -1,9 +1,8 @@
 """The part that a layer plays in a split. The words are those of transformers' TP plans."""
 
-import re
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
-from fnmatch import translate
+from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 
@@ -54,8 +53,7 @@ Source = Callable[[str], Style | None]  # from a module's name
 
 def by_pattern(styles: Mapping[str, Style]) -> Source:
     """A pattern matches the end of a name, and the first match counts."""
-    patterns = [(re.compile(translate(f"*.{end}")), style) for end, style in styles.items()]
-    return cache(lambda name: next((style for pattern, style in patterns if pattern.match(f".{name}")), None))
+    return cache(lambda name: next((styles[end] for end in styles if fnmatchcase(f".{name}", f"*.{end}")), None))
 
 
 def from_names_and_plan(model: Any) -> Source:
