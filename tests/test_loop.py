@@ -175,15 +175,22 @@ def test_evaluation_sees_each_row_once(tp2xdp2):
     assert tp2xdp2.run(script) == [pytest.approx(expected, rel=1e-5)] * 4
 
 
+@pytest.fixture(scope="module", params=[zero(1), zero3()], ids=["1", "3"])
+def random_run(request, layouts, tmp_path_factory):
+    """A loop with dropout and shuffling, and its unbroken run."""
+    loop = Loop(
+        partial(make_model, "smol", attention_dropout=0.2), engine=request.param, optimizer=ADAMW, shuffles=True
+    )
+    return loop, layouts["tp2xdp2"].run(run_loop, loop, tmp_path_factory.mktemp("unbroken"), 2)[0]
+
+
 @pytest.mark.parametrize("step", [2, 3, 4])
-@pytest.mark.parametrize("engine", [zero(1), zero3()], ids=["1", "3"])
-def test_the_same_layout_resumes_exactly(tp2xdp2, engine, step, tmp_path):
-    loop = Loop(partial(make_model, "smol", attention_dropout=0.2), engine=engine, optimizer=ADAMW, shuffles=True)
-    unbroken = tp2xdp2.run(run_loop, loop, tmp_path, 2)[0]
+def test_the_same_layout_resumes_exactly(tp2xdp2, random_run, step, tmp_path):
+    loop, unbroken = random_run
     other_seed = replace(loop, model=partial(loop.model, seed=4))
-    resumed = tp2xdp2.run(run_loop, other_seed, tmp_path / "again", 2, tmp_path / f"checkpoint-{step}")[0]
+    resumed = tp2xdp2.run(run_loop, other_seed, tmp_path, 2, unbroken.folder.with_name(f"checkpoint-{step}"))[0]
     assert_identical(resumed, unbroken)
-    assert checkpoints(tmp_path / "again") == [f"checkpoint-{later}" for later in range(step + 1, 7)]
+    assert checkpoints(tmp_path) == [f"checkpoint-{later}" for later in range(step + 1, 7)]
 
 
 def test_it_resumes_on_another_layout(tp2, dp2, tmp_path):

@@ -160,13 +160,18 @@ def test_frozen_weights_and_buffers_come_from_the_checkpoint(layouts, target, tm
     assert_moves(layouts, job, "tp2", target, tmp_path, model=partial(partly_frozen, seed=5))
 
 
+@pytest.fixture(scope="module")
+def bf16_run(layouts, tmp_path_factory):
+    job = replace(JOB, model=partial(rounded, torch.bfloat16), engine={"bf16": True})
+    return job, layouts["tp2xdp2"].run(train, job, tmp_path_factory.mktemp("bf16"), 2)[0]
+
+
 @pytest.mark.parametrize(
     "engine", [{"bf16": True}, {"bf16": True, "deepspeed": {"data_types": {"grad_accum_dtype": "fp32"}}}, {}]
 )
-def test_bf16_moves_to_another_layout_and_to_fp32(tp2xdp2, tp4, engine, tmp_path):
-    job = replace(JOB, model=partial(rounded, torch.bfloat16), engine={"bf16": True})
-    unbroken = tp2xdp2.run(train, job, tmp_path, 2)[0]
-    run = tp4.run(resume, replace(job, engine=engine), tmp_path / "moved", 4, tmp_path / "checkpoint-2")[0]
+def test_bf16_moves_to_another_layout_and_to_fp32(tp4, bf16_run, engine, tmp_path):
+    job, unbroken = bf16_run
+    run = tp4.run(resume, replace(job, engine=engine), tmp_path, 4, unbroken.folder.with_name("checkpoint-2"))[0]
     assert run.series("loss") == pytest.approx(unbroken.series("loss"), rel=torch.finfo(torch.bfloat16).eps)
     assert {weight.dtype for weight in run.weights.values()} == {torch.bfloat16 if engine else torch.float32}
 

@@ -101,11 +101,17 @@ def test_the_same_checkpoints_are_kept_as_in_one_process(tp2, arguments, tmp_pat
         assert_same_run([run], reference, job.model())
 
 
+@pytest.fixture(scope="module")
+def moved_run(layouts, tmp_path_factory):
+    """A job, and its output folder at another path than the one that its checkpoints name."""
+    job, folder = scored(JOB, **EVALUATES, load_best_model_at_end=True), tmp_path_factory.mktemp("best")
+    layouts["tp2"].run(train, job, folder / "first", 2)
+    return job, (folder / "first").rename(folder / "moved")
+
+
 @pytest.mark.parametrize("layout", ["tp2", "tp2xdp2", "tp4", "dp2"])
-def test_the_best_model_is_loaded_on_every_layout_even_from_another(layouts, layout, tmp_path):
-    job = scored(JOB, **EVALUATES, load_best_model_at_end=True)
-    layouts["tp2"].run(train, job, tmp_path / "first", 2)
-    moved = (tmp_path / "first").rename(tmp_path / "moved")
+def test_the_best_model_is_loaded_on_every_layout_even_from_another(layouts, layout, moved_run, tmp_path):
+    job, moved = moved_run
     best = load_file(moved / "checkpoint-4/model.safetensors")
     ranks = layouts[layout]
 
