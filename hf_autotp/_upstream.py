@@ -34,6 +34,7 @@ _GLOBAL_HOOKS = [
     getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
     for kind in ("forward_pre", "forward", "backward_pre", "backward")
 ]
+_HARMLESS_HOOKS = "deepspeed.", "torch.utils.module_tracker"
 
 
 def is_in_backward() -> bool:
@@ -59,10 +60,10 @@ def has_last_word(pre_hook: Callable[..., Any], module: torch.nn.Module) -> bool
 
 
 def hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
-    """Apart from the engine's own."""
+    """Its own and those on all modules, apart from the engine's and those by which torch's counters follow a call."""
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-    hooks = (hook for table in tables for hook in table.values())
-    return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("deepspeed.")]
+    hooks = (hook for table in (*tables, *_GLOBAL_HOOKS) for hook in table.values())
+    return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith(_HARMLESS_HOOKS)]
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:

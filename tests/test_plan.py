@@ -6,6 +6,8 @@ import torch
 from cases import lora_model, make_model, with_lora
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.modules.module import register_module_forward_hook
+from torch.utils.module_tracker import ModuleTracker
 from transformers.utils.quantization_config import QuantizationMethod
 
 from hf_autotp.plan.build import build_plan
@@ -90,3 +92,12 @@ def marked_quantised():
 def test_a_model_that_cannot_be_split_is_refused_with_the_reason(model, tp, message):
     with pytest.raises(ValueError, match=message):
         build_plan(model(), tp)
+
+
+def test_a_hook_on_all_modules_is_refused_unless_it_is_torchs_own_tracker():
+    model = make_model()
+    with register_module_forward_hook(lambda *_: None), pytest.raises(ValueError, match="has a hook"):
+        build_plan(model, 2)
+    expected = build_plan(model, 2)
+    with ModuleTracker():
+        assert build_plan(model, 2) == expected

@@ -175,11 +175,12 @@ def test_a_hook_that_is_added_inside_a_block_takes_effect(tp2, name, add_hook, t
     assert_equals_one_process(tp2, Case(partial(make_model, "qwen2"), trainer=trainer, micro_batch=4), tmp_path)
 
 
-def test_a_hook_on_all_modules_reaches_the_layers_inside_a_block(tp2, tmp_path):
+@pytest.mark.parametrize("ends", [("q_proj", "up_proj"), "act_fn", "lm_head"], ids=str)
+def test_a_hook_on_all_modules_reaches_those_that_are_fused(tp2, ends, tmp_path):
     def trainer(library):
         class Hooked(library.Trainer):
             def train(self):
-                bent = {module for name, module in self.model.named_modules() if name.endswith(("q_proj", "up_proj"))}
+                bent = {module for name, module in self.model.named_modules() if name.endswith(ends)}
                 with register_module_forward_hook(lambda module, args, out: 2 * out.tanh() if module in bent else None):
                     return super().train()
 
