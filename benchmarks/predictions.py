@@ -16,8 +16,8 @@ from peft import LoraConfig, get_peft_model
 from shapes import LORA, MODELS
 
 from hf_autotp.planner.search import Estimate, estimate
-from hf_autotp.planner.share import take_share
-from hf_autotp.planner.terms import GIB, Choice, Hardware, Job
+from hf_autotp.planner.sizes import measure_shards
+from hf_autotp.planner.terms import GIB, Choice, Hardware, Workload
 
 MEASURED = [json.loads(line) for line in Path(__file__).with_name("measured.jsonl").read_text().splitlines()]
 
@@ -28,14 +28,14 @@ def predict(record: dict[str, Any]) -> Estimate:
     with torch.device("meta"):
         model = model_class_of(config)._from_config(config)
         model = get_peft_model(model, LoraConfig(**LORA)) if record["lora"] else model
-    job = Job(record["seq_len"], choice.micro_batch * choice.accumulation * choice.dp_size)
+    workload = Workload(record["seq_len"], choice.micro_batch * choice.accumulation * choice.dp_size)
     hardware = Hardware(choice.tp_size * choice.dp_size, gpu_memory=80, interconnect=float("inf"))
-    return estimate(take_share(model, choice.tp_size), job, choice, hardware)
+    return estimate(measure_shards(model, choice.tp_size), workload, choice, hardware)
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    print("| Model | Tokens a row | Layout | Measured GiB | Predicted GiB | Error | Held out |\n" + "|---" * 7 + "|")
+    print("| Model | Tokens a row | ShardSpec | Measured GiB | Predicted GiB | Error | Held out |\n" + "|---" * 7 + "|")
     for record in MEASURED:
         predicted, measured = predict(record), record["peak_gib"]
         peak, name = predicted.memory.total / GIB, record["model"] + ", LoRA" * record["lora"]

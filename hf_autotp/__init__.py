@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hf_autotp.loop.setup import initialize
-    from hf_autotp.plan.families import register_family
     from hf_autotp.planner.planning import plan_layouts
+    from hf_autotp.sharding.families import register_family
     from hf_autotp.training.arguments import Seq2SeqTrainingArguments, TrainingArguments
     from hf_autotp.training.loading import load_model
     from hf_autotp.training.mixin import AutoTPMixin
@@ -36,7 +36,7 @@ _HOMES = {
     "initialize": "loop.setup",
     "load_model": "training.loading",
     "plan_layouts": "planner.planning",
-    "register_family": "plan.families",
+    "register_family": "sharding.families",
 }
 
 

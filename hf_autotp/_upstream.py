@@ -27,9 +27,9 @@ all_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor
 reduce_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 group_all_gather: Callable[..., Any] = dist.ProcessGroup._allgather_base
 group_reduce_scatter: Callable[..., Any] = dist.ProcessGroup._reduce_scatter_base
-norms_of, copy_each = torch._foreach_norm, torch._foreach_copy_
-assert_on_device = torch._assert_async
-as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+foreach_norm, foreach_copy = torch._foreach_norm, torch._foreach_copy_
+assert_async = torch._assert_async
+disable_torch_function = torch._C.DisableTorchFunctionSubclass
 _GLOBAL_HOOKS = [
     getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
     for kind in ("forward_pre", "forward", "backward_pre", "backward")
@@ -41,7 +41,7 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def changes_of(tensor: torch.Tensor) -> int:
+def version_of(tensor: torch.Tensor) -> int:
     """A count that each change in place raises."""
     return tensor._version
 

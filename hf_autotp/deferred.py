@@ -30,10 +30,10 @@ class Values:
     seed: int | None = None  # of random values
     loaded: Tensor | None = None
 
-    def read(self, device: torch.device = HOST, part: Callable[[Tensor], Tensor] = lambda whole: whole) -> Tensor:
+    def read(self, device: torch.device = HOST, part: Callable[[Tensor], Tensor] = lambda full: full) -> Tensor:
         """A copy of the caller's own. The part is chosen before the cast, so nothing else is ever made."""
-        whole = self.source() if self.loaded is None else self.loaded
-        return part(whole).to(device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+        full = self.source() if self.loaded is None else self.loaded
+        return part(full).to(device, self.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def load(self) -> Tensor:
         if self.loaded is None:
@@ -73,7 +73,7 @@ class Deferred(Tensor):
         if (name, attribute) == ("__set__", "data") and isinstance(args[0], Deferred):
             return args[0].become(_loaded(args[1]))
         if name in _NEED_NO_VALUES and attribute not in (*_VIEWS, "data"):
-            with _upstream.as_plain_tensors():
+            with _upstream.disable_torch_function():
                 return function(*args, **kwargs)
         # transformers compares tied weights that a file holds twice, which is no reason to keep them.
         args, kwargs = tree_map_only(Deferred, values_of if name == "equal" else _loaded, (args, kwargs))

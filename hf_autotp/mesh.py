@@ -32,12 +32,12 @@ class _Failure:
 
 @dataclass(frozen=True)
 class Group:
-    """Ranks that work together. Messages between their hosts go over `host`, so they never wait for the GPU."""
+    """Ranks that work together. Messages between their hosts go over `cpu_group`, so they never wait for the GPU."""
 
     ranks: range  # in the whole job
     rank: int  # in this group
-    devices: dist.ProcessGroup | None = None
-    host: dist.ProcessGroup | None = None
+    device_group: dist.ProcessGroup | None = None
+    cpu_group: dist.ProcessGroup | None = None
     # Under torch's fake backend, which benchmarks use, nothing is summed. What stands in for a sum must still be
     # ordinary numbers, or the engine would find an overflow and skip the optimizer step that is being measured.
     is_simulated: bool = False
@@ -50,7 +50,7 @@ class Group:
         return self
 
     @torch.compiler.disable
-    def meet(self, operation: str) -> None:
+    def barrier(self, operation: str) -> None:
         """Wait until all ranks are about to start an operation, and raise on each unless it is the same one.
 
         Collectives of different operations would hang or mix unrelated data. A slow rank is simply waited for.
@@ -61,7 +61,7 @@ class Group:
         mine = torch.frombuffer(name, dtype=torch.uint8)
         everyone = mine.repeat(self.size)
         try:
-            _upstream.all_gather_into(everyone, mine, group=self.host)
+            _upstream.all_gather_into(everyone, mine, group=self.cpu_group)
         except RuntimeError as error:
             raise RuntimeError(
                 f"Rank {self.ranks[self.rank]} is about to {operation}, but another rank has ended or did not come "
@@ -74,15 +74,15 @@ class Group:
             )
             raise RuntimeError(f"The ranks are in different operations: {places}. {_CALL_EVERYWHERE}")
 
-    def share(self, make: Callable[[], T]) -> T:
+    def broadcast(self, make: Callable[[], T]) -> T:
         """Call `make` on the first rank, and give its result, or its failure, to all."""
-        return self.hand_out(lambda: [make()] * self.size)
+        return self.scatter(lambda: [make()] * self.size)
 
-    def hand_out(self, make: Callable[[], Sequence[T]]) -> T:
+    def scatter(self, make: Callable[[], Sequence[T]]) -> T:
         """Call `make` on the first rank, and give each rank its item of the result, or the failure."""
         if self.rank > 0:
             received: list[Any] = [None]
-            dist.recv_object_list(received, src=self.ranks[0], group=self.host)
+            dist.recv_object_list(received, src=self.ranks[0], group=self.cpu_group)
             if isinstance(item := pickle.loads(received[0]), _Failure):
                 raise RuntimeError(f"Rank {self.ranks[0]} failed with {item.reason}")
             return item
@@ -94,25 +94,25 @@ class Group:
         self._send(items)
         return items[0]
 
-    def collect(self, item: T) -> list[T]:
+    def all_gather(self, item: T) -> list[T]:
         """Every rank's item, in rank order."""
         items = [item] * self.size
         if self.size > 1 and not self.is_simulated:
-            dist.all_gather_object(items, item, group=self.host)
+            dist.all_gather_object(items, item, group=self.cpu_group)
         return items
 
-    def largest(self, number: int) -> int:
+    def max(self, number: int) -> int:
         """The largest of the ranks' numbers. It is cheap enough for every step."""
         numbers = torch.tensor([number], device="cpu")
         if self.size > 1:
-            dist.all_reduce(numbers, dist.ReduceOp.MAX, group=self.host)
+            dist.all_reduce(numbers, dist.ReduceOp.MAX, group=self.cpu_group)
         return int(numbers)
 
     def _send(self, items: Sequence[Any]) -> None:
         distinct = {id(item): item for item in items[1:]}  # a batch for seven peers is pickled once
         pickled = {key: pickle.dumps(item) for key, item in distinct.items()}
         for peer, item in zip(self.ranks[1:], items[1:], strict=True):
-            dist.send_object_list([pickled[id(item)]], dst=peer, group=self.host)
+            dist.send_object_list([pickled[id(item)]], dst=peer, group=self.cpu_group)
 
 
 @dataclass(frozen=True)
@@ -128,35 +128,37 @@ class Mesh:
     def rank(self) -> int:
         return self.dp.rank * self.tp.size + self.tp.rank
 
-    def meet(self, operation: str) -> None:
-        """`Group.meet` for the whole job. TP comes first, because a TP group may also work on its own."""
-        self.tp.meet(operation)
-        self.dp.meet(operation)
+    def barrier(self, operation: str) -> None:
+        """`Group.barrier` for the whole job. TP comes first, because a TP group may also work on its own."""
+        self.tp.barrier(operation)
+        self.dp.barrier(operation)
 
-    def meet_patiently(self, operation: str) -> None:
-        """`meet` without the time limit, for where giving up would lose work. A rank that ends is still noticed."""
-        hosts = [group.host for group in (self.tp, self.dp) if group.host is not None and not group.is_simulated]
-        for host in hosts:
-            _upstream.set_timeout(host, max(self.timeout, _PATIENCE))
+    def barrier_without_timeout(self, operation: str) -> None:
+        """`barrier` without the time limit, for where giving up would lose work. A rank that ends is still noticed."""
+        hosts = [
+            group.cpu_group for group in (self.tp, self.dp) if group.cpu_group is not None and not group.is_simulated
+        ]
+        for cpu_group in hosts:
+            _upstream.set_timeout(cpu_group, max(self.timeout, _PATIENCE))
         try:
-            self.meet(operation)
+            self.barrier(operation)
         finally:
-            for host in hosts:
-                _upstream.set_timeout(host, self.timeout)
+            for cpu_group in hosts:
+                _upstream.set_timeout(cpu_group, self.timeout)
 
-    def share(self, make: Callable[[], T]) -> T:
-        """`Group.share` for the whole job."""
-        return self.tp.share(lambda: self.dp.share(make))
+    def broadcast(self, make: Callable[[], T]) -> T:
+        """`Group.broadcast` for the whole job."""
+        return self.tp.broadcast(lambda: self.dp.broadcast(make))
 
-    def collect(self, item: T) -> list[T]:
-        """`Group.collect` for the whole job."""
-        return [each for replica in self.dp.collect(self.tp.collect(item)) for each in replica]
+    def all_gather(self, item: T) -> list[T]:
+        """`Group.all_gather` for the whole job."""
+        return [each for replica in self.dp.all_gather(self.tp.all_gather(item)) for each in replica]
 
-    def largest(self, number: int) -> int:
-        """`Group.largest` for the whole job."""
-        return self.dp.largest(self.tp.largest(number))
+    def max(self, number: int) -> int:
+        """`Group.max` for the whole job."""
+        return self.dp.max(self.tp.max(number))
 
-    def each(self, action: Callable[[], T], failure: Callable[[str], Exception]) -> list[T]:
+    def run_on_all(self, action: Callable[[], T], failure: Callable[[str], Exception]) -> list[T]:
         """Call `action` on every rank, and give all results. If it raises on any, all raise `failure(reason)`."""
         outcome: Any
         cause = None
@@ -166,10 +168,10 @@ class Mesh:
             kind = "" if isinstance(error, OSError | ValueError) else f"{type(error).__name__}: "
             outcome, cause = _Failure(f"{kind}{error}"), error
         try:
-            self.meet("hear whether all ranks succeeded")
+            self.barrier("hear whether all ranks succeeded")
         except RuntimeError as error:
             raise error from cause or error.__cause__
-        outcomes = self.collect(outcome)
+        outcomes = self.all_gather(outcome)
         if failed := [rank for rank, each in enumerate(outcomes) if isinstance(each, _Failure)]:
             where = f"on rank {failed[0]}, " if len(failed) < len(outcomes) else ""
             raise failure(where + outcomes[failed[0]].reason) from cause
@@ -216,14 +218,16 @@ def _build_mesh(tp_size: int, timeout: timedelta) -> Mesh:
     is_simulated = dist.get_backend() == "fake"
     host_backend = "fake" if is_simulated else "gloo"
 
-    def group(partition: list[range], devices: dist.ProcessGroup | None) -> Group:
+    def group(partition: list[range], device_group: dist.ProcessGroup | None) -> Group:
         mine = next(members for members in partition if rank in members)
         if len(mine) == 1:
             return Group(mine, 0)
-        host, _ = dist.new_subgroups_by_enumeration([list(members) for members in partition], timeout, host_backend)
-        if devices is not None and not is_simulated:
-            _upstream.set_timeout(devices, timeout)
-        return Group(mine, mine.index(rank), devices, host, is_simulated)
+        cpu_group, _ = dist.new_subgroups_by_enumeration(
+            [list(members) for members in partition], timeout, host_backend
+        )
+        if device_group is not None and not is_simulated:
+            _upstream.set_timeout(device_group, timeout)
+        return Group(mine, mine.index(rank), device_group, cpu_group, is_simulated)
 
     tp_devices, dp_devices = _upstream.deepspeed_groups(tp_size) if tp_size > 1 else (None, dist.group.WORLD)
     return Mesh(

@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset
 from transformers.core_model_loading import revert_weight_conversion
 
 import hf_autotp
-from hf_autotp.engine.partitions import held_values
+from hf_autotp.engine.zero3 import held_values
 
 TOLERANCE = 1e-3
 GLOBAL_BATCH = 8

@@ -5,7 +5,7 @@ from itertools import chain, product
 import torch
 
 from hf_autotp.kernels import plain
-from hf_autotp.kernels.squash import Squash
+from hf_autotp.kernels.logit_transform import LogitTransform
 
 
 def calls(dtype, device):
@@ -20,17 +20,17 @@ def calls(dtype, device):
 
     shifted = [drawn(200)[start : start + 192].view(2, 3, 32) for start in (0, 1)]  # alike but for their alignment
     for halves in (drawn(2, 3, 2600).chunk(2, -1), (drawn(3, 50), drawn(50, 3).T), *shifted):
-        yield "gated", *halves
-        yield "gate_gradients", drawn(*halves[0].shape), *halves
+        yield "swiglu", *halves
+        yield "swiglu_backward", drawn(*halves[0].shape), *halves
 
-    for width, squash in ((9001, Squash()), (33, Squash(3.0)), (4100, Squash(0.5, 30.0))):
+    for width, transform in ((9001, LogitTransform()), (33, LogitTransform(3.0)), (4100, LogitTransform(0.5, 30.0))):
         logits = 4 * drawn(6, width)
         logits[:2, [2, width - 1]] = 20  # of equal logits the first is the likeliest
         targets = torch.tensor([2, width - 1, -100, width, 0, 7], device=device)
-        log_sum, gradient = plain.summary(logits, targets, squash, False)[0], drawn(1).float().expand(6)
+        log_sum, gradient = plain.summary(logits, targets, transform, False)[0], drawn(1).float().expand(6)
         for entropy in ((), drawn(2, 6).float()):
-            yield "summary", logits, targets, squash, len(entropy) > 0
-            yield "logit_gradient", logits.clone(), targets, squash, log_sum, gradient, *entropy
+            yield "summary", logits, targets, transform, len(entropy) > 0
+            yield "logit_gradient", logits.clone(), targets, transform, log_sum, gradient, *entropy
 
 
 def assert_equal_plain(kernels, dtype, device):

@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 import cloudpickle
 
-from hf_autotp.trial.processes import free_port
+from hf_autotp.cli.check_ranks import free_port
 
 TIME_LIMIT = 600  # seconds for one call; on a slow core, compiling DeepSpeed's CPU Adam alone takes 160
 

@@ -12,8 +12,8 @@ import transformers
 from sweep_configs import SETTINGS
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from hf_autotp.plan.subject import Subject
-from hf_autotp.trial.verdict import Outcome, try_split
+from hf_autotp.cli.check_parity import Outcome, check_parity
+from hf_autotp.sharding.model_configs import ModelSource
 
 TABLE = Path(__file__).parents[1] / "docs" / "support-table.md"
 WELL_SPLIT, FEWEST_WELL_SPLIT = 0.75, 100
@@ -40,13 +40,13 @@ def row(model_type, verdict):
     if verdict.outcome is not Outcome.equal:
         return f"| {model_type} | {verdict.outcome} | | | {shorten(verdict.reason, 200).replace('|', '/')} |"
     remarks = "; ".join(verdict.remarks)
-    return f"| {model_type} | equal | {verdict.share:.0%} | {'yes' * verdict.splits_tokens} | {remarks} |"
+    return f"| {model_type} | equal | {verdict.share:.0%} | {'yes' * verdict.sequence_parallel} | {remarks} |"
 
 
 def main(chosen):
     verdicts = {}
     for model_type in chosen or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
-        verdicts[model_type] = try_split(Subject(model_type, settings=SETTINGS.get(model_type, {})), 2)
+        verdicts[model_type] = check_parity(ModelSource(model_type, settings=SETTINGS.get(model_type, {})), 2)
         print(row(model_type, verdicts[model_type]), flush=True)
     counts = Counter(dict.fromkeys(Outcome, 0))
     counts.update(verdict.outcome for verdict in verdicts.values())

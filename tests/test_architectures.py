@@ -24,7 +24,7 @@ from interrupted import JOB, assert_moves, changed
 from models import IMAGE_TOKEN
 
 from hf_autotp import load_model
-from hf_autotp.plan.build import build_plan
+from hf_autotp.sharding.plan import build_plan
 
 ROWS = partial(make_rows, 16, lengths=(7, 12, 3, 9))
 MODELS = {
@@ -110,7 +110,7 @@ def test_a_vision_language_model_keeps_its_tower_whole(tp2xdp2, tmp_path):
 
     plan = build_plan(model(), 2)
     assert plan.remarks() == ["whole on each rank: CLIPVisionModel"]
-    assert [stack.splits_tokens for stack in plan.stacks] == [True]
+    assert [stack.sequence_parallel for stack in plan.stacks] == [True]
     assert runs[0].held < 0.65 * reference.held
 
 

@@ -13,14 +13,14 @@ from datasets import Dataset
 from ranks import Ranks
 
 import hf_autotp
-from hf_autotp.planner.search import estimates_of, shares_of
-from hf_autotp.planner.terms import Hardware, Job
+from hf_autotp.planner.search import estimates_of, sizes_by_tp
+from hf_autotp.planner.terms import Hardware, Workload
 
 AUTO = {"autotp_size": "auto"}
 
 
 def with_memory(size):
-    return patch("hf_autotp.training.situation.device_bytes", return_value=size)
+    return patch("hf_autotp.training.auto_layout.device_bytes", return_value=size)
 
 
 def train_as_planned(case, folder, memory):
@@ -34,7 +34,7 @@ def test_auto_splits_only_when_it_must_and_equals_one_process(tmp_path):
     model = partial(make_model, "qwen3")
     case = Case(model, lambda: Dataset.from_list(make_rows()), engine=AUTO | zero(1), micro_batch=2)
     reference = train(Case(model), tmp_path / "one")
-    layouts = estimates_of(shares_of(model(), [1]), Job(11, 8, 4), Hardware(2, 80), [(1, "none")])
+    layouts = estimates_of(sizes_by_tp(model(), [1]), Workload(11, 8, 4), Hardware(2, 80), [(1, "none")])
     too_little = 2 * min(each.memory.total for each in layouts) - 1  # half of a tiny device is usable
     for memory, expected in ((too_little, 2), (2**36, None)):
         with Ranks(2) as ranks:

@@ -26,8 +26,8 @@ from models import FAMILIES, MODELS, MORE_FAMILIES
 from ranks import Ranks
 from safetensors.torch import load_file
 
-from hf_autotp.plan import families
-from hf_autotp.plan.build import build_plan
+from hf_autotp.sharding import families
+from hf_autotp.sharding.plan import build_plan
 
 each_family = pytest.mark.parametrize("family", MORE_FAMILIES)
 ROWS = partial(make_rows, 16, lengths=(7, 12, 3, 9))
@@ -44,7 +44,7 @@ def test_tokens_vocabulary_and_every_block_are_split(family):
     plan = build_plan(model, 4)
 
     assert plan.is_proven
-    assert [stack.splits_tokens for stack in plan.stacks] == [True] * (1 + model.config.is_encoder_decoder)
+    assert [stack.sequence_parallel for stack in plan.stacks] == [True] * (1 + model.config.is_encoder_decoder)
     assert {model.get_input_embeddings(), model.get_output_embeddings()} <= plan.vocabulary.keys()
     assert plan.remarks() == []
 

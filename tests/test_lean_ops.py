@@ -7,7 +7,7 @@ import torch
 from cases import make_model, make_rows, pad_rows
 from transformers.models.llama import modeling_llama
 
-from hf_autotp.parallel.lean_ops import use_lean_ops
+from hf_autotp.parallel.fused_ops import use_fused_ops
 
 
 def logits_and_operations(model):
@@ -20,25 +20,25 @@ def logits_and_operations(model):
 def test_the_same_logits_from_fewer_operations(family):
     model = make_model(family)
     expected, before = logits_and_operations(model)
-    use_lean_ops(model)
+    use_fused_ops(model)
     logits, after = logits_and_operations(model)
 
     torch.testing.assert_close(logits, expected)
-    assert {"aten::rms_norm", "_Rotate"} <= set(after)
+    assert {"aten::rms_norm", "_Rope"} <= set(after)
     assert len(after) < len(before)
 
 
 def test_rotary_tables_for_a_part_of_a_head_are_refused():
     model = make_model()
     model.model.rotary_emb.inv_freq = model.model.rotary_emb.inv_freq[:1]
-    use_lean_ops(model)
+    use_fused_ops(model)
     with pytest.raises(ValueError, match="rotary tables have 2 features"):
         model(**pad_rows(make_rows(2)))
 
 
 def test_training_after_a_first_call_in_inference_mode():
     model, batch = make_model(head_dim=6), pad_rows(make_rows(2))
-    use_lean_ops(model)
+    use_fused_ops(model)
     with torch.inference_mode():
         model(**batch)
     model(**batch).loss.backward()
@@ -65,6 +65,6 @@ def test_a_patched_function_stays_in_force(owner, name, monkeypatch):
     monkeypatch.setattr(owner, name, doubled)
     model = make_model()
     expected, _ = logits_and_operations(model)
-    use_lean_ops(model)
+    use_fused_ops(model)
 
     torch.testing.assert_close(logits_and_operations(model)[0], expected)

@@ -20,22 +20,22 @@ from cases import (
 )
 
 from hf_autotp import _upstream
-from hf_autotp.engine import slices
-from hf_autotp.engine.lean_zero import LeanZero
+from hf_autotp.engine import sliced_zero
+from hf_autotp.engine.sliced_zero import SlicedZero
 from hf_autotp.parallel import gradients
 
 
 def train_in_slices(case, folder):
     """A slice ends inside most weights."""
     trainer = make_trainer(case, folder, 2)
-    with patch.object(slices, "SLICE_ELEMENTS", 777):
+    with patch.object(sliced_zero, "SLICE_ELEMENTS", 777):
         run = finish(trainer, folder)
-    assert type(trainer.model_wrapped.optimizer) is LeanZero
+    assert type(trainer.model_wrapped.optimizer) is SlicedZero
     return run
 
 
 def train_with_deepspeeds_step(case, folder):
-    with patch.object(LeanZero, "adopt"):
+    with patch.object(SlicedZero, "adopt"):
         return train(case, folder, 2)
 
 

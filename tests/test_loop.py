@@ -31,7 +31,7 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 import hf_autotp
-from hf_autotp.engine.partitions import held_values
+from hf_autotp.engine.zero3 import held_values
 
 CLIP, EPOCHS = 0.5, 2
 SGD, ADAMW = partial(torch.optim.SGD, lr=0.5), partial(torch.optim.AdamW, lr=1e-2)

@@ -118,7 +118,7 @@ def test_16_bits(tp2xdp2, precision, stage, tmp_path):
 def test_the_loss_holds_no_whole_logits(tp2, tmp_path):
     def script():
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(linear, "join_features", None)
+            patch.setattr(linear, "gather_from_tp_region", None)
             return train(replace(JOB, model=VARIANTS["modules_to_save"]), tmp_path, 2).series("loss")
 
     assert len(tp2.run(script)[0]) == 3

@@ -11,7 +11,7 @@ from models import VOCABULARY
 from torch.nn.functional import cross_entropy
 
 from hf_autotp import AutoTPMixin
-from hf_autotp.parallel.random import stream
+from hf_autotp.rng import fork_rng
 
 
 @pytest.fixture(params=[False, True], ids=["untied", "tied"])
@@ -130,7 +130,7 @@ def test_model_init(tp2xdp2, case, tmp_path):
 def test_neftune_equals_one_process_that_draws_the_same_noise(tp2, case, tmp_path):
     class SameNoise(transformers.Trainer):
         def training_step(self, *args):
-            with stream(torch.device("cpu"), self.args.seed, self.state.global_step, 0):
+            with fork_rng(torch.device("cpu"), self.args.seed, self.state.global_step, 0):
                 return super().training_step(*args)
 
     noisy = replace(case, arguments={"neftune_noise_alpha": 5.0}, micro_batch=8)

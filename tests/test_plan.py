@@ -10,9 +10,8 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.module_tracker import ModuleTracker
 from transformers.utils.quantization_config import QuantizationMethod
 
-from hf_autotp.plan.build import build_plan
-from hf_autotp.plan.heads import split_heads
-from hf_autotp.plan.layout import Layout
+from hf_autotp.sharding.plan import build_plan
+from hf_autotp.sharding.spec import ShardSpec, split_heads
 
 
 @st.composite
@@ -39,13 +38,13 @@ def test_each_query_head_is_on_one_rank_with_the_key_value_head_that_it_reads(co
 @given(head_counts(), st.sampled_from([0, 1]), st.sampled_from(["single", "packed", "grouped"]))
 def test_cutting_joining_and_deepspeeds_map_agree(counts, dim, form):
     heads = split_heads(*counts)
-    packed = Layout.packed(heads.query, heads.key_value, heads.key_value)
-    layout = {"single": heads.key_value, "packed": packed, "grouped": heads.grouped()}[form].scaled(2).along(dim)
-    whole = torch.randn(layout.shape_with((3, 3), layout.total))
-    shards = [layout.cut(whole, rank).contiguous() for rank in range(counts[2])]
+    packed = ShardSpec.packed(heads.query, heads.key_value, heads.key_value)
+    spec = {"single": heads.key_value, "packed": packed, "grouped": heads.grouped()}[form].scaled(2).along(dim)
+    whole = torch.randn(spec.shape_with((3, 3), spec.total))
+    shards = [spec.cut(whole, rank).contiguous() for rank in range(counts[2])]
 
-    assert torch.equal(layout.join(shards), whole)
-    assert torch.equal(layout.affine_map(whole.shape).rebuild(dict(enumerate(shards))), whole)
+    assert torch.equal(spec.join(shards), whole)
+    assert torch.equal(spec.affine_map(whole.shape).rebuild(dict(enumerate(shards))), whole)
 
 
 def test_a_large_model_is_planned_without_weights_and_its_shards_suit_tensor_cores():
@@ -53,10 +52,10 @@ def test_a_large_model_is_planned_without_weights_and_its_shards_suit_tensor_cor
         model = make_model(
             "qwen2", vocab_size=152064, intermediate_size=18944, num_attention_heads=28, num_key_value_heads=4
         )
-    layouts, layer = build_plan(model, 6).stacks[0].layouts(), model.model.layers[0]
+    specs, layer = build_plan(model, 6).stacks[0].specs(), model.model.layers[0]
 
-    assert layouts[layer.mlp.down_proj].sizes == (3160, 3160, 3160, 3160, 3152, 3152)
-    assert layouts[layer.self_attn.q_proj].sizes == (16, 12, 16, 12, 28, 28)
+    assert specs[layer.mlp.down_proj].sizes == (3160, 3160, 3160, 3160, 3152, 3152)
+    assert specs[layer.self_attn.q_proj].sizes == (16, 12, 16, 12, 28, 28)
 
 
 def with_hook(family, name):

@@ -16,10 +16,10 @@ from wire_counter import WireCounter
 
 from hf_autotp import plan_layouts
 from hf_autotp.planner.search import best_of, total_memory
-from hf_autotp.planner.share import take_share
-from hf_autotp.planner.terms import GIB, Job
+from hf_autotp.planner.sizes import measure_shards
+from hf_autotp.planner.terms import GIB, Workload
 from hf_autotp.planner.wire import traffic
-from hf_autotp.training.situation import choice_of
+from hf_autotp.training.auto_layout import choice_of
 
 QWEN = transformers.AutoConfig.for_model(**SHAPES["Qwen2.5-7B"])
 NODE = {"gpus": 8, "gpu_memory": 80, "seq_len": 4096}
@@ -53,7 +53,7 @@ def counted_and_predicted_bytes(case, folder, tp):
     trainer.add_callback(on("on_step_end", lambda: counter.__exit__(None, None, None), 2))
     trainer.train()
     choice = choice_of(trainer.args, trainer._mesh)
-    return counter.sent, sum(traffic(take_share(case.model(), tp), Job(32, 8, value_bytes=4), choice))
+    return counter.sent, sum(traffic(measure_shards(case.model(), tp), Workload(32, 8, value_bytes=4), choice))
 
 
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 16, "num_hidden_layers": 3}
@@ -82,7 +82,7 @@ def held_weights(name, folder):
 
 @pytest.mark.parametrize("name", ["smol", "gpt_neox", "qwen3_moe", "deepseek_v3", "flan-t5"])
 def test_a_shares_weights_are_those_of_the_largest_rank(tp2, name, tmp_path):
-    assert take_share(make_model(name), 2).weights == pytest.approx(
+    assert measure_shards(make_model(name), 2).weights == pytest.approx(
         max(tp2.run(held_weights, name, tmp_path)), rel=0.01
     )
 

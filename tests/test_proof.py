@@ -17,13 +17,13 @@ from ranks import start_fork_server
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 
 import hf_autotp
-from hf_autotp.engine import apply
-from hf_autotp.parallel.layer import splits_of
-from hf_autotp.parallel.miniature import build_miniature
-from hf_autotp.plan import families
-from hf_autotp.plan.build import build_plan
-from hf_autotp.plan.styles import STYLES
-from hf_autotp.plan.subject import Subject
+from hf_autotp.engine import distribute
+from hf_autotp.parallel.layer import shardings_of
+from hf_autotp.sharding import families
+from hf_autotp.sharding.model_configs import ModelSource
+from hf_autotp.sharding.plan import build_plan
+from hf_autotp.sharding.styles import STYLES
+from hf_autotp.verify.tiny_model import build_tiny_model
 
 # It runs without an error, and pairs each gate with the wrong features.
 WRONG_PLAN = {"mlp.gate_up_proj": "colwise"}
@@ -73,18 +73,19 @@ def test_a_plan_that_crashes_is_refused_with_the_modules_name(tp2, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("plan", "splits_tokens"), [({"mlp.*": "colwise_gather_output"}, False), ({"mlp": "replicate"}, False), ({}, True)]
+    ("plan", "sequence_parallel"),
+    [({"mlp.*": "colwise_gather_output"}, False), ({"mlp": "replicate"}, False), ({}, True)],
 )
-def test_a_right_declaration_is_followed(tp2, plan, splits_tokens, tmp_path):
+def test_a_right_declaration_is_followed(tp2, plan, sequence_parallel, tmp_path):
     def script():
         with registered("apertus", plan, sequence_parallel=True):
-            return train(case, tmp_path / "ranks", 2), build_plan(case.model(), 2).stacks[0].splits_tokens
+            return train(case, tmp_path / "ranks", 2), build_plan(case.model(), 2).stacks[0].sequence_parallel
 
     case = Case(partial(make_model, "apertus"), micro_batch=4)
     runs, verdicts = zip(*tp2.run(script), strict=True)
     reference = train(case, tmp_path / "one")
     assert_same_run(runs, reference, case.model())
-    assert verdicts == (splits_tokens,) * 2
+    assert verdicts == (sequence_parallel,) * 2
     assert (runs[0].held > 0.6 * reference.held) == ("mlp" in plan)
 
 
@@ -143,7 +144,7 @@ def test_a_further_embedding_is_split_by_its_style():
 
 def test_only_unproven_architectures_are_compared_and_that_draws_no_random_numbers(tp2, tmp_path):
     def script(family):
-        with patch.object(apply, "prove_split", wraps=apply.prove_split) as prove:
+        with patch.object(distribute, "dry_run", wraps=distribute.dry_run) as prove:
             make_trainer(Case(partial(make_model, family)), tmp_path, 2)
         return prove.call_count, torch.rand(()).item()
 
@@ -182,21 +183,21 @@ def test_a_wrong_partition_config_is_caught(tp2, tmp_path):
     ("model_type", "tp"), [("deepseek_v3", 8), ("falcon", 4), ("gemma3n_text", 2), ("gemma4_text", 2), ("whisper", 2)]
 )
 def test_a_full_size_config_shrinks(model_type, tp):
-    model_class, config = Subject(model_type).load()
+    model_class, config = ModelSource(model_type).load()
     before = config.to_dict()
-    miniature = build_miniature(model_class, config, tp)
+    tiny_model = build_tiny_model(model_class, config, tp)
 
-    assert miniature.num_parameters() < 20_000_000
-    assert all(stack.blocks for stack in build_plan(miniature, tp).stacks)
+    assert tiny_model.num_parameters() < 20_000_000
+    assert all(stack.blocks for stack in build_plan(tiny_model, tp).stacks)
     assert config.to_dict() == before
 
 
 @pytest.mark.parametrize("model_type", [name for name, family in families.FAMILIES.items() if family.styles])
 def test_each_built_in_declaration_passes_the_comparison(tp2, model_type, tmp_path):
     def script():
-        miniature = build_miniature(*Subject(model_type).load(), 2)
-        make_trainer(Case(lambda: miniature), tmp_path, 2)
-        return len(splits_of(miniature))
+        tiny_model = build_tiny_model(*ModelSource(model_type).load(), 2)
+        make_trainer(Case(lambda: tiny_model), tmp_path, 2)
+        return len(shardings_of(tiny_model))
 
     assert min(tp2.run(script)) > 4
 
@@ -240,7 +241,7 @@ def save_remote_code(folder, activation):
 def test_remote_code_is_never_trained_on_a_guess(tp2, tmp_path):
     def model(name):
         with patch.object(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / f"{os.getpid()}")):
-            model_class, config = Subject(str(tmp_path / name), trust_remote_code=True).load()
+            model_class, config = ModelSource(str(tmp_path / name), trust_remote_code=True).load()
         torch.manual_seed(0)
         return model_class(config)
 

@@ -98,7 +98,7 @@ def test_no_rank_holds_more_than_two_whole_tensors(tp2, tmp_path):
                     counts.append(sum(storage() is not None for storage in storages))
                 yield piece
 
-        with patch("hf_autotp.weights.export.gather_in_pieces", watched):
+        with patch("hf_autotp.weights.gathering.gather_in_pieces", watched):
             save_untrained(Case(), tmp_path, 2)
         return len(counts), max(counts)
 

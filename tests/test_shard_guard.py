@@ -8,7 +8,7 @@ import torch
 from cases import Case, assert_equals_one_process, lora_model, make_model, make_trainer, train
 from torch.nn.functional import embedding, linear, normalize
 
-from hf_autotp.parallel.shard_guard import GuardedParameter
+from hf_autotp.parallel.vocabulary import GuardedParameter
 
 HIDDEN, IDS = torch.ones(3, 36), torch.tensor([1, 2])
 

@@ -19,7 +19,7 @@ from trl_cases import (
 )
 
 from hf_autotp.deferred import Values
-from hf_autotp.engine.partitions import held_values
+from hf_autotp.engine.zero3 import held_values
 from hf_autotp.parallel import linear
 
 JOB = JOBS["DPO"]
@@ -79,7 +79,7 @@ def test_a_trained_adapter_is_its_own_reference_and_resumes(tp2, tp2xdp2, tmp_pa
 def test_the_reference_is_split_and_never_whole(tp2, tmp_path):
     def script(model):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(linear, "join_features", None)
+            patch.setattr(linear, "gather_from_tp_region", None)
             patch.setattr(Values, "load", None)
             trainer = make_trainer(JOB, model, tmp_path, 2)
             trainer.train()

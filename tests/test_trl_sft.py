@@ -122,7 +122,7 @@ def test_added_tokens_under_lora_train_and_merge(layouts, layout, engine, family
 def test_a_named_model_is_never_whole_and_nor_are_its_logits(tp2, tmp_path):
     def script(model):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(linear, "join_features", None)
+            patch.setattr(linear, "gather_from_tp_region", None)
             patch.setattr(Values, "load", None)
             return train(replace(JOB, options=lora()), model, tmp_path, 2).series("eval_loss")
 

@@ -128,8 +128,8 @@ def test_a_layer_from_files_has_four_matmuls_and_fused_norms(tp2, tmp_path):
     make_model("qwen2").save_pretrained(tmp_path / "model")
     model = partial(transformers.AutoModelForCausalLM.from_pretrained, tmp_path / "model")
     counts = tp2.run(forward_operations, tmp_path, model)[0]
-    assert (counts["aten::linear"], counts["aten::rms_norm"], counts["_GatedMlp"]) == (2 * 4 + 1, 2 * 2 + 1, 2)
-    assert counts["_Rotate"] == 0  # the queries and keys are turned where they are made
+    assert (counts["aten::linear"], counts["aten::rms_norm"], counts["_SwiGluMlp"]) == (2 * 4 + 1, 2 * 2 + 1, 2)
+    assert counts["_Rope"] == 0  # the queries and keys are turned where they are made
 
 
 def test_frozen_weights_share_their_matmuls_too(tp2, tmp_path):

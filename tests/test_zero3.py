@@ -29,7 +29,7 @@ from cases import (
 )
 from deepspeed.runtime.lr_schedules import WarmupLR
 
-from hf_autotp.engine.partitions import held_values
+from hf_autotp.engine.zero3 import held_values
 
 EVALUATES = {"eval_strategy": "steps", "eval_steps": 2, "eval_on_start": True}
 JOB = Case(

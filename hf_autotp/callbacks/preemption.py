@@ -64,8 +64,8 @@ class PreemptionCallback(TrainerCallback):
 
     def _any_ranks_signal(self, args: Any) -> int:
         if (mesh := engine_mesh(args.ddp_timeout)) is not None:
-            mesh.meet("look for a pre-emption notice")
-            return mesh.largest(self._received)
+            mesh.barrier("look for a pre-emption notice")
+            return mesh.max(self._received)
         number = torch.tensor(self._received, device=args.device)
         if dist.is_initialized():
             dist.all_reduce(number, dist.ReduceOp.MAX)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
-from hf_autotp.engine.partitions import held_values
+from hf_autotp.engine.zero3 import held_values
 from hf_autotp.mesh import Mesh, engine_mesh
 from hf_autotp.parallel.collectives import all_gather, all_reduce
-from hf_autotp.parallel.layer import splits_of
+from hf_autotp.parallel.layer import shardings_of
 
 _SAMPLED_VALUES = 2**18  # of each weight; only a replicated embedding or head has more
 
@@ -27,7 +27,7 @@ class ReplicaCheckCallback(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, model: nn.Module, **kwargs: Any) -> None:
         if control.should_log and (mesh := engine_mesh(args.ddp_timeout)) is not None and mesh.tp.size > 1:
-            mesh.meet("check the replicated weights")
+            mesh.barrier("check the replicated weights")
             if drifted := self._drifted(model, mesh):
                 others = f" and {len(drifted) - 1} other weights" if len(drifted) > 1 else ""
                 raise RuntimeError(
@@ -40,11 +40,11 @@ class ReplicaCheckCallback(TrainerCallback):
 
     @torch.no_grad()
     def _drifted(self, model: nn.Module, mesh: Mesh) -> list[str]:
-        splits = splits_of(model)
+        shardings = shardings_of(model)
         verdicts: dict[str, Tensor] = {}
         for name, parameter in model.named_parameters():
-            if parameter in splits and splits[parameter].layout.has_copies:
-                verdicts[name] = self._differs(parameter, splits[parameter].layout.first_holder(mesh.tp.rank), mesh)
+            if parameter in shardings and shardings[parameter].spec.has_duplicates:
+                verdicts[name] = self._differs(parameter, shardings[parameter].spec.first_holder(mesh.tp.rank), mesh)
             elif not hasattr(parameter, "tensor_model_parallel") and held_values(parameter).numel():
                 verdicts[name] = self._differs(parameter, 0, mesh)
         if not verdicts:

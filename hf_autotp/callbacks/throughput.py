@@ -79,7 +79,7 @@ class ThroughputCallback(TrainerCallback):
     def _measure(self, device: torch.device) -> dict[str, float]:
         work = torch.tensor([self._tokens, self._flops], device=device)
         if self._mesh is not None:
-            self._mesh.meet("measure throughput")
+            self._mesh.barrier("measure throughput")
             work = all_reduce(work, self._mesh.dp) / (self._mesh.dp.size * self._mesh.tp.size)
         tokens_per_second, flops_per_second = (work / self._seconds).tolist()
         figures = {"tokens_per_second_per_gpu": tokens_per_second, "peak_memory_gib": _peak_bytes(device) / 2**30}

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from hf_autotp.checkpoint.integrity import check_file, expected_files
 from hf_autotp.checkpoint.manifest import DamageError, read_manifest
-from hf_autotp.checkpoint.shards import is_partitioned, open_shards, shard_folder
+from hf_autotp.checkpoint.shards import is_from_zero3, open_shards, shard_folder
 from hf_autotp.checkpoint.store import checkpoints_in
 from hf_autotp.checkpoint.zero_state import MASTER_WEIGHTS
 from hf_autotp.durable import files_in
 from hf_autotp.weights import DEFAULT_SHARD_SIZE
 from hf_autotp.weights.files import WEIGHTS_FILE, check_shard_size, replacing_model, write_weights
 from hf_autotp.weights.merging import write_merged
-from hf_autotp.weights.stored_form import Source, in_stored_form
+from hf_autotp.weights.stored_form import WeightReader, in_stored_form
 
 _TRAINING_FILE = re.compile(
     r"[_.].*|global_step\d+/.*|checkpoint-\d+/.*|runs/.*|.*\.pth?|latest(_universal)?|zero_to_\w+\.py|manifest\.json"
@@ -64,7 +64,7 @@ def _open(checkpoint: Path, out: Path) -> "_Files":
     return files
 
 
-def _write(folder: Path, source: Source, dtype: torch.dtype | None, max_shard_size: int | str) -> None:
+def _write(folder: Path, source: WeightReader, dtype: torch.dtype | None, max_shard_size: int | str) -> None:
     def cast(tensor: Tensor) -> Tensor:
         return tensor.to(dtype) if dtype is not None and tensor.is_floating_point() else tensor
 
@@ -119,7 +119,7 @@ def _is_adapter(files: _Files, dtype: torch.dtype | None) -> bool:
     return True
 
 
-def _choose_source(files: _Files, dtype: torch.dtype | None) -> Source:
+def _choose_source(files: _Files, dtype: torch.dtype | None) -> WeightReader:
     has_shards = shard_folder(files.folder) is not None
     plain = [name for name in files.names if WEIGHTS_FILE.fullmatch(name)]
     if has_shards and (dtype == torch.float32 or not plain):
@@ -133,7 +133,7 @@ def _choose_source(files: _Files, dtype: torch.dtype | None) -> Source:
         return _from_shards(files, masters=False)
 
 
-def _from_plain_files(files: _Files, names: list[str]) -> Source:
+def _from_plain_files(files: _Files, names: list[str]) -> WeightReader:
     files.check(names)
     if (index := "model.safetensors.index.json") in names:
         names = sorted(set(json.loads((files.folder / index).read_bytes())["weight_map"].values()))
@@ -141,14 +141,14 @@ def _from_plain_files(files: _Files, names: list[str]) -> Source:
     opened = [safe_open(files.folder / name, "pt") for name in names]
     homes = {name: file for file in opened for name in file.keys()}  # noqa: SIM118  It is not a dict.
     outline = {name: file.get_tensor(name).to("meta") for name, file in homes.items()}
-    return Source(outline, lambda name: homes[name].get_tensor(name))
+    return WeightReader(outline, lambda name: homes[name].get_tensor(name))
 
 
-def _from_shards(files: _Files, masters: bool) -> Source:
+def _from_shards(files: _Files, masters: bool) -> WeightReader:
     """With `masters`, the trained weights are ZeRO's fp32 copies, which hold more digits than a 16-bit model's."""
     folder = shard_folder(files.folder)
     assert folder is not None
-    endings = ("_model_states.pt", "_optim_states.pt") if masters or is_partitioned(folder) else "_model_states.pt"
+    endings = ("_model_states.pt", "_optim_states.pt") if masters or is_from_zero3(folder) else "_model_states.pt"
     present = (name for name in files.names if (files.folder / name).parent == folder)
     files.check(name for name in present if name.endswith(endings))
     shards = open_shards(files.folder)
@@ -160,5 +160,5 @@ def _from_shards(files: _Files, masters: bool) -> Source:
         return shards.state(name, MASTER_WEIGHTS) if has_master else shards.weight(name)
 
     types = {name: shards.engine_state["module"][name].dtype for name in shards.first_names.values()}
-    outline = {name: torch.empty(shards.whole_shape(name), dtype=dtype, device="meta") for name, dtype in types.items()}
-    return in_stored_form(Source(outline, read), files.folder / "config.json")
+    outline = {name: torch.empty(shards.full_shape(name), dtype=dtype, device="meta") for name, dtype in types.items()}
+    return in_stored_form(WeightReader(outline, read), files.folder / "config.json")

@@ -3,9 +3,9 @@
 import json
 import warnings
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from safetensors import SafetensorError, safe_open
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
@@ -26,9 +26,9 @@ class Checkpoint(NamedTuple):
     manifest: Manifest | None  # None if the stock Trainer wrote it
 
 
-def newest_whole(output_dir: Path, mesh: Mesh) -> Checkpoint:
+def newest_intact(output_dir: Path, mesh: Mesh) -> Checkpoint:
     """All ranks must call it. The first one warns of each checkpoint that is passed over."""
-    seen = mesh.collect(checkpoints_in(output_dir))
+    seen = mesh.all_gather(checkpoints_in(output_dir))
     skipped = []
     for _, name in sorted({(step, path.name) for on_disk in seen for step, path in on_disk.items()}, reverse=True):
         try:
@@ -43,7 +43,7 @@ def newest_whole(output_dir: Path, mesh: Mesh) -> Checkpoint:
 
 def verify_named(folder: Path, mesh: Mesh, way_out: str) -> Checkpoint:
     """For a checkpoint that no other may stand in for."""
-    if not any(mesh.collect(folder.is_dir())):
+    if not any(mesh.all_gather(folder.is_dir())):
         raise ValueError(f"There is no checkpoint at {folder}. {way_out}")
     try:
         return _verify(folder, mesh)
@@ -63,7 +63,7 @@ def _verify(folder: Path, mesh: Mesh) -> Checkpoint:
             except DamageError as damage:
                 return damage
 
-        outcomes = mesh.each(attempt, lambda reason: ValueError(f"{folder} cannot be loaded: {reason}"))
+        outcomes = mesh.run_on_all(attempt, lambda reason: ValueError(f"{folder} cannot be loaded: {reason}"))
         for outcome in outcomes:
             if isinstance(outcome, DamageError):
                 raise outcome
@@ -82,7 +82,7 @@ def _verify(folder: Path, mesh: Mesh) -> Checkpoint:
 
     place = neighbours.index(mesh.rank)
     on_all(check_my_share)
-    if manifest is None and mesh.share(lambda: shard_folder(folder)) is not None:
+    if manifest is None and mesh.broadcast(lambda: shard_folder(folder)) is not None:
         # Each rank names what it lacks, which another node's disk may have.
         lacking = on_all(lambda: set(open_shards(folder).missing_files()))
         if lost := set.intersection(*lacking):
@@ -134,3 +134,51 @@ def _identity(folder: Path) -> tuple[int, int]:
         raise DamageError("the folder is missing on at least one node")
     status = folder.stat()
     return status.st_ino, status.st_ctime_ns
+
+
+_ADAMS = {"Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam"}  # which keep the same states
+_ANYWAY = "To go on all the same, from the start of an epoch, set ignore_data_skip=True"
+
+
+def check_has_optimizer(checkpoint: Checkpoint) -> None:
+    if shard_folder(checkpoint.folder) is None or not open_shards(checkpoint.folder).has_optimizer:
+        raise ValueError(
+            "it holds no ZeRO optimizer state, as after save_only_model or a run without ZeRO. To start from its "
+            "weights, run `hf-autotp export` on it and load the result with from_pretrained"
+        )
+
+
+def check_same_optimizer(checkpoint: Checkpoint, name: str, defaults: Mapping[str, Any]) -> None:
+    """A stock checkpoint does not name its optimizer, so that is told by its settings."""
+    if checkpoint.manifest is not None:
+        saved = checkpoint.manifest.layout.optimizer
+        fits = saved == name or {saved, name} <= _ADAMS
+    else:
+        numbers = {key for key, value in defaults.items() if type(value) in (int, float, tuple, list)}
+        lacking = numbers - open_shards(checkpoint.folder).optimizer_settings
+        saved, fits = f"one without {' or '.join(sorted(lacking))}", not lacking
+    if not fits:
+        raise ValueError(
+            f"its optimizer was {saved}, but this run's is {name}. Use the same optim, or start from the checkpoint's "
+            "weights with from_pretrained"
+        )
+
+
+def check_same_steps(checkpoint: Checkpoint, global_batch: int, steps_per_epoch: int | None, dp_size: int) -> None:
+    """The place in the data is counted in steps, so each step must stand for the same rows as before."""
+    if (manifest := checkpoint.manifest) is not None:
+        old_batch, old_steps = manifest.progress.global_batch, manifest.progress.steps_per_epoch
+    else:
+        old_batch, old_steps = open_shards(checkpoint.folder).global_batch, steps_per_epoch
+    if old_batch != global_batch:
+        raise ValueError(
+            f"its global batch was {old_batch} and this run's is {global_batch}, so its steps would stand for other "
+            f"rows. Choose per_device_train_batch_size x gradient_accumulation_steps x {dp_size} replicas = "
+            f"{old_batch}. {_ANYWAY}"
+        )
+    if old_steps != steps_per_epoch:
+        raise ValueError(
+            f"an epoch had {old_steps or 'no set number of'} steps and now has {steps_per_epoch or 'no set number'}, "
+            "so its place in the data is lost. Use the same train_dataset, and with dataloader_drop_last the same "
+            f"micro-batch. {_ANYWAY}"
+        )

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from hf_autotp.checkpoint.fit import check_same_optimizer
-from hf_autotp.checkpoint.integrity import Checkpoint
+from hf_autotp.checkpoint.integrity import Checkpoint, check_same_optimizer
 from hf_autotp.checkpoint.restoring import Restorer
 from hf_autotp.checkpoint.shards import open_shards
 from hf_autotp.checkpoint.writing import job_layout
@@ -12,7 +11,7 @@ from hf_autotp.mesh import Mesh
 
 
 def on_all_ranks(load: Callable[[], None], checkpoint: Checkpoint, mesh: Mesh) -> None:
-    mesh.each(load, lambda reason: ValueError(f"{checkpoint.folder} cannot be loaded: {reason}."))
+    mesh.run_on_all(load, lambda reason: ValueError(f"{checkpoint.folder} cannot be loaded: {reason}."))
 
 
 def load_everything(engine: Any, checkpoint: Checkpoint, mesh: Mesh) -> None:

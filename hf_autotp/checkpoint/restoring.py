@@ -10,11 +10,11 @@ from torch import Tensor
 
 from hf_autotp import _upstream
 from hf_autotp.checkpoint.shards import PartitionedShards, Shards, affine_maps
-from hf_autotp.checkpoint.zero_state import MASTER_WEIGHTS, Piece, ZeroState, partition_piece
+from hf_autotp.checkpoint.zero_state import MASTER_WEIGHTS, Fragment, ZeroState, partition_fragment
 from hf_autotp.mesh import Mesh
-from hf_autotp.parallel.layer import splits_of
-from hf_autotp.plan.adapters import adapter_configs
-from hf_autotp.weights.export import whole_shape_of
+from hf_autotp.parallel.layer import shardings_of
+from hf_autotp.sharding.peft import adapter_configs
+from hf_autotp.weights.gathering import full_shape_of
 
 _LOSS_SCALING = keys.LOSS_SCALER, "dynamic_loss_scale", "overflow"
 _OF_THIS_RUN = "params", "param_names", "fused", "foreach", "capturable"  # among a parameter group's entries
@@ -25,7 +25,7 @@ class Restorer:
 
     def __init__(self, engine: Any, shards: Shards, mesh: Mesh) -> None:
         self._engine, self._shards, self._mesh = engine, shards, mesh
-        self._splits = splits_of(engine.module)
+        self._shardings = shardings_of(engine.module)
         self._tensors = engine.module.state_dict(keep_vars=True)
         self._shapes = _upstream.flat_buffer_shapes(engine)
         self._has_my_cut = (shards.tp_size, shards.maps) == (
@@ -54,7 +54,7 @@ class Restorer:
             shard = shards.shard(name, tp) if self._has_my_cut else self._cut(name, shards.weight(name))
             if _upstream.is_partitioned(self._tensors[name]):
                 self._set_partition(
-                    name, shard.flatten()[partition_piece(shard.numel(), dp, self._mesh.dp.size).in_shard]
+                    name, shard.flatten()[partition_fragment(shard.numel(), dp, self._mesh.dp.size).in_shard]
                 )
             else:
                 self._tensors[name].copy_(shard)
@@ -117,25 +117,25 @@ class Restorer:
             padded = (
                 live.masters[buffer] if live.is_stage_3 else self._engine.optimizer.param_groups[buffer]["params"][0]
             )
-            pieces = live.pieces(shapes, buffer, len(padded), dp.rank, dp.size)
-            masters.append(self._fill_buffer(MASTER_WEIGHTS, pieces, len(padded)))
+            fragments = live.fragments(shapes, buffer, len(padded), dp.rank, dp.size)
+            masters.append(self._fill_buffer(MASTER_WEIGHTS, fragments, len(padded)))
             old = saved.groups[live.group_of(buffer)]["params"][0]  # a group's buffers have the same kinds of state
             for key, value in saved.states.get(old, {}).items():
                 is_elementwise = self._is_elementwise(key, value, len(saved.masters[old]))
-                new_value = self._fill_buffer(key, pieces, len(padded)) if is_elementwise else deepcopy(value)
+                new_value = self._fill_buffer(key, fragments, len(padded)) if is_elementwise else deepcopy(value)
                 states.setdefault(buffer, {})[key] = new_value
         return masters, states
 
-    def _fill_buffer(self, key: str, pieces: Mapping[str, Piece], size: int) -> Tensor:
+    def _fill_buffer(self, key: str, fragments: Mapping[str, Fragment], size: int) -> Tensor:
         buffer = torch.zeros(size, dtype=torch.float32, device="cpu")
-        for name, (in_buffer, in_shard) in pieces.items():
+        for name, (in_buffer, in_shard) in fragments.items():
             if in_shard.stop > in_shard.start:
                 buffer[in_buffer] = self._cut(name, self._shards.state(name, key)).flatten()[in_shard]
         return buffer
 
-    def _cut(self, name: str, whole: Tensor) -> Tensor:
-        split = self._splits.get(self._tensors[name])
-        return whole if split is None else split.layout.cut(whole, self._mesh.tp.rank)
+    def _cut(self, name: str, full: Tensor) -> Tensor:
+        sharding = self._shardings.get(self._tensors[name])
+        return full if sharding is None else sharding.spec.cut(full, self._mesh.tp.rank)
 
     def _is_elementwise(self, key: str, value: Any, elements: int) -> bool:
         """Whether a state has a value for each element of a partition. Otherwise it must be one for all, as `step`."""
@@ -163,8 +163,8 @@ class Restorer:
         if unmatched := (needed - saved.keys()) | (saved.keys() - self._tensors.keys()):
             raise ValueError(f"{min(unmatched)} is in only one of the checkpoint and the model. {way_out}")
         for name in saved:
-            shape = whole_shape_of(self._tensors[name], self._splits)
-            if (old_shape := self._shards.whole_shape(name)) != shape:
+            shape = full_shape_of(self._tensors[name], self._shardings)
+            if (old_shape := self._shards.full_shape(name)) != shape:
                 raise ValueError(f"{name} has the shape {old_shape} in it, but {shape} in the model. {way_out}")
 
     def _check_groups(self, live: ZeroState) -> None:

@@ -17,7 +17,7 @@ from deepspeed.checkpoint.utils import torch_load_mmap
 from torch import Tensor
 
 from hf_autotp.checkpoint.manifest import DamageError
-from hf_autotp.checkpoint.zero_state import MASTER_WEIGHTS, Piece, ZeroState, partition_piece
+from hf_autotp.checkpoint.zero_state import MASTER_WEIGHTS, Fragment, ZeroState, partition_fragment
 
 
 def shard_folder(checkpoint: Path) -> Path | None:
@@ -26,7 +26,7 @@ def shard_folder(checkpoint: Path) -> Path | None:
     return max(folders, key=lambda path: int(path.name.removeprefix("global_step")), default=None)
 
 
-def is_partitioned(folder: Path) -> bool:
+def is_from_zero3(folder: Path) -> bool:
     """Whether ZeRO-3 wrote this `global_step*` folder."""
     return any(folder.glob("zero_pp_rank_*_model_states.pt"))
 
@@ -34,7 +34,7 @@ def is_partitioned(folder: Path) -> bool:
 def open_shards(checkpoint: Path) -> "Shards":
     if (folder := shard_folder(checkpoint)) is None:
         raise ValueError("it holds no DeepSpeed shards")
-    return PartitionedShards(folder) if is_partitioned(folder) else Shards(folder)
+    return PartitionedShards(folder) if is_from_zero3(folder) else Shards(folder)
 
 
 def affine_maps(description: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -47,7 +47,7 @@ class Shards:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._loaded = folder, dict[str, Any]()
-        self._pieces: dict[tuple[int, int, int], dict[str, Piece]] = {}  # by TP rank, DP rank and buffer
+        self._fragments: dict[tuple[int, int, int], dict[str, Fragment]] = {}  # by TP rank, DP rank and buffer
         if (any_model_file := min(folder.glob("*mp_rank_*_model_states.pt"), default=None)) is None:
             raise DamageError(f"{folder.name}/{self._model_file(0, 0)} is missing")
         self.engine_state = self._load(any_model_file.name)  # but for the weights, the same on all ranks
@@ -97,7 +97,7 @@ class Shards:
         """The parameter group of each weight that was trained."""
         return self._buffers
 
-    def whole_shape(self, name: str) -> tuple[int, ...]:
+    def full_shape(self, name: str) -> tuple[int, ...]:
         cut = self._map(name)
         return tuple(self._shape(name, self.engine_state)) if cut is None else cut.logical_shape
 
@@ -113,7 +113,7 @@ class Shards:
         """A trained weight's `MASTER_WEIGHTS`, or one of the optimizer's states for it, such as `exp_avg`."""
 
         def read_shard(tp: int) -> Tensor:
-            parts = [self._state_piece(name, key, tp, dp) for dp in range(self.dp_size)]
+            parts = [self._state_fragment(name, key, tp, dp) for dp in range(self.dp_size)]
             return torch.cat(parts).view(self._shape(name, self.model_state(tp)))
 
         return self._join(name, read_shard)
@@ -129,26 +129,26 @@ class Shards:
     def _shape(self, name: str, model_state: Mapping[str, Any]) -> torch.Size:
         return model_state["module"][name].shape
 
-    def _state_piece(self, name: str, key: str, tp: int, dp: int) -> Tensor:
+    def _state_fragment(self, name: str, key: str, tp: int, dp: int) -> Tensor:
         buffer, state = self._buffers[name], self.zero_state(tp, dp)
-        if (tp, dp, buffer) not in self._pieces:
+        if (tp, dp, buffer) not in self._fragments:
             shapes = self.model_state(tp, dp)[keys.PARAM_SHAPES][buffer]
             size = len((state if state.is_stage_3 else self.zero_state(tp, 0)).masters[buffer])
-            self._pieces[tp, dp, buffer] = state.pieces(shapes, buffer, size, dp, self.dp_size)
-        return state.tensor(key, buffer)[self._pieces[tp, dp, buffer][name].in_buffer]
+            self._fragments[tp, dp, buffer] = state.fragments(shapes, buffer, size, dp, self.dp_size)
+        return state.tensor(key, buffer)[self._fragments[tp, dp, buffer][name].in_buffer]
 
     def _join(self, name: str, read_shard: Callable[[int], Tensor]) -> Tensor:
         if (cut := self._map(name)) is None:
             return read_shard(0)
-        whole = None
+        full = None
         # Not `cut.rebuild`, which refuses copies that differ in the last bit. Here the first rank's copy wins.
         for tp, pieces in sorted(cut.pieces_by_rank.items(), reverse=True):
             shard = read_shard(tp).flatten().clone()  # the pieces' offsets count from the start of a storage
-            whole = shard.new_empty(cut.numel) if whole is None else whole
+            full = shard.new_empty(cut.numel) if full is None else full
             for piece in pieces:
-                piece.source_view(whole).copy_(piece.dest_view(shard))
-        assert whole is not None
-        return whole.view(cut.logical_shape)
+                piece.source_view(full).copy_(piece.dest_view(shard))
+        assert full is not None
+        return full.view(cut.logical_shape)
 
     def _map(self, name: str) -> ParamAffineMap | None:
         """None for a tensor that every TP rank holds whole."""
@@ -203,9 +203,9 @@ class PartitionedShards(Shards):
         """One rank's flat part of a parameter, without padding. It needs no other rank's files."""
         name, saved = self.first_names[name], self.model_state(tp, dp)
         if name in self._buffers:
-            return self._state_piece(name, MASTER_WEIGHTS, tp, dp).to(saved["module"][name].dtype)
-        piece = partition_piece(self._shape(name, saved).numel(), dp, self.dp_size)
-        return saved[keys.FROZEN_PARAM_FRAGMENTS][name][piece.in_buffer]
+            return self._state_fragment(name, MASTER_WEIGHTS, tp, dp).to(saved["module"][name].dtype)
+        fragment = partition_fragment(self._shape(name, saved).numel(), dp, self.dp_size)
+        return saved[keys.FROZEN_PARAM_FRAGMENTS][name][fragment.in_buffer]
 
     @property
     def _frozen(self) -> Mapping[str, torch.Size]:

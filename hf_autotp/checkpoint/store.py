@@ -51,12 +51,12 @@ class Store:
         self._staging = folder / "_staging"  # a push to the Hub leaves out names that start with "_"
         disks = self._find_disks()
         self.neighbours = [rank for rank, disk in enumerate(disks) if disk == disks[mesh.rank]]
-        self.is_keeper = mesh.rank == self.neighbours[0]
+        self.is_leader = mesh.rank == self.neighbours[0]
         self._records: dict[_Stamp, FileRecord] = {}
 
     def save(self, write: Callable[[Path], None], layout: JobLayout, progress: Progress) -> Path:
         """`write` gets a folder of this rank's own, in which to make its part of `checkpoint-<step>`."""
-        name, save_id = f"checkpoint-{progress.step}", self._mesh.share(lambda: uuid4().hex)
+        name, save_id = f"checkpoint-{progress.step}", self._mesh.broadcast(lambda: uuid4().hex)
 
         def write_part() -> Records:
             part = self._part(self._mesh.rank, name)
@@ -74,8 +74,8 @@ class Store:
         self.tidy()
         try:
             parts = self._on_all(write_part, doing)
-            self._on_keepers(lambda: assemble(parts), doing)
-            self._on_keepers(lambda: self._put_in_place(name), doing)
+            self._on_leaders(lambda: assemble(parts), doing)
+            self._on_leaders(lambda: self._put_in_place(name), doing)
         except OSError:
             self.tidy()  # which frees the space
             raise
@@ -92,7 +92,7 @@ class Store:
 
         What a callback has rewritten since the save is taken into the manifest too.
         """
-        save_id = self._mesh.share(lambda: uuid4().hex)
+        save_id = self._mesh.broadcast(lambda: uuid4().hex)
 
         def prepare() -> None:
             if (manifest := read_manifest(checkpoint)) is None:
@@ -112,7 +112,7 @@ class Store:
             self._clear_staging()
 
         for action in (prepare, apply):
-            self._on_keepers(action, f"{checkpoint.name} could not be completed in")
+            self._on_leaders(action, f"{checkpoint.name} could not be completed in")
 
     def rotate(self, limit: int, step: int, protected: Collection[Path]) -> None:
         """Keep `limit` checkpoints, or the `protected` ones if they are more. The run is at `step`."""
@@ -127,7 +127,7 @@ class Store:
                 checkpoint.rename(removed / uuid4().hex)
             self._clear_staging()
 
-        self._on_keepers(remove_surplus, "Old checkpoints could not be removed from")
+        self._on_leaders(remove_surplus, "Old checkpoints could not be removed from")
 
     def tidy(self) -> None:
         """Clear away an unfinished save, and put back the checkpoint that it was about to replace."""
@@ -138,11 +138,11 @@ class Store:
                     replaced.rename(self.folder / replaced.name)
             self._clear_staging()
 
-        self._on_keepers(restore_and_clear, "An unfinished save could not be cleared from")
+        self._on_leaders(restore_and_clear, "An unfinished save could not be cleared from")
 
     def _find_disks(self) -> list[int]:
         """For each rank, a number that it shares with exactly those that see the same folder."""
-        marker = self.folder / self._mesh.share(lambda: f"_disk-{uuid4().hex}")
+        marker = self.folder / self._mesh.broadcast(lambda: f"_disk-{uuid4().hex}")
 
         def claim() -> None:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -150,8 +150,10 @@ class Store:
                 file.write(str(self._mesh.rank))
 
         try:
-            self._mesh.each(claim, lambda reason: unwritable(self.folder, reason))
-            return self._mesh.each(lambda: int(marker.read_text()), lambda reason: unwritable(self.folder, reason))
+            self._mesh.run_on_all(claim, lambda reason: unwritable(self.folder, reason))
+            return self._mesh.run_on_all(
+                lambda: int(marker.read_text()), lambda reason: unwritable(self.folder, reason)
+            )
         finally:
             with suppress(OSError):
                 marker.unlink()
@@ -199,12 +201,12 @@ class Store:
     def _clear_staging(self) -> None:
         shutil.rmtree(self._staging, ignore_errors=True)  # NFS keeps a file for as long as it is open
 
-    def _on_keepers(self, action: Callable[[], None], failed: str) -> None:
-        self._on_all(action if self.is_keeper else lambda: None, failed)
+    def _on_leaders(self, action: Callable[[], None], failed: str) -> None:
+        self._on_all(action if self.is_leader else lambda: None, failed)
 
     def _on_all(self, action: Callable[[], T], failed: str) -> list[T]:
         way_out = "Earlier checkpoints are intact: mend the cause, and resume with resume_from_checkpoint=True."
-        return self._mesh.each(action, lambda reason: OSError(f"{failed} {self.folder}: {reason}. {way_out}"))
+        return self._mesh.run_on_all(action, lambda reason: OSError(f"{failed} {self.folder}: {reason}. {way_out}"))
 
 
 def unwritable(output_dir: Path, reason: str) -> OSError:

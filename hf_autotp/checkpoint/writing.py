@@ -15,7 +15,7 @@ from hf_autotp.checkpoint.manifest import JobLayout
 from hf_autotp.checkpoint.store import Store
 from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import temporarily
-from hf_autotp.plan.adapters import adapter_configs
+from hf_autotp.sharding.peft import adapter_configs
 
 
 class _Collector(TorchCheckpointEngine):
@@ -51,7 +51,7 @@ def writing_afterwards(engine: Any, store: Store, mesh: Mesh) -> Iterator[None]:
         if "module" in state:
             _mend_tied_weights(state, engine.module, drops_frozen=has_adapters)
         store.write_pickle(state, path)
-        if store.is_keeper:
+        if store.is_leader:
             (path.parent.parent / "latest").write_text(path.parent.name)  # for DeepSpeed's own tools
 
 

@@ -15,7 +15,7 @@ MASTER_WEIGHTS = "master weights"  # in place of the name of one of the optimize
 Shapes = Mapping[str, Sequence[int]]  # of the TP shards in one buffer, in their order
 
 
-class Piece(NamedTuple):
+class Fragment(NamedTuple):
     """Where the elements that a DP rank has of a weight lie in its buffer, and in the flattened TP shard."""
 
     in_buffer: slice
@@ -40,34 +40,36 @@ class ZeroState:
     def tensor(self, key: str, buffer: int) -> Tensor:
         return (self.masters[buffer] if key == MASTER_WEIGHTS else self.states[buffer][key]).detach()
 
-    def pieces(self, shapes: Shapes, buffer: int, size: int, dp_rank: int, dp_size: int) -> dict[str, Piece]:
+    def fragments(self, shapes: Shapes, buffer: int, size: int, dp_rank: int, dp_size: int) -> dict[str, Fragment]:
         """`size` is the buffer's length before the last ranks' padding is dropped."""
         gaps = self.entries.get(keys.PARAM_ALIGNMENT_PADDINGS)
-        pieces, start = {}, 0
+        fragments, start = {}, 0
         for index, (name, shape) in enumerate(shapes.items()):
             if self.is_stage_3:
-                in_partition, in_shard = partition_piece(prod(shape), dp_rank, dp_size)
-                pieces[name] = Piece(slice(start, start + in_partition.stop), in_shard)
+                in_partition, in_shard = partition_fragment(prod(shape), dp_rank, dp_size)
+                fragments[name] = Fragment(slice(start, start + in_partition.stop), in_shard)
                 start += ceil(prod(shape) / dp_size)
             else:
-                pieces[name] = _overlap(range(dp_rank * size, (dp_rank + 1) * size), range(start, start + prod(shape)))
+                fragments[name] = _overlap(
+                    range(dp_rank * size, (dp_rank + 1) * size), range(start, start + prod(shape))
+                )
                 start += prod(shape) + (gaps[buffer][index] if gaps else 0)
         if self.is_stage_3 and start != size:
             raise ValueError("its weights were not all partitioned over the same ranks, as zero.Init does under TP")
-        return pieces
+        return fragments
 
     def replaced(self, masters: list[Tensor], states: dict[int, Any], groups: list[dict[str, Any]]) -> dict[str, Any]:
         return self.entries | {self._masters_key: masters, self._inner_key: {"state": states, "param_groups": groups}}
 
 
-def partition_piece(elements: int, dp_rank: int, dp_size: int) -> Piece:
+def partition_fragment(elements: int, dp_rank: int, dp_size: int) -> Fragment:
     """For a weight's own ZeRO-3 partition, whose rest is padding."""
     size = ceil(elements / dp_size)
     return _overlap(range(dp_rank * size, (dp_rank + 1) * size), range(elements))
 
 
-def _overlap(span: range, other: range) -> Piece:
+def _overlap(span: range, other: range) -> Fragment:
     """What two spans have in common, counted from the start of each."""
     start = max(span.start, other.start)
     stop = max(start, min(span.stop, other.stop))
-    return Piece(slice(start - span.start, stop - span.start), slice(start - other.start, stop - other.start))
+    return Fragment(slice(start - span.start, stop - span.start), slice(start - other.start, stop - other.start))

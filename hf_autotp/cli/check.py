@@ -17,16 +17,16 @@ def check(
     ] = None,
 ) -> None:
     """Train a shrunken copy of a model on CPU ranks and in one process, and say whether the two are equal."""
-    from hf_autotp.plan.subject import Subject
-    from hf_autotp.trial.verdict import Outcome, try_split
+    from hf_autotp.cli.check_parity import Outcome, check_parity
+    from hf_autotp.sharding.model_configs import ModelSource
 
-    verdict = try_split(Subject(model, trust_remote_code, plan or ()), tp)
-    if verdict.outcome is Outcome.equal:
+    result = check_parity(ModelSource(model, trust_remote_code, plan or ()), tp)
+    if result.outcome is Outcome.equal:
         typer.echo(f"equal: at TP {tp}, the losses, gradient norms and saved weights are those of one process.")
-        typer.echo(f"  a rank holds at most {verdict.share:.0%} of the shrunken copy")
-        typer.echo(f"  sequence parallelism is {'on' if verdict.splits_tokens else 'off'}")
-        for remark in verdict.remarks:
+        typer.echo(f"  a rank holds at most {result.share:.0%} of the shrunken copy")
+        typer.echo(f"  sequence parallelism is {'on' if result.sequence_parallel else 'off'}")
+        for remark in result.remarks:
             typer.echo(f"  {remark}")
     else:
-        typer.echo(f"{verdict.outcome}: {verdict.reason.removesuffix('.')}.")
-    raise typer.Exit(_EXIT_CODES[verdict.outcome.name])
+        typer.echo(f"{result.outcome}: {result.reason.removesuffix('.')}.")
+    raise typer.Exit(_EXIT_CODES[result.outcome.name])

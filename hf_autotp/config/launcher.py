@@ -10,7 +10,7 @@ from accelerate.commands.config.config_args import default_config_file
 from accelerate.commands.launch import launch_command_parser
 from accelerate.utils import parse_flag_from_env
 
-from hf_autotp.config.files import Entries, Source, read_text
+from hf_autotp.config.reading import ConfigSource, Entries, read_text
 
 _VARIABLES = {
     "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "gradient_accumulation_steps",
@@ -23,11 +23,11 @@ _VARIABLES = {
 }
 
 
-def launcher_sources() -> dict[str, Source]:
+def launcher_sources() -> dict[str, ConfigSource]:
     """Each piece of config under the name of its origin; nothing unless the launcher was told to use DeepSpeed."""
     if not parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
         return {}
-    sources: dict[str, Source] = {"accelerate launch": _flags()}
+    sources: dict[str, ConfigSource] = {"accelerate launch": _flags()}
     if (file := os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")).lower() != "none":
         sources[f"accelerate's deepspeed_config_file {file}"] = file
     return sources | _inline_settings()
@@ -46,7 +46,7 @@ def _flags() -> dict[str, Any]:
     return config
 
 
-def _inline_settings() -> dict[str, Source]:
+def _inline_settings() -> dict[str, ConfigSource]:
     """accelerate passes on only the names of the YAML keys that it has no flag for, so we read its file ourselves."""
     parser = launch_command_parser()
     own_keys = {"", *vars(parser.parse_args(["script"]))}

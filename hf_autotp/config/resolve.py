@@ -3,12 +3,12 @@
 import warnings
 from typing import Any
 
-from hf_autotp.config.files import Source, load
 from hf_autotp.config.launcher import launcher_sources
 from hf_autotp.config.normalise import TP_SIZE, Config, normalise
 from hf_autotp.config.optimization import check_optimization
-from hf_autotp.config.partitions import users_partitions
+from hf_autotp.config.reading import ConfigSource, load
 from hf_autotp.config.schema import join
+from hf_autotp.config.tp_specs import users_tp_specs
 
 DEFAULTS: Config = {
     "tensor_parallel": {"autotp_size": 1},
@@ -53,17 +53,17 @@ _TP_ZERO3_LIMITS: dict[str, tuple[tuple[Any, ...], str]] = {
 }
 
 
-def resolve_config(deepspeed: Source | None, autotp_size: int | None, ranks: int) -> Config | None:
+def resolve_config(deepspeed: ConfigSource | None, autotp_size: int | None, ranks: int) -> Config | None:
     """The config for a job of `ranks` processes, or None if nothing asks for DeepSpeed."""
     refuse_auto(autotp_size)
     if (config := merge_sources(deepspeed, autotp_size)) is None:
         return None
-    if partitions_weights(config):
+    if is_zero3(config):
         _fill(config["zero_optimization"], ZERO3_DEFAULTS)
     _fill(config, DEFAULTS)
     _check_limits(config)
     check_optimization(config)
-    users_partitions(config)
+    users_tp_specs(config)
     _check_tp_size(tp_size_of(config), ranks)
     if config["zero_optimization"]["stage"] == 0:
         warnings.warn(
@@ -75,7 +75,7 @@ def resolve_config(deepspeed: Source | None, autotp_size: int | None, ranks: int
     return config
 
 
-def merge_sources(deepspeed: Source | None, autotp_size: int | None) -> Config | None:
+def merge_sources(deepspeed: ConfigSource | None, autotp_size: int | None) -> Config | None:
     """What the user has set, without our defaults."""
     sources = launcher_sources()
     if deepspeed or deepspeed == {}:
@@ -98,7 +98,7 @@ def refuse_auto(autotp_size: Any) -> None:
         raise ValueError('autotp_size="auto" needs a Trainer. For a loop, take the number from `hf-autotp plan`.')
 
 
-def read_config(source: Source, origin: str = "DeepSpeed config") -> Config:
+def read_config(source: ConfigSource, origin: str = "DeepSpeed config") -> Config:
     try:
         return normalise(load(source))
     except ValueError as error:
@@ -109,7 +109,7 @@ def tp_size_of(config: Config) -> int:
     return lookup(config, TP_SIZE)
 
 
-def partitions_weights(config: Config) -> bool:
+def is_zero3(config: Config) -> bool:
     return lookup(config, "zero_optimization.stage") == 3
 
 
@@ -144,7 +144,7 @@ def _fill(config: Config, defaults: Config) -> None:
 
 def _check_limits(config: Config) -> None:
     limits = dict(_LIMITS)
-    if partitions_weights(config):
+    if is_zero3(config):
         limits |= _ZERO3_LIMITS | (_TP_ZERO3_LIMITS if tp_size_of(config) > 1 else {})
     for path, (allowed, way_out) in limits.items():
         if (value := lookup(config, path)) is not None and value not in allowed:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from copy import copy
+from dataclasses import dataclass, field
 from itertools import islice
 from math import ceil
 from typing import Any, Self
@@ -12,12 +13,23 @@ from torch.utils.data import DataLoader, DistributedSampler
 from transformers.trainer_utils import has_length
 
 from hf_autotp import _upstream
-from hf_autotp.data.bookmark import Bookmark
-from hf_autotp.data.dealing import Dealt, make_dealer
+from hf_autotp.data.dispatch import Dispatched, make_dispatcher
 from hf_autotp.data.workers import shield_workers
 from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.masks import note_padding
-from hf_autotp.parallel.random import get_states, set_states
+from hf_autotp.rng import RngStates, get_rng_states, set_rng_states
+
+
+@dataclass
+class LoaderState:
+    epoch: int = 0
+    batches: int = 0  # that each replica has been given in this epoch
+    # Samplers, datasets and collators draw from the global generators. Only a rank that loads batches has these.
+    at_epoch_start: RngStates = field(default_factory=list)
+    at_last_fetch: RngStates = field(default_factory=list)
+
+    def advance(self, ends_epoch: bool) -> None:
+        self.epoch, self.batches = (self.epoch + 1, 0) if ends_epoch else (self.epoch, self.batches + 1)
 
 
 class GroupLoader:
@@ -30,7 +42,7 @@ class GroupLoader:
     def __init__(self, loader: Any, mesh: Mesh, settings: DataLoaderConfiguration) -> None:
         _refuse_sharded_sampler(loader)
         self._mesh, self._non_blocking, self._skip = mesh, settings.non_blocking, 0
-        self._bookmark = Bookmark()
+        self._loader_state = LoaderState()
         if isinstance(loader, DataLoader) and not isinstance(loader, DataLoaderShard):
             # Gives the sampler the seeding and `set_epoch` that it has under the plain Trainer.
             loader = prepare_data_loader(
@@ -44,10 +56,10 @@ class GroupLoader:
         plain = getattr(loader, "base_dataloader", loader)
         if isinstance(plain, DataLoader):
             shield_workers(plain)
-        self._dealer = make_dealer(plain, mesh.dp)
+        self._dispatcher = make_dispatcher(plain, mesh.dp)
         self._next_epoch = 0
-        mesh.meet("make a data loader")
-        self._rounds = mesh.share(lambda: ceil(len(loader) / mesh.dp.size) if has_length(loader) else None)
+        mesh.barrier("make a data loader")
+        self._rounds = mesh.broadcast(lambda: ceil(len(loader) / mesh.dp.size) if has_length(loader) else None)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -72,59 +84,59 @@ class GroupLoader:
         resumed._skip = batches
         return resumed
 
-    def moving(self, bookmark: Bookmark) -> Self:
-        """A copy that keeps `bookmark` at the place that it has reached."""
+    def moving(self, loader_state: LoaderState) -> Self:
+        """A copy that keeps `loader_state` at the place that it has reached."""
         followed = copy(self)
-        followed._bookmark = bookmark
+        followed._loader_state = loader_state
         return followed
 
     def gather(self, results: Sequence[Any]) -> list[Any]:
         """From a result for each row of the batch last given: all replicas' results, in order and without fillers."""
         mine = send_to_device(list(results[: self.rows]), "cpu")
-        self._mesh.meet("gather results")
-        return [result for each in self._mesh.dp.collect(mine) for result in each]
+        self._mesh.barrier("gather results")
+        return [result for each in self._mesh.dp.all_gather(mine) for result in each]
 
     def __iter__(self) -> Iterator[Any]:
         if hasattr(self._loader, "set_epoch"):
             self._loader.set_epoch(self._next_epoch)
         self.rows_seen, self.end_of_dataloader = 0, False
         batches = _mark_last(self._fetch())  # lazy, so it never starts on the other ranks
-        self._bookmark.epoch, self._bookmark.batches = self._next_epoch, self._skip
+        self._loader_state.epoch, self._loader_state.batches = self._next_epoch, self._skip
         with _upstream.as_running_loader(self):
             while not self.end_of_dataloader:
-                self._mesh.meet("load a batch")
-                dealt, self.end_of_dataloader = self._mesh.tp.share(lambda: next(batches, (None, True)))
-                if dealt is not None:
-                    self.rows = dealt.rows
-                    self.rows_seen += dealt.rows
-                    self._bookmark.advance(ends_epoch=self.end_of_dataloader)
-                    batch = send_to_device(dealt.batch, self._mesh.device, non_blocking=self._non_blocking)
-                    note_padding(dealt.batch, batch)
+                self._mesh.barrier("load a batch")
+                dispatched, self.end_of_dataloader = self._mesh.tp.broadcast(lambda: next(batches, (None, True)))
+                if dispatched is not None:
+                    self.rows = dispatched.rows
+                    self.rows_seen += dispatched.rows
+                    self._loader_state.advance(ends_epoch=self.end_of_dataloader)
+                    batch = send_to_device(dispatched.batch, self._mesh.device, non_blocking=self._non_blocking)
+                    note_padding(dispatched.batch, batch)
                     yield batch
         self._next_epoch += 1
 
-    def _fetch(self) -> Iterator[Dealt]:
+    def _fetch(self) -> Iterator[Dispatched]:
         """The dealer's batches, made from the random states that an unbroken run would have had."""
-        bookmark = self._bookmark
-        if self._skip and bookmark.at_epoch_start:
-            present = get_states()
-            set_states(bookmark.at_epoch_start)
-            batches = self._dealer.epoch(self._skip)
-            set_states(bookmark.at_last_fetch)
+        loader_state = self._loader_state
+        if self._skip and loader_state.at_epoch_start:
+            present = get_rng_states()
+            set_rng_states(loader_state.at_epoch_start)
+            batches = self._dispatcher.epoch(self._skip)
+            set_rng_states(loader_state.at_last_fetch)
             ahead = list(islice(batches, 1))  # `_mark_last` had fetched this one before the checkpoint
-            set_states(present)
+            set_rng_states(present)
             yield from ahead
         else:
-            bookmark.at_epoch_start = get_states()
-            batches = self._dealer.epoch(self._skip)
+            loader_state.at_epoch_start = get_rng_states()
+            batches = self._dispatcher.epoch(self._skip)
         while True:
-            bookmark.at_last_fetch = get_states()
-            if (dealt := next(batches, None)) is None:
+            loader_state.at_last_fetch = get_rng_states()
+            if (dispatched := next(batches, None)) is None:
                 return
-            yield dealt
+            yield dispatched
 
 
-def _mark_last(batches: Iterator[Dealt]) -> Iterator[tuple[Dealt | None, bool]]:
+def _mark_last(batches: Iterator[Dispatched]) -> Iterator[tuple[Dispatched | None, bool]]:
     current = next(batches, None)
     while current is not None:
         following = next(batches, None)

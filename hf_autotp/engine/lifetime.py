@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from hf_autotp import _upstream
 from hf_autotp.config.normalise import Config
-from hf_autotp.engine.lean_zero import LeanZero
+from hf_autotp.engine.sliced_zero import SlicedZero
 from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import temporarily
 
@@ -29,7 +29,7 @@ def building_engine(mesh: Mesh) -> Iterator[None]:
     """
 
     def group_alike(make_groups: Callable[[], Any], parameters: list[Any]) -> Any:
-        sizes = mesh.tp.collect([parameter.partition_numel() for parameter in parameters])
+        sizes = mesh.tp.all_gather([parameter.partition_numel() for parameter in parameters])
         with ExitStack() as stack:
             for parameter, each in zip(parameters, zip(*sizes, strict=True), strict=True):
                 stack.enter_context(temporarily(parameter, partition_numel=partial(max, each)))
@@ -41,7 +41,7 @@ def building_engine(mesh: Mesh) -> Iterator[None]:
 
 def note_engine(engine: Any, mesh: Mesh) -> None:
     hooks = []
-    LeanZero.adopt(engine.optimizer)
+    SlicedZero.adopt(engine.optimizer)
     if engine.zero_optimization_stage() == 3:  # where a call that only some ranks make would wait for ever
         hooks.append(engine.module.register_forward_pre_hook(partial(_meet, mesh), prepend=True))
     _engines[engine.module] = ref(engine), hooks
@@ -68,4 +68,4 @@ def start_standby_engine(model: nn.Module, mesh: Mesh, config: Config) -> None:
 
 
 def _meet(mesh: Mesh, model: nn.Module, args: Any) -> None:
-    mesh.meet("run the model")
+    mesh.barrier("run the model")

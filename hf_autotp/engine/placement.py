@@ -1,7 +1,10 @@
 """Brings a model's values to the ranks, one parameter at a time, each rank keeping only its own part."""
 
+import warnings
+from bisect import bisect
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,9 +14,9 @@ from transformers.utils.logging import tqdm
 
 from hf_autotp import _upstream
 from hf_autotp.deferred import Deferred, Values, is_unread, placeholder
-from hf_autotp.engine.partitions import partition_reader
+from hf_autotp.engine.zero3 import partition_reader
 from hf_autotp.mesh import Mesh
-from hf_autotp.parallel.layer import Split, splits_of
+from hf_autotp.parallel.layer import Sharding, shardings_of
 
 PROGRESS_DELAY = 2.0  # seconds, so that a short load shows nothing
 
@@ -23,40 +26,38 @@ class Placer:
 
     def __init__(self, model: nn.Module, mesh: Mesh) -> None:
         self._model, self._mesh = model, mesh
-        self._were_split = set(splits_of(model))
+        self._were_sharded = set(shardings_of(model))
         self._unread = _unread_everywhere(model, mesh)
         self._were_partitioned = set(filter(_upstream.is_partitioned, model.parameters()))
         self._values = {parameter: _take_values(parameter) for parameter in model.parameters()}
 
     def fill(self, dtype: torch.dtype, partition: Callable[[nn.Parameter], None] | None) -> None:
-        splits = splits_of(self._model)
+        shardings = shardings_of(self._model)
         with self._progress_bar() as bar:
             for parameter in list(self._values):
                 bar.update(parameter.nbytes)
-                values = self._read(parameter, splits, is_sent_on=partition is not None)
+                values = self._read(parameter, shardings, is_sent_on=partition is not None)
                 parameter.data = values.to(dtype) if values.is_floating_point() else values
                 del values
                 if partition is not None:
                     partition(parameter)
         self._model.to(self._mesh.device)  # its buffers
 
-    def _read(self, parameter: nn.Parameter, splits: Mapping[Tensor, Split], is_sent_on: bool) -> Tensor:
+    def _read(self, parameter: nn.Parameter, shardings: Mapping[Tensor, Sharding], is_sent_on: bool) -> Tensor:
         values, shape = self._values.pop(parameter)
         mesh = self._mesh
-        is_cut = parameter in splits and parameter not in self._were_split
-        cut = partial(splits[parameter].layout.cut, rank=mesh.tp.rank) if is_cut else lambda whole: whole
+        is_cut = parameter in shardings and parameter not in self._were_sharded
+        cut = partial(shardings[parameter].spec.cut, rank=mesh.tp.rank) if is_cut else lambda full: full
         if parameter in self._unread:
             if is_sent_on and mesh.dp.rank > 0:  # ZeRO-3 hands out the first replica's values
                 return torch.empty(parameter.shape, dtype=values.dtype, device=mesh.device)
             return values.read(mesh.device, cut)
-        if parameter in self._were_split or parameter in self._were_partitioned:
+        if parameter in self._were_sharded or parameter in self._were_partitioned:
             return values.read(mesh.device, cut)
-        if mesh.rank > 0:  # the first rank's values win: over a new head that was drawn from another seed, say
-            whole = torch.empty(shape, dtype=values.dtype, device=mesh.device)
-        else:
-            whole = values.read(mesh.device)
-        dist.broadcast(whole, src=0)
-        return cut(whole).clone(memory_format=torch.contiguous_format) if is_cut else whole
+        # The first rank's values win: over a new head that was drawn from another seed, say.
+        full = torch.empty(shape, dtype=values.dtype, device=mesh.device) if mesh.rank else values.read(mesh.device)
+        dist.broadcast(full, src=0)
+        return cut(full).clone(memory_format=torch.contiguous_format) if is_cut else full
 
     def _progress_bar(self) -> Any:
         return tqdm(
@@ -73,7 +74,7 @@ def _unread_everywhere(model: nn.Module, mesh: Mesh) -> set[Tensor]:
     """The parameters that all ranks would read from the same files or seed, so that each can read its part alone."""
     unread: dict[str, Any] = {name: p for name, p in model.named_parameters() if is_unread(p)}
     seeds = {name: parameter.promised.seed for name, parameter in unread.items()}
-    origins = mesh.collect((getattr(model, "name_or_path", None), seeds))
+    origins = mesh.all_gather((getattr(model, "name_or_path", None), seeds))
     return set(unread.values()) if all(origin == origins[0] for origin in origins) else set()
 
 
@@ -90,3 +91,38 @@ def _take_values(parameter: nn.Parameter) -> tuple[Values, torch.Size]:
     else:
         values = Values(parameter.data.detach, dtype)
     return values, shape
+
+
+_WORTH_A_WARNING = 2**30  # bytes, for a model that did not come from files
+
+
+def warn_of_full_load(model: nn.Module, shares: int) -> None:
+    """`shares` is the number of ranks that the weights are about to be divided among."""
+    total = sum(_upstream.shape_of(parameter).numel() * parameter.itemsize for parameter in model.parameters())
+    held = _private_bytes(model)
+    is_from_files = bool(getattr(model, "name_or_path", None))
+    if shares > 1 and held > total / 2 and (is_from_files or held > _WORTH_A_WARNING):
+        warnings.warn(
+            f"Each rank held {_in_units(held)} of whole weights, of which it needs {_in_units(total / shares)}. To "
+            "load only that part, make the arguments first, and get the model with hf_autotp.load_model(name, args) "
+            "in place of from_pretrained or from_config. Give it the dtype, and do not cast or move the model.",
+            stacklevel=2,
+        )
+
+
+def _private_bytes(model: nn.Module) -> int:
+    """Weights that are mapped from a file cost nothing: ranks share those pages, and the system can drop them."""
+    edges = _file_mappings()
+    held = (p for p in model.parameters() if not (is_unread(p) or _upstream.is_partitioned(p)))
+    return sum(p.nbytes for p in held if not p.is_cpu or bisect(edges, p.data_ptr()) % 2 == 0)
+
+
+def _file_mappings() -> list[int]:
+    """The addresses at which each starts and ends, in order. Only Linux tells."""
+    table = Path("/proc/self/maps")
+    rows = (line.split() for line in (table.read_text(errors="replace").splitlines() if table.exists() else ()))
+    return [int(edge, 16) for span, _, _, _, inode, *_ in rows if inode != "0" for edge in span.split("-")]
+
+
+def _in_units(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.2f} MiB"

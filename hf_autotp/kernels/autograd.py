@@ -8,7 +8,7 @@ from torch import Tensor
 from hf_autotp.kernels.choice import kernels_for
 
 
-class _Rotate(torch.autograd.Function):
+class _Rope(torch.autograd.Function):
     """cos and sin get no gradient."""
 
     @staticmethod
@@ -34,17 +34,17 @@ def _rotated(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backwards: bo
     return both.transpose(1, 2).unsafe_split_with_sizes([query.size(1), key.size(1)], 1)
 
 
-class _Gate(torch.autograd.Function):
+class _SwiGlu(torch.autograd.Function):
     """silu(gate) * up"""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return kernels_for(gate.device).gated(gate, up)
+        return kernels_for(gate.device).swiglu(gate, up)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        both, _ = kernels_for(gradient.device).gate_gradients(gradient, *ctx.saved_tensors)
+        both, _ = kernels_for(gradient.device).swiglu_backward(gradient, *ctx.saved_tensors)
         return both.chunk(2, -1)
 
 
@@ -53,5 +53,5 @@ def rotate(query: Tensor, key: Tensor, cos: Tensor | None, sin: Tensor | None) -
     return (query, key) if cos is None else _rotate(query, key, cos, sin)
 
 
-_rotate = torch.compiler.disable(_Rotate.apply)
-gate = torch.compiler.disable(_Gate.apply)
+_rotate = torch.compiler.disable(_Rope.apply)
+swiglu = torch.compiler.disable(_SwiGlu.apply)

@@ -17,7 +17,7 @@ def kernels_for(device: torch.device) -> Any:
         return plain
     try:
         kernels = import_module("hf_autotp.kernels.fused")
-        kernels.gated(*torch.ones(2, 1, 1, device=device))
+        kernels.swiglu(*torch.ones(2, 1, 1, device=device))
     except Exception as error:  # no Triton, no C compiler, no Python headers, a GPU that is too old
         warnings.warn(f"hf_autotp runs without its fused kernels, since Triton failed: {error!r:.200}", stacklevel=2)
         return plain

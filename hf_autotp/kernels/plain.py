@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from hf_autotp.kernels.squash import UNCHANGED, Squash
+from hf_autotp.kernels.logit_transform import IDENTITY, LogitTransform
 
 
 def rotate(features: Tensor, heads: int, cos: Tensor, sin: Tensor, backwards: bool) -> Tensor:
@@ -16,23 +16,23 @@ def rotate(features: Tensor, heads: int, cos: Tensor, sin: Tensor, backwards: bo
     return features
 
 
-def gated(gate: Tensor, up: Tensor) -> Tensor:
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return silu(gate).mul_(up)
 
 
-def gate_gradients(gradient: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradients of gate and up, side by side in one tensor; and `gated` again, which need thus not be kept."""
+def swiglu_backward(gradient: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of gate and up, side by side in one tensor; and `swiglu` again, which need thus not be kept."""
     active = silu(gate)
     return torch.cat([torch.ops.aten.silu_backward(gradient * up, gate), gradient * active], -1), active.mul_(up)
 
 
-def summary(logits: Tensor, targets: Tensor, squash: Squash, describes: bool) -> Tensor:
+def summary(logits: Tensor, targets: Tensor, transform: LogitTransform, describes: bool) -> Tensor:
     """A rank's logits [T, V/n], taken as if there were no others -> [2, T]: the log-sum-exp; the target's logit, or 0.
 
     `describes` adds five rows: the entropy, the probabilities' norm, the logits' sum, the largest, and whether the
     first of the largest is the target.
     """
-    logits = squash.apply(logits.float())
+    logits = transform.apply(logits.float())
     is_mine = (targets >= 0) & (targets < logits.size(1))
     largest, likeliest = logits.max(1)
     below = logits - largest[:, None]
@@ -46,15 +46,15 @@ def summary(logits: Tensor, targets: Tensor, squash: Squash, describes: bool) ->
 
 
 def logit_gradient(
-    logits: Tensor, targets: Tensor, squash: Squash, log_sum: Tensor, gradient: Tensor, *entropy: Tensor
+    logits: Tensor, targets: Tensor, transform: LogitTransform, log_sum: Tensor, gradient: Tensor, *entropy: Tensor
 ) -> Tensor:
     """It may overwrite `logits` [T, V/n]. The others are [T]; `entropy` is nothing, or that and its gradient."""
-    squashed = squash.apply(logits.float())
-    log_softmax, scale = squashed - log_sum[:, None], gradient[:, None]
+    transformed = transform.apply(logits.float())
+    log_softmax, scale = transformed - log_sum[:, None], gradient[:, None]
     if entropy:
         scale = scale - entropy[1][:, None] * (log_softmax + entropy[0][:, None])
     is_mine = (targets >= 0) & (targets < logits.size(1))
     result = (
         log_softmax.exp_().mul_(scale).scatter_add_(1, (targets * is_mine)[:, None], -(gradient * is_mine)[:, None])
     )
-    return (result if squash == UNCHANGED else result.mul_(squash.slope(squashed))).to(logits.dtype)
+    return (result if transform == IDENTITY else result.mul_(transform.slope(transformed))).to(logits.dtype)

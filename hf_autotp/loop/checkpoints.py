@@ -4,15 +4,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hf_autotp.checkpoint.fit import check_has_optimizer, check_same_steps
-from hf_autotp.checkpoint.integrity import Checkpoint, newest_whole, verify_named
+from hf_autotp.checkpoint.integrity import (
+    Checkpoint,
+    check_has_optimizer,
+    check_same_steps,
+    newest_intact,
+    verify_named,
+)
 from hf_autotp.checkpoint.loading import load_everything, on_all_ranks
 from hf_autotp.checkpoint.manifest import Progress
-from hf_autotp.checkpoint.random_state import collect_random_states, restore_random_states, write_random_states
+from hf_autotp.checkpoint.rng_states import gather_rng_states, restore_rng_states, write_rng_states
 from hf_autotp.checkpoint.shards import open_shards, shard_folder
 from hf_autotp.checkpoint.store import Store, checkpoints_in
 from hf_autotp.checkpoint.writing import job_layout, writing_afterwards
-from hf_autotp.data.bookmark import Bookmark
+from hf_autotp.data.loader import LoaderState
 
 _OWN_STATE = "loop_state"  # a key in the shards
 
@@ -21,13 +26,13 @@ def save_checkpoint(engine: Any, folder: Path, client_state: dict[str, Any], kee
     mesh, steps = engine.mesh, engine.steps
     if keep is not None and keep < 1:
         raise ValueError(f"keep is {keep}. Give the number of checkpoints to keep, or leave it out to keep all.")
-    mesh.meet_patiently("save a checkpoint")
-    store, bookmark = Store(folder, mesh), Bookmark() if steps is None else steps.bookmark
-    random_states = collect_random_states(bookmark, mesh)
+    mesh.barrier_without_timeout("save a checkpoint")
+    store, loader_state = Store(folder, mesh), LoaderState() if steps is None else steps.loader_state
+    random_states = gather_rng_states(loader_state, mesh)
     progress = Progress(
         step=engine.global_steps,
-        epoch=bookmark.epoch,
-        steps_in_epoch=bookmark.batches // engine.gradient_accumulation_steps(),
+        epoch=loader_state.epoch,
+        steps_in_epoch=loader_state.batches // engine.gradient_accumulation_steps(),
         steps_per_epoch=None if steps is None else steps.steps_per_epoch,
         global_batch=_global_batch(engine),
         learning_rates=[float(group["lr"]) for group in engine.optimizer.param_groups],
@@ -39,8 +44,8 @@ def save_checkpoint(engine: Any, folder: Path, client_state: dict[str, Any], kee
         with writing_afterwards(engine, store, mesh):
             own_state = {"seed": engine.seed, "client_state": client_state}
             engine.save_checkpoint(checkpoint, client_state={_OWN_STATE: own_state})
-        if store.is_keeper:
-            write_random_states(random_states, checkpoint)
+        if store.is_leader:
+            write_rng_states(random_states, checkpoint)
 
     saved = store.save(write, job_layout(engine, mesh), progress)
     if keep is not None:
@@ -50,7 +55,7 @@ def save_checkpoint(engine: Any, folder: Path, client_state: dict[str, Any], kee
 
 def load_checkpoint(engine: Any, path: Path, ignore_data_skip: bool) -> tuple[str | None, dict[str, Any] | None]:
     mesh = engine.mesh
-    mesh.meet("load a checkpoint")
+    mesh.barrier("load a checkpoint")
     if (checkpoint := _find(engine, path)) is None:
         return None, None
     on_all_ranks(partial(check_has_optimizer, checkpoint), checkpoint, mesh)
@@ -61,9 +66,9 @@ def load_checkpoint(engine: Any, path: Path, ignore_data_skip: bool) -> tuple[st
     load_everything(engine, checkpoint, mesh)
     if (manifest := checkpoint.manifest) is not None:
         batches = manifest.progress.steps_in_epoch * engine.gradient_accumulation_steps() if follows_data else 0
-        bookmark = restore_random_states(checkpoint.folder, Bookmark(manifest.progress.epoch, batches), mesh)
+        loader_state = restore_rng_states(checkpoint.folder, LoaderState(manifest.progress.epoch, batches), mesh)
         if engine.steps is not None:
-            engine.steps.resume_at(bookmark)
+            engine.steps.resume_at(loader_state)
     state = open_shards(checkpoint.folder).engine_state.get(_OWN_STATE, {})
     engine.seed = state.get("seed", engine.seed)
     return str(checkpoint.folder), state.get("client_state", {})
@@ -71,11 +76,11 @@ def load_checkpoint(engine: Any, path: Path, ignore_data_skip: bool) -> tuple[st
 
 def _find(engine: Any, path: Path) -> Checkpoint | None:
     mesh = engine.mesh
-    if path.name.startswith("checkpoint-") or any(mesh.collect(shard_folder(path) is not None)):
+    if path.name.startswith("checkpoint-") or any(mesh.all_gather(shard_folder(path) is not None)):
         return verify_named(path, mesh, "Name another, or the folder that holds the checkpoints.")
-    if any(mesh.collect((path / "_staging").exists())):
+    if any(mesh.all_gather((path / "_staging").exists())):
         Store(path, mesh).tidy()
-    return newest_whole(path, mesh) if any(mesh.collect(checkpoints_in(path))) else None
+    return newest_intact(path, mesh) if any(mesh.all_gather(checkpoints_in(path))) else None
 
 
 def _global_batch(engine: Any) -> int:

@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from hf_autotp.data.loader import GroupLoader
-from hf_autotp.engine.methods import fingerprint
+from hf_autotp.engine.guards import fingerprint
 from hf_autotp.loop.checkpoints import load_checkpoint, save_checkpoint
 from hf_autotp.loop.loader import MicroBatch, StepLoader
 from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.causal_loss import loss_only
 from hf_autotp.parallel.collectives import all_reduce
-from hf_autotp.parallel.random import first_ranks_stream, stream
+from hf_autotp.rng import first_ranks_rng, fork_rng
 from hf_autotp.weights import DEFAULT_SHARD_SIZE
 from hf_autotp.weights.files import check_shard_size
 from hf_autotp.weights.saving import ModelSaver
@@ -39,7 +39,7 @@ class Engine(DeepSpeedEngine):
     def adopt(cls, engine: Any, mesh: Mesh, steps: StepLoader | None) -> Self:
         """DeepSpeed offers no way to choose the class of its engine, so the one that it made is converted."""
         engine.__class__ = cls
-        engine.mesh, engine.steps, engine.seed = mesh, steps, mesh.share(torch.initial_seed)
+        engine.mesh, engine.steps, engine.seed = mesh, steps, mesh.broadcast(torch.initial_seed)
         return engine
 
     @property
@@ -48,7 +48,7 @@ class Engine(DeepSpeedEngine):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._micro_batch is None and self.mesh.tp.size > 1:
-            self.mesh.tp.meet(f"run the model on inputs {fingerprint(args, kwargs)}")
+            self.mesh.tp.barrier(f"run the model on inputs {fingerprint(args, kwargs)}")
         with self._random_stream():
             return super().forward(*args, **kwargs)
 
@@ -70,7 +70,7 @@ class Engine(DeepSpeedEngine):
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         if self.is_gradient_accumulation_boundary() and self._loss_so_far is not None:
-            self.mesh.meet("train a step")
+            self.mesh.barrier("train a step")
             self.step_loss, self._loss_so_far = all_reduce(self._loss_so_far, self.mesh.dp) / self.mesh.dp.size, None
         self._calls = 0
         super().step(lr_kwargs)
@@ -129,13 +129,13 @@ class Engine(DeepSpeedEngine):
     @contextmanager
     def _random_stream(self) -> Iterator[None]:
         if not (self.module.training and torch.is_grad_enabled()):
-            with first_ranks_stream(self.mesh.device, self.mesh.tp):
+            with first_ranks_rng(self.mesh.device, self.mesh.tp):
                 yield
             return
         dp, micro = self.mesh.dp, self._micro_batch
         number = micro.number if micro else self.micro_steps % self.gradient_accumulation_steps() * dp.size + dp.rank
         self._calls += 1
-        with stream(self.mesh.device, self.seed, self.global_steps, number, self._calls):
+        with fork_rng(self.mesh.device, self.seed, self.global_steps, number, self._calls):
             yield
 
 

@@ -12,11 +12,10 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import has_length
 
-from hf_autotp.data.bookmark import Bookmark
-from hf_autotp.data.loader import GroupLoader
+from hf_autotp.data.loader import GroupLoader, LoaderState
 from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.collectives import all_reduce
-from hf_autotp.plan.adapters import without_adapters
+from hf_autotp.sharding.peft import without_adapters
 
 CountTargets = Callable[[Any], Tensor | int]
 
@@ -34,24 +33,24 @@ class StepLoader:
         self._loader = GroupLoader(loader, mesh, DataLoaderConfiguration())
         self._mesh, self._accumulation, self._count_targets = mesh, accumulation, count_targets
         self._resumes = False
-        self.bookmark = Bookmark()
+        self.loader_state = LoaderState()
         self.current: MicroBatch | None = None
         self.steps_per_epoch = ceil(len(self) / accumulation) if has_length(self._loader) else None
 
     @property
     def epoch(self) -> int:
         """That the next step belongs to. After `load_checkpoint`, a loop over the epochs starts here."""
-        return self.bookmark.epoch
+        return self.loader_state.epoch
 
-    def resume_at(self, bookmark: Bookmark) -> None:
-        self.bookmark, self._resumes = bookmark, True
+    def resume_at(self, loader_state: LoaderState) -> None:
+        self.loader_state, self._resumes = loader_state, True
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        skipped, self._resumes = self.bookmark.batches if self._resumes else 0, False
-        loader = self._loader.without_first(skipped).moving(self.bookmark)
+        skipped, self._resumes = self.loader_state.batches if self._resumes else 0, False
+        loader = self._loader.without_first(skipped).moving(self.loader_state)
         loader.set_epoch(self.epoch)
         counted = ((batch, self._count_targets(batch) if loader.rows else 0) for batch in loader)
         dp = self._mesh.dp

@@ -12,18 +12,18 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from hf_autotp import launch
 from hf_autotp.config.completion import HALF_TYPES
-from hf_autotp.config.files import Source
 from hf_autotp.config.normalise import Config
+from hf_autotp.config.reading import ConfigSource
 from hf_autotp.config.resolve import refuse_auto, resolve_config, tp_size_of
-from hf_autotp.engine.apply import distribute, prepare_for_engine
+from hf_autotp.engine.distribute import distribute, prepare_for_engine
 from hf_autotp.engine.lifetime import building_engine, note_engine
 from hf_autotp.engine.optimizers import check_configured_optimizer, check_given_once, check_optimizer
-from hf_autotp.engine.partitions import loaded_dtype
+from hf_autotp.engine.zero3 import loaded_dtype
 from hf_autotp.loop.engine import Engine
 from hf_autotp.loop.loader import CountTargets, StepLoader, label_counter
 from hf_autotp.loop.settings import fill_from_model, fill_without_arguments
 from hf_autotp.mesh import Mesh, get_mesh
-from hf_autotp.plan.adapters import without_adapters
+from hf_autotp.sharding.peft import without_adapters
 from hf_autotp.training.engine_setup import install_config, start_engine_job
 from hf_autotp.training.loading import load_on_all_ranks
 from hf_autotp.weights.loading import Name
@@ -40,7 +40,7 @@ def initialize(
     lr_scheduler: Any = None,
     *,
     collate_fn: Callable[[list[Any]], Any] | None = None,
-    config: Source | None = None,
+    config: ConfigSource | None = None,
     autotp_size: int | None = None,
     count_targets: CountTargets | None = None,
     autotp_check: bool = True,
@@ -92,7 +92,7 @@ def initialize(
     return Engine.adopt(engine, mesh, steps), engine.optimizer, steps, engine.lr_scheduler
 
 
-def _start_job(args: Any, source: Source | None, autotp_size: int | None) -> tuple[Config, Mesh]:
+def _start_job(args: Any, source: ConfigSource | None, autotp_size: int | None) -> tuple[Config, Mesh]:
     if isinstance(args, transformers.TrainingArguments):
         if source is not None or autotp_size is not None:
             raise ValueError("With TrainingArguments, give the config and autotp_size to them and not to initialize.")

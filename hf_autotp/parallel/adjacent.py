@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from hf_autotp.parallel.linear import ColumnLinear
+from hf_autotp.parallel.linear import ColumnParallelLinear
 
 
 def are_adjacent(parts: Sequence[Tensor], dim: int) -> bool:
@@ -33,7 +33,9 @@ def lay_columns_side_by_side(model: nn.Module) -> None:
     """As ZeRO will lay trained weights. Frozen ones then round as those do, which DPO's reference model relies on."""
     for block in model.modules():
         layers = (getattr(child, "base_layer", child) for child in block.children())
-        weights = [layer.weight for layer in layers if isinstance(layer, ColumnLinear) and not layer.is_transposed]
+        weights = [
+            layer.weight for layer in layers if isinstance(layer, ColumnParallelLinear) and not layer.is_transposed
+        ]
         if len({(weight.size(1), weight.dtype) for weight in weights}) == 1 and not are_adjacent(weights, 0):
             parts = torch.cat([weight.detach() for weight in weights]).split([len(weight) for weight in weights])
             for weight, part in zip(weights, parts, strict=True):

@@ -8,10 +8,9 @@ from torch import Tensor, nn
 
 from hf_autotp.mesh import Group
 from hf_autotp.overrides import shadowed
-from hf_autotp.parallel.collectives import share_features
-from hf_autotp.plan.blocks import Block
-from hf_autotp.plan.heads import Heads
-from hf_autotp.plan.layout import Layout
+from hf_autotp.parallel.collectives import all_gather_features
+from hf_autotp.sharding.parts import Block
+from hf_autotp.sharding.spec import Heads, ShardSpec
 
 
 def keep_own_heads(block: Block, heads: Heads, group: Group) -> None:
@@ -22,9 +21,9 @@ def keep_own_heads(block: Block, heads: Heads, group: Group) -> None:
         attention.config = _ConfigOfRank(attention.config, heads, rank)
     attention.register_forward_pre_hook(partial(_cut_biases, heads.query, rank), with_kwargs=True)
 
-    for norm, layout in block.wide_norms.items():
-        norm.register_forward_pre_hook(partial(_widen, layout.along(-1), group))
-        norm.register_forward_hook(partial(_narrow, layout.along(-1), rank))
+    for norm, spec in block.wide_norms.items():
+        norm.register_forward_pre_hook(partial(_widen, spec.along(-1), group))
+        norm.register_forward_hook(partial(_narrow, spec.along(-1), rank))
     for column, needed in block.regrouped.items():
         column.register_forward_hook(partial(_regroup, block.columns[column].along(-1), needed.along(-1), group))
     for name in block.head_tables:
@@ -38,16 +37,16 @@ class _ConfigOfRank:
     """The model's config, which may still change, with this rank's counts."""
 
     def __init__(self, config: Any, heads: Heads, rank: int) -> None:
-        self.whole = config
+        self.full = config
         self.num_attention_heads, self.num_key_value_heads = heads.query.sizes[rank], heads.key_value.sizes[rank]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self.whole, name)
+        return getattr(self.full, name)
 
 
-def _cut_biases(query: Layout, rank: int, attention: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+def _cut_biases(query: ShardSpec, rank: int, attention: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     """ALiBi comes from outside for all heads, by itself or added to the mask."""
     mask, alibi, bias = map(kwargs.get, ("attention_mask", "alibi", "position_bias"))
     if isinstance(mask, Tensor) and mask.ndim == 4 and mask.size(1) == query.total:  # [rows, heads, queries, keys]
@@ -58,20 +57,27 @@ def _cut_biases(query: Layout, rank: int, attention: nn.Module, args: Any, kwarg
         kwargs["position_bias"] = query.cut(bias, rank)
 
 
-def _widen(layout: Layout, group: Group, module: nn.Module, args: tuple[Tensor]) -> Tensor:
-    return share_features(args[0], layout, group)
+def _widen(spec: ShardSpec, group: Group, module: nn.Module, args: tuple[Tensor]) -> Tensor:
+    return all_gather_features(args[0], spec, group)
 
 
-def _narrow(layout: Layout, rank: int, module: nn.Module, args: Any, whole: Tensor) -> Tensor:
-    return layout.cut(whole, rank).contiguous()
+def _narrow(spec: ShardSpec, rank: int, module: nn.Module, args: Any, full: Tensor) -> Tensor:
+    return spec.cut(full, rank).contiguous()
 
 
-def _regroup(held: Layout, needed: Layout, group: Group, column: nn.Module, args: Any, part: Tensor) -> Tensor:
-    return needed.cut(share_features(part, held, group), group.rank)
+def _regroup(held: ShardSpec, needed: ShardSpec, group: Group, column: nn.Module, args: Any, part: Tensor) -> Tensor:
+    return needed.cut(all_gather_features(part, held, group), group.rank)
 
 
 def _with_own_values(
-    attention: nn.Module, forward: Callable[..., Any], name: str, query: Layout, rank: int, /, *args: Any, **kwargs: Any
+    attention: nn.Module,
+    forward: Callable[..., Any],
+    name: str,
+    query: ShardSpec,
+    rank: int,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """Not a hook, which would run before ZeRO-3 has gathered the parameter."""
     with shadowed(attention, **{name: query.cut(getattr(attention, name), rank)}):

@@ -7,15 +7,15 @@ from torch import nn
 
 from hf_autotp._upstream import has_last_word, is_bare, is_partitioned
 from hf_autotp.mesh import Group
-from hf_autotp.parallel.adapters import ShardedAdapters
-from hf_autotp.parallel.collectives import leave_block, sum_gradient
-from hf_autotp.parallel.entry import Entry, enter_block
+from hf_autotp.parallel.collectives import copy_to_tp_region, reduce_scatter_to_sequence_region
+from hf_autotp.parallel.fused_ops import SwiGluForward, has_fused_rope
 from hf_autotp.parallel.gated_mlp import fusable_weights, gated_mlp
-from hf_autotp.parallel.lean_ops import GatedForward, has_lean_rotary
-from hf_autotp.parallel.linear import ColumnLinear
+from hf_autotp.parallel.linear import ColumnParallelLinear
+from hf_autotp.parallel.lora import ShardedAdapters
+from hf_autotp.parallel.matmul import Entry, all_gather_linear
 from hf_autotp.parallel.stack import Call
-from hf_autotp.plan.adapters import is_lora
-from hf_autotp.plan.blocks import Block
+from hf_autotp.sharding.parts import Block
+from hf_autotp.sharding.peft import is_lora
 
 
 class TokenSplit(Protocol):
@@ -24,8 +24,8 @@ class TokenSplit(Protocol):
 
 
 def add_boundary(block: Block, layer: nn.Module, stack: TokenSplit, is_cross: bool) -> None:
-    kind = RotaryAttentionBoundary if has_lean_rotary(block.owner) else BlockBoundary
-    (GatedMlpBoundary if isinstance(block.owner.forward, GatedForward) else kind)(block, layer, stack, is_cross)
+    kind = RopeAttentionBoundary if has_fused_rope(block.owner) else BlockBoundary
+    (SwiGluMlpBoundary if isinstance(block.owner.forward, SwiGluForward) else kind)(block, layer, stack, is_cross)
 
 
 class BlockBoundary:
@@ -37,7 +37,7 @@ class BlockBoundary:
         # Cross-attention's first layer makes the queries. The others read the encoder's whole output.
         readers = [slot for slot in block.entries[: 1 if is_cross else None] if slot in block.columns]
         bases: Any = (slot.base_layer if is_lora(slot) else slot for slot in readers)
-        self.columns = [base for base in bases if isinstance(base, ColumnLinear) and not base.is_transposed]
+        self.columns = [base for base in bases if isinstance(base, ColumnParallelLinear) and not base.is_transposed]
         block.owner.register_forward_pre_hook(self.enter, with_kwargs=True)
         block.owner.register_forward_hook(self.leave)
         if adapters := list(filter(is_lora, readers)):
@@ -48,32 +48,32 @@ class BlockBoundary:
         # An MLP treats each token alike, so one long row with the padding left in will do.
         shape = self.stack.shape if self.needs_rows else (1, shard.size(1) * self.group.size, shard.size(2))
         # A checkpointed layer keeps its activations only from its replay to its backward pass.
-        keeps_whole = getattr(self.layer, "gradient_checkpointing", False)
+        keeps_full_input = getattr(self.layer, "gradient_checkpointing", False)
         # ZeRO-3 has a weight at hand only inside its own module's forward and backward.
         columns = [column for column in self.columns if not is_partitioned(column.weight)]
         if kwargs.get("key_value_states") is not None:
-            kwargs["key_value_states"] = sum_gradient(kwargs["key_value_states"], self.group)
-        entry = Entry(shape, self.group, keeps_whole, self.take_tables(block, columns, kwargs))
-        return (enter_block(shard, columns, entry), *args[1:]), kwargs
+            kwargs["key_value_states"] = copy_to_tp_region(kwargs["key_value_states"], self.group)
+        entry = Entry(shape, self.group, keeps_full_input, self.take_tables(block, columns, kwargs))
+        return (all_gather_linear(shard, columns, entry), *args[1:]), kwargs
 
-    def take_tables(self, block: Any, columns: list[ColumnLinear], kwargs: dict[str, Any]) -> Any:
-        """Those of the rotary embedding, if `enter_block` is to apply it in the block's place."""
+    def take_tables(self, block: Any, columns: list[ColumnParallelLinear], kwargs: dict[str, Any]) -> Any:
+        """Those of the rotary embedding, if `all_gather_linear` is to apply it in the block's place."""
         return None
 
     def leave(self, block: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         is_tuple = isinstance(output, tuple)
-        shard = leave_block(output[0] if is_tuple else output, self.group)
+        shard = reduce_scatter_to_sequence_region(output[0] if is_tuple else output, self.group)
         return (shard, *output[1:]) if is_tuple else shard
 
 
-class RotaryAttentionBoundary(BlockBoundary):
+class RopeAttentionBoundary(BlockBoundary):
     """Has the queries and keys turned where they are made, unless something needs them as they were."""
 
     def __init__(self, block: Block, layer: nn.Module, stack: TokenSplit, is_cross: bool) -> None:
         super().__init__(block, layer, stack, is_cross)
         self.forward, self.has_norms = block.owner.forward, hasattr(block.owner, "q_norm")
 
-    def take_tables(self, block: Any, columns: list[ColumnLinear], kwargs: dict[str, Any]) -> Any:
+    def take_tables(self, block: Any, columns: list[ColumnParallelLinear], kwargs: dict[str, Any]) -> Any:
         tables = kwargs.get("position_embeddings")
         if self.has_norms or tables is None or tables[0].size(-1) != block.head_dim:
             return None
@@ -85,7 +85,7 @@ class RotaryAttentionBoundary(BlockBoundary):
         return tables
 
 
-class GatedMlpBoundary(BlockBoundary):
+class SwiGluMlpBoundary(BlockBoundary):
     """Where it can, it leaves the gather and the scatter to `gated_mlp`."""
 
     def __init__(self, block: Block, layer: nn.Module, stack: TokenSplit, is_cross: bool) -> None:

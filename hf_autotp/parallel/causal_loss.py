@@ -11,12 +11,12 @@ from torch.nn.functional import pad
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from hf_autotp import _upstream
-from hf_autotp.kernels.squash import Squash
+from hf_autotp.kernels.logit_transform import LogitTransform
 from hf_autotp.overrides import temporarily
 from hf_autotp.parallel.loss import Scoring
-from hf_autotp.parallel.vocabulary import SplitHead, deferring_logits, heads_in, score_deferred
-from hf_autotp.plan.adapters import without_adapters
-from hf_autotp.plan.families import family_of, is_stock
+from hf_autotp.parallel.vocabulary import VocabParallelHead, deferring_logits, heads_in, score_deferred
+from hf_autotp.sharding.families import family_of, is_stock
+from hf_autotp.sharding.peft import without_adapters
 
 
 @contextmanager
@@ -39,14 +39,14 @@ def loss_only(model: nn.Module) -> Iterator[None]:
         return
     family = family_of(core)
     divisor, cap = (key and getattr(core.config, key) for key in (family.logit_divisor, family.logit_cap))
-    loss_function = partial(_causal_lm_loss, heads, Squash(divisor or 1, cap or None))
+    loss_function = partial(_causal_lm_loss, heads, LogitTransform(divisor or 1, cap or None))
     with temporarily(core, loss_function=loss_function), deferring_logits(heads):
         yield
 
 
 def _causal_lm_loss(
-    heads: list[SplitHead],
-    squash: Squash,
+    heads: list[VocabParallelHead],
+    transform: LogitTransform,
     logits: Tensor,
     labels: Tensor,
     vocab_size: int,
@@ -60,6 +60,6 @@ def _causal_lm_loss(
         shift_labels = pad(labels[..., 1:], (0, 1), value=ignore_index)
     targets = shift_labels.flatten().to(logits.device)
     counted = targets != ignore_index
-    losses = score_deferred(heads, Scoring(targets * counted, squash))[0]
+    losses = score_deferred(heads, Scoring(targets * counted, transform))[0]
     # Not a product, whose gradient would be NaN for a batch with no targets.
     return torch.where(counted, losses, 0).sum() / (counted.sum() if num_items_in_batch is None else num_items_in_batch)

@@ -5,13 +5,18 @@ from typing import Any
 from torch import Tensor
 
 from hf_autotp.overrides import shadowed
-from hf_autotp.parallel.collectives import all_gather, leave_block, sum_gradient, sum_parts
-from hf_autotp.parallel.entry import Entry, enter_block
-from hf_autotp.parallel.layer import PlannedLayer
+from hf_autotp.parallel.collectives import (
+    all_gather,
+    copy_to_tp_region,
+    reduce_from_tp_region,
+    reduce_scatter_to_sequence_region,
+)
+from hf_autotp.parallel.layer import ShardedLayer
 from hf_autotp.parallel.linear import on_first_rank
+from hf_autotp.parallel.matmul import Entry, all_gather_linear
 
 
-class SplitExperts(PlannedLayer):
+class ShardedExperts(ShardedLayer):
     """The boundary is in hooks, since a kernel library may replace `forward`."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -20,10 +25,10 @@ class SplitExperts(PlannedLayer):
         with shadowed(self, down_proj_bias=on_first_rank(self.down_proj_bias, self.group)):
             return super().forward(*args, **kwargs)
 
-    def add_boundary(self, splits_tokens: bool) -> None:
+    def add_boundary(self, sequence_parallel: bool) -> None:
         """The routing weights enter the block like its input, or the router would get a part of its gradient."""
-        enter = _gather if splits_tokens else _share
-        leave = _scatter if splits_tokens else _sum
+        enter = _gather if sequence_parallel else _share
+        leave = _scatter if sequence_parallel else _sum
         self.register_forward_pre_hook(
             lambda experts, args, kwargs: (
                 tuple(enter(experts, tensor) for tensor in args),
@@ -34,21 +39,21 @@ class SplitExperts(PlannedLayer):
         self.register_forward_hook(leave)
 
 
-def _share(experts: SplitExperts, tensor: Tensor) -> Tensor:
-    return sum_gradient(tensor, experts.group) if tensor.is_floating_point() else tensor
+def _share(experts: ShardedExperts, tensor: Tensor) -> Tensor:
+    return copy_to_tp_region(tensor, experts.group) if tensor.is_floating_point() else tensor
 
 
-def _sum(experts: SplitExperts, args: Any, part: Tensor) -> Tensor:
-    return sum_parts(part, experts.group)
+def _sum(experts: ShardedExperts, args: Any, part: Tensor) -> Tensor:
+    return reduce_from_tp_region(part, experts.group)
 
 
-def _gather(experts: SplitExperts, shard: Tensor) -> Tensor:
+def _gather(experts: ShardedExperts, shard: Tensor) -> Tensor:
     """[T/n, .] -> [T, .], for the tokens, their experts' numbers or their weights"""
     group = experts.group
     if not shard.is_floating_point():
         return all_gather(shard, group).flatten(0, 1)
-    return enter_block(shard[None], [], Entry((len(shard) * group.size, shard.size(1)), group))
+    return all_gather_linear(shard[None], [], Entry((len(shard) * group.size, shard.size(1)), group))
 
 
-def _scatter(experts: SplitExperts, args: Any, part: Tensor) -> Tensor:
-    return leave_block(part, experts.group)[0]
+def _scatter(experts: ShardedExperts, args: Any, part: Tensor) -> Tensor:
+    return reduce_scatter_to_sequence_region(part, experts.group)[0]

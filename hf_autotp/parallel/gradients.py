@@ -18,23 +18,23 @@ def on_gradient(parameter: nn.Parameter, complete: Callable[[Tensor], Tensor | N
 
 
 @dataclass
-class GroupSum:
+class GradientSum:
     """The hook that sums a copied weight's gradient over its TP group."""
 
     group: Group
     divisor: int
-    is_put_off: bool = False  # by an engine that makes all the sums of a step at once
+    is_deferred: bool = False  # by an engine that makes all the sums of a step at once
 
     def __call__(self, gradient: Tensor) -> Tensor | None:
-        return None if self.is_put_off else all_reduce(self.term(gradient), self.group)
+        return None if self.is_deferred else all_reduce(self.term(gradient), self.group)
 
     def term(self, gradient: Tensor) -> Tensor:
         return gradient if self.divisor == 1 else gradient / self.divisor
 
 
-group_sums = WeakTensorKeyDictionary()  # each copied weight's GroupSum
+group_sums = WeakTensorKeyDictionary()  # each copied weight's GradientSum
 
 
 def sum_gradients_over(group: Group, parameter: nn.Parameter, divisor: int = 1) -> None:
-    group_sums[parameter] = GroupSum(group, divisor)
+    group_sums[parameter] = GradientSum(group, divisor)
     on_gradient(parameter, group_sums[parameter])

@@ -11,10 +11,30 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from hf_autotp.kernels.choice import kernels_for
-from hf_autotp.kernels.squash import Squash
+from hf_autotp.kernels.logit_transform import LogitTransform
 from hf_autotp.mesh import Group
-from hf_autotp.parallel.collectives import all_gather, sum_gradient
-from hf_autotp.parallel.statistics import Statistics, join_parts
+from hf_autotp.parallel.collectives import all_gather, copy_to_tp_region
+
+
+class Statistics(NamedTuple):
+    """[T] each. Only the entropy has a gradient."""
+
+    entropy: Tensor
+    log_sum_of_squares: Tensor  # of the probabilities
+    logit_sum: Tensor
+    is_likeliest: Tensor  # the target; of equal logits the first counts, as in argmax
+
+
+def join_parts(parts: Tensor, log_shares: Tensor) -> Statistics:
+    """`parts` [n, 5, T] from the kernel `summary`; `log_shares` [n, T], of the probability on each rank."""
+    entropy, norm, logit_sum, largest, is_likeliest = parts.unbind(1)
+    return Statistics(
+        entropy=(log_shares.exp() * (entropy - log_shares)).sum(0),
+        log_sum_of_squares=(2 * (log_shares + norm.log())).logsumexp(0),
+        logit_sum=logit_sum.sum(0),
+        is_likeliest=is_likeliest.gather(0, largest.argmax(0, keepdim=True))[0].bool(),
+    )
+
 
 CHUNK_LOGITS = 2**27  # at most 256 MiB in bf16: enough rows for an efficient matmul at any vocabulary size
 KEPT_LOGITS = 2**29  # for backward, which computes the others again
@@ -24,7 +44,7 @@ class Scoring(NamedTuple):
     """What is wanted of the logits, in place of themselves."""
 
     targets: Tensor  # [T]
-    squash: Squash
+    transform: LogitTransform
     describes: bool = False  # whether the statistics are wanted too
 
 
@@ -36,7 +56,7 @@ def score_tokens(
     Targets count from this rank's first token.
     """
     with torch.autocast(hidden.device.type, enabled=False):
-        hidden = sum_gradient(hidden.to(weight.dtype), group)
+        hidden = copy_to_tp_region(hidden.to(weight.dtype), group)
         losses, *statistics = _cross_entropy(hidden, weight, bias, scoring, group, torch.is_grad_enabled())
     return losses, Statistics(*statistics) if statistics else None
 
@@ -53,11 +73,11 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, scoring: Scoring, group: Group, keeps: bool
     ) -> tuple[Tensor, ...]:
-        targets, squash, describes = scoring
+        targets, transform, describes = scoring
         mine, ctx.kept = hidden.new_empty(7 if describes else 2, len(hidden), dtype=torch.float32), {}
         for chunk in _chunks(len(hidden), len(weight)):
             logits = linear(hidden[chunk], weight, bias)
-            mine[:, chunk] = kernels_for(hidden.device).summary(logits, targets[chunk], squash, describes)
+            mine[:, chunk] = kernels_for(hidden.device).summary(logits, targets[chunk], transform, describes)
             if keeps and (chunk.stop * len(weight) <= KEPT_LOGITS or chunk.stop >= len(hidden)):
                 ctx.kept[chunk.start] = logits
         parts = all_gather(mine, group)
@@ -67,7 +87,7 @@ class _CrossEntropy(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight, bias, targets, log_sum, *statistics[:1])
         ctx.mark_non_differentiable(*statistics[1:])
         ctx.set_materialize_grads(False)  # the entropy is mostly only logged
-        ctx.squash = squash
+        ctx.transform = transform
         return log_sum - target_logits.sum(0), *statistics
 
     @staticmethod
@@ -84,7 +104,9 @@ class _CrossEntropy(torch.autograd.Function):
         bias_gradient = torch.zeros_like(bias) if needs_bias else None
         for chunk in _chunks(len(hidden), len(weight)):
             logits = ctx.kept.pop(chunk.start) if chunk.start in ctx.kept else linear(hidden[chunk], weight, bias)
-            logit_gradient = differentiate(logits, targets[chunk], ctx.squash, *(values[chunk] for values in by_token))
+            logit_gradient = differentiate(
+                logits, targets[chunk], ctx.transform, *(values[chunk] for values in by_token)
+            )
             del logits
             torch.mm(logit_gradient, weight, out=hidden_gradient[chunk])
             if weight_gradient is not None:

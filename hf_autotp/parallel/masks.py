@@ -16,7 +16,7 @@ from transformers import Cache, masking_utils
 from hf_autotp import _upstream
 from hf_autotp.overrides import temporarily
 from hf_autotp.parallel.stack import Call
-from hf_autotp.plan.families import is_stock
+from hf_autotp.sharding.families import is_stock
 
 _all_ones = WeakTensorKeyDictionary()  # such masks, each with the number of changes that it had had by then
 
@@ -27,7 +27,7 @@ def note_padding(on_host: Any, on_device: Any) -> None:
     if isinstance(mask, Tensor) and mask.ndim == 2 and mask.all():
         twin = on_device["attention_mask"]
         if not twin.is_inference():  # whose changes are not counted
-            _all_ones[twin] = _upstream.changes_of(twin)
+            _all_ones[twin] = _upstream.version_of(twin)
 
 
 class PlainRows:
@@ -56,7 +56,7 @@ def _has_plain_rows(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return False
     if (mask := kwargs.get("attention_mask")) is None:
         return True
-    return isinstance(mask, Tensor) and mask in _all_ones and _all_ones[mask] == _upstream.changes_of(mask)
+    return isinstance(mask, Tensor) and mask in _all_ones and _all_ones[mask] == _upstream.version_of(mask)
 
 
 def _no_sequences(position_ids: Tensor) -> None:

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.boundaries import add_boundary
-from hf_autotp.parallel.collectives import join_tokens, split_tokens
-from hf_autotp.parallel.random import draw_key, stream
+from hf_autotp.parallel.collectives import gather_from_sequence_region, scatter_to_sequence_region
 from hf_autotp.parallel.stack import StackBoundary
-from hf_autotp.plan.build import Stack
+from hf_autotp.rng import draw_key, fork_rng
+from hf_autotp.sharding.plan import Stack
 
 _CROSS_ATTENTION = re.compile("EncDec|cross|encoder_attn")
 
@@ -29,7 +29,7 @@ class SequenceBoundary(StackBoundary):
     def __init__(self, stack: Stack, group: Group) -> None:
         super().__init__(stack, group)
         self.shape = torch.Size()  # of the whole hidden states
-        self.whole_input: Tensor | None = None  # of the first layer, which some models put among their hidden states
+        self.full_input: Tensor | None = None  # of the first layer, which some models put among their hidden states
         self.own_stream = ExitStack()
         stack.layers[0].register_forward_pre_hook(self.split)
         stack.model.register_forward_hook(self.close, always_call=True)
@@ -42,11 +42,11 @@ class SequenceBoundary(StackBoundary):
 
     @torch.compiler.disable
     def split(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        whole, *others = args
-        self.shape, self.whole_input = whole.shape, whole
+        full, *others = args
+        self.shape, self.full_input = full.shape, full
         if layer.training and torch.is_grad_enabled():
-            self.own_stream.enter_context(stream(whole.device, draw_key(), self.group.rank))
-        return split_tokens(whole, self.group), *others
+            self.own_stream.enter_context(fork_rng(full.device, draw_key(), self.group.rank))
+        return scatter_to_sequence_region(full, self.group), *others
 
     def keep_shape_for_replay(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if getattr(layer, "gradient_checkpointing", False):
@@ -61,7 +61,7 @@ class SequenceBoundary(StackBoundary):
     @torch.compiler.disable
     def close(self, model: nn.Module, args: tuple[Any, ...], outputs: Any) -> None:
         self.own_stream.close()
-        self.whole_input = None
+        self.full_input = None
 
     def join(self, outputs: Any) -> None:
         super().join(outputs)
@@ -70,7 +70,13 @@ class SequenceBoundary(StackBoundary):
             outputs.hidden_states = tuple(map(self._join_tokens, outputs.hidden_states))
         if routed := outputs.get("router_logits"):  # [T/n, experts], for the auxiliary loss
             tokens = self.shape[:-1].numel()
-            outputs.router_logits = tuple(join_tokens(r[None], (tokens, r.size(-1)), self.group) for r in routed)
+            outputs.router_logits = tuple(
+                gather_from_sequence_region(r[None], (tokens, r.size(-1)), self.group) for r in routed
+            )
 
     def _join_tokens(self, shard: Tensor | None) -> Tensor | None:
-        return shard if shard is None or shard is self.whole_input else join_tokens(shard, self.shape, self.group)
+        return (
+            shard
+            if shard is None or shard is self.full_input
+            else gather_from_sequence_region(shard, self.shape, self.group)
+        )

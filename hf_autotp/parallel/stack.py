@@ -5,15 +5,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from hf_autotp.mesh import Group
-from hf_autotp.parallel.collectives import join_features
-from hf_autotp.plan.build import Stack
+from hf_autotp.parallel.collectives import gather_from_tp_region
+from hf_autotp.sharding.plan import Stack
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class StackBoundary:
     def __init__(self, stack: Stack, group: Group) -> None:
-        self.group, self.splits_tokens = group, stack.splits_tokens
+        self.group, self.sequence_parallel = group, stack.sequence_parallel
         self.heads = {block.heads.query.sizes: block.heads.query for block in stack.blocks if block.heads}
         self.has_shards = self.returns_tuple = False
         stack.model.register_forward_pre_hook(self.start, with_kwargs=True)
@@ -22,8 +22,10 @@ class StackBoundary:
     def start(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         inputs = [*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")]
         shape = next((list(tensor.shape[:2]) for tensor in inputs if isinstance(tensor, Tensor)), None)
-        self.group.meet(f"run the model on {shape} tokens")
-        self.has_shards = bool(self.splits_tokens or kwargs.get("output_attentions") or model.config.output_attentions)
+        self.group.barrier(f"run the model on {shape} tokens")
+        self.has_shards = bool(
+            self.sequence_parallel or kwargs.get("output_attentions") or model.config.output_attentions
+        )
         self.returns_tuple = kwargs.get("return_dict", model.config.return_dict) is False
         return args, ({**kwargs, "return_dict": True} if self.has_shards else kwargs)
 
@@ -40,6 +42,6 @@ class StackBoundary:
 
     def _join_heads(self, weights: Tensor | None) -> Tensor | None:
         """[rows, heads, queries, keys], which are whole already if their module was not split by heads."""
-        if weights is None or (layout := self.heads.get(tuple(self.group.collect(weights.size(1))))) is None:
+        if weights is None or (spec := self.heads.get(tuple(self.group.all_gather(weights.size(1))))) is None:
             return weights
-        return join_features(weights, layout.along(1), self.group)
+        return gather_from_tp_region(weights, spec.along(1), self.group)

@@ -10,47 +10,88 @@ from torch import Tensor, nn
 from hf_autotp import _upstream
 from hf_autotp.mesh import Group
 from hf_autotp.overrides import shadowed, temporarily
-from hf_autotp.parallel.collectives import sum_parts
-from hf_autotp.parallel.layer import PlannedLayer
+from hf_autotp.parallel.collectives import reduce_from_tp_region
+from hf_autotp.parallel.layer import ShardedLayer
 from hf_autotp.parallel.linear import GatheredLinear
-from hf_autotp.parallel.loss import Scoring, score_tokens
-from hf_autotp.parallel.shard_guard import GuardedParameter
-from hf_autotp.parallel.statistics import Statistics
-from hf_autotp.plan.layout import Layout
+from hf_autotp.parallel.loss import Scoring, Statistics, score_tokens
+from hf_autotp.sharding.spec import ShardSpec
+
+_PRODUCTS = {"linear", "linear_cross_entropy", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "mv", "einsum"}
+_PRODUCTS |= {"addmm", "addmm_", "addmv", "baddbmm", "inner", "tensordot", "cdist", "cosine_similarity"}
+_LOOKUPS = {"embedding", "embedding_bag", "index_select", "gather"}
+_SAME_ROWS = {"T", "mT", "t", "transpose", "permute", "view", "reshape", "unsqueeze", "expand", "contiguous", "data"}
+_SAME_ROWS |= {"to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda", "detach", "clone"}
+_SAME_ROWS |= {"__getitem__", "narrow", "chunk", "split", "normalize", "mul", "div"}
+
+
+class VocabularyShard(Tensor):
+    """Its own layers, which know which tokens it has, use it inside `_upstream.disable_torch_function`."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        name = function.__self__.__name__ if name == "__get__" else name
+        looks_up = name in _LOOKUPS or (name == "__getitem__" and isinstance(args[1], Tensor | list))
+        if (looks_up or name in _PRODUCTS) and not _upstream.is_in_backward():
+            raise RuntimeError(
+                f"The weight of the head or the embedding was used directly (in {name.strip('_')}), but it holds only "
+                "this rank's part of the vocabulary. Call the module, as in model.get_output_embeddings()(hidden), or "
+                "remove the fused loss that reads its weight: the built-in loss needs no whole logits."
+            )
+        with _upstream.disable_torch_function():
+            result = function(*args, **(kwargs or {}))
+            return _guarded(result) if name in _SAME_ROWS else result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Checkpoints must not name this class."""
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone()
+
+
+class GuardedParameter(nn.Parameter, VocabularyShard):
+    __torch_function__ = VocabularyShard.__torch_function__
+
+
+def _guarded(result: Any) -> Any:
+    if isinstance(result, tuple):
+        return tuple(map(_guarded, result))
+    return result.as_subclass(VocabularyShard) if type(result) is Tensor else result
 
 
 def _require_in_vocabulary(tokens: Tensor, size: int, what: str) -> None:
     # No rank would own such a token, so it would pass as zeros where one process raises.
-    _upstream.assert_on_device(
+    _upstream.assert_async(
         ((tokens >= 0) & (tokens < size)).all(),
         f"{what} has a token outside the model's vocabulary of {size}. If you added tokens, call "
         "model.resize_token_embeddings(len(tokenizer)) before you make the Trainer.",
     )
 
 
-class VocabularyLayer(PlannedLayer):
+class VocabParallelLayer(ShardedLayer):
     tokens: range  # whose rows this rank holds
     adapt: Callable[[Tensor], Tensor] | None = None  # gives the weight with an adapter's rows in it
 
     @classmethod
-    def convert(cls, module: Any, layouts: Mapping[str, Layout], group: Group) -> Self:
-        module.tokens = layouts["weight"].spans[group.rank]
-        return super().convert(module, layouts, group)
+    def convert(cls, module: Any, specs: Mapping[str, ShardSpec], group: Group) -> Self:
+        module.tokens = specs["weight"].spans[group.rank]
+        return super().convert(module, specs, group)
 
     @contextmanager
     def _using_weight(self) -> Iterator[None]:
-        with _upstream.as_plain_tensors():
+        with _upstream.disable_torch_function():
             weight = self.weight if self.adapt is None else self.adapt(self.weight)
             with shadowed(self, weight=weight):
                 yield
 
 
-class SplitEmbedding(VocabularyLayer):
+class VocabParallelEmbedding(VocabParallelLayer):
     """Each rank looks up the tokens that it owns, and the group sums the results."""
 
     @classmethod
-    def cut(cls, module: Any, layout: Layout, group: Group) -> Self:
-        return cls.convert(module, {"weight": layout}, group)
+    def cut(cls, module: Any, spec: ShardSpec, group: Group) -> Self:
+        return cls.convert(module, {"weight": spec}, group)
 
     @torch.compiler.disable
     def forward(self, input_ids: Tensor) -> Tensor:
@@ -60,10 +101,10 @@ class SplitEmbedding(VocabularyLayer):
         own_padding = self.padding_idx - self.tokens.start if has_padding else None
         with self._using_weight(), temporarily(self, padding_idx=own_padding):
             rows = super().forward((input_ids - self.tokens.start) % len(self.tokens))  # which may scale them
-        return sum_parts(rows * (is_mine | self.group.is_simulated)[..., None], self.group)
+        return reduce_from_tp_region(rows * (is_mine | self.group.is_simulated)[..., None], self.group)
 
 
-class SplitHead(VocabularyLayer, GatheredLinear):
+class VocabParallelHead(VocabParallelLayer, GatheredLinear):
     """Gives whole logits, except inside `deferring_logits`, where it leaves the projection to `score_deferred`."""
 
     defers = False
@@ -84,28 +125,28 @@ class SplitHead(VocabularyLayer, GatheredLinear):
             return score_tokens(hidden.flatten(0, -2), self.weight, self.bias, own, self.group)
 
 
-def heads_in(slot: nn.Module) -> list[SplitHead]:
+def heads_in(slot: nn.Module) -> list[VocabParallelHead]:
     """With PEFT's modules_to_save there is one for each adapter."""
-    return [part for part in slot.modules() if isinstance(part, SplitHead)]
+    return [part for part in slot.modules() if isinstance(part, VocabParallelHead)]
 
 
 @contextmanager
-def deferring_logits(heads: list[SplitHead]) -> Iterator[None]:
+def deferring_logits(heads: list[VocabParallelHead]) -> Iterator[None]:
     with ExitStack() as stack:
         for head in heads:
             stack.enter_context(temporarily(head, defers=True))
         yield
 
 
-def score_deferred(heads: list[SplitHead], scoring: Scoring) -> tuple[Tensor, Statistics | None]:
+def score_deferred(heads: list[VocabParallelHead], scoring: Scoring) -> tuple[Tensor, Statistics | None]:
     """Each target's loss, from the hidden states that the head which was called has kept."""
     head = next(head for head in heads if head.deferred is not None)
     hidden, head.deferred = head.deferred, None
-    _require_in_vocabulary(scoring.targets, head.layout.total, "labels")
+    _require_in_vocabulary(scoring.targets, head.spec.total, "labels")
     return head(hidden, scoring)
 
 
-def refuse_bypass(heads: list[SplitHead], model: nn.Module, args: Any, outputs: Any) -> None:
+def refuse_bypass(heads: list[VocabParallelHead], model: nn.Module, args: Any, outputs: Any) -> None:
     """A forward hook for the model: a fused loss that multiplies by a head's weight itself sees one rank's tokens."""
     if not any(head.was_called for head in heads):
         raise RuntimeError(
@@ -118,5 +159,5 @@ def refuse_bypass(heads: list[SplitHead], model: nn.Module, args: Any, outputs: 
 
 def guard_weights(model: nn.Module) -> None:
     for layer in model.modules():
-        if isinstance(layer, VocabularyLayer):
+        if isinstance(layer, VocabParallelLayer):
             layer.weight.__class__ = GuardedParameter

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from hf_autotp._upstream import shape_of
-from hf_autotp.plan.adapters import is_lora
-from hf_autotp.plan.blocks import Block
-from hf_autotp.plan.build import Stack
-from hf_autotp.plan.configs import text_config_of
-from hf_autotp.plan.experts import Experts
-from hf_autotp.plan.families import family_of
-from hf_autotp.plan.layout import Layout
-from hf_autotp.plan.survey import features_of, is_linear
+from hf_autotp.sharding.experts import Experts
+from hf_autotp.sharding.families import family_of
+from hf_autotp.sharding.model_configs import text_config_of
+from hf_autotp.sharding.parts import Block
+from hf_autotp.sharding.peft import is_lora
+from hf_autotp.sharding.plan import Stack
+from hf_autotp.sharding.spec import ShardSpec
+from hf_autotp.sharding.survey import features_of, is_linear
 
 _UNFUSED_NORM = 3  # copies of its input that it keeps: one in fp32, and one normalised
 _UNFUSED_ACTIVATIONS = {"NewGELUActivation": 3, "FastGELUActivation": 5, "QuickGELUActivation": 1}  # further copies
@@ -34,16 +34,16 @@ class Layer(NamedTuple):
     multiplied: float  # weights
 
 
-def part_of(layout: Layout | None) -> float:
-    return 1 if layout is None else max(layout.sizes) / layout.total
+def part_of(spec: ShardSpec | None) -> float:
+    return 1 if spec is None else max(spec.sizes) / spec.total
 
 
 def describe_layers(stack: Stack, sizes: Mapping[Tensor, float], tp_size: int) -> Iterator[Layer]:
     """`sizes` are those of the rank's parts of the weights."""
     config = text_config_of(stack.model.config)
     width, chosen = _width_of(stack), _experts_per_token(config)
-    token_part = 1 / tp_size if stack.splits_tokens else 1
-    is_lean = tp_size > 1 and family_of(stack.model).has_llamas_ops
+    token_part = 1 / tp_size if stack.sequence_parallel else 1
+    has_fused_ops = tp_size > 1 and family_of(stack.model).fused_ops
     for layer in stack.layers:
         inside = set(layer.modules())
         blocks = [block for block in stack.blocks if block.owner in inside]
@@ -52,13 +52,13 @@ def describe_layers(stack: Stack, sizes: Mapping[Tensor, float], tp_size: int) -
         attention = [block for block in blocks if block.heads is not None]
         mlps = [block for block in blocks if block.heads is None]
 
-        kept = sum(_kept_by_attention(block, config, tp_size, is_lean) for block in attention)
-        kept += sum(_kept_by_mlp(block, is_lean) for block in mlps)
+        kept = sum(_kept_by_attention(block, config, tp_size, has_fused_ops) for block in attention)
+        kept += sum(_kept_by_mlp(block, has_fused_ops) for block in mlps)
         kept += sum(width + _kept_by_dropout(block, token_part) for block in blocks)
         kept += sum(chosen * _kept_by_expert(experts, width) for experts in mixtures)
-        kept += sum(_kept_by_norm(module, is_lean) for module in inside) * token_part
+        kept += sum(_kept_by_norm(module, has_fused_ops) for module in inside) * token_part
         kept += sum(2 * features_of(module, dim=0) for module in outside if is_linear(module))
-        spared = len(blocks) * width * (1 - token_part) + sum(_row_inputs(block) for block in mlps if is_lean)
+        spared = len(blocks) * width * (1 - token_part) + sum(_row_inputs(block) for block in mlps if has_fused_ops)
 
         heads = sum(max(block.heads.query.sizes) for block in attention if block.heads)
         idle = sum(sizes[w] * (1 - chosen / shape_of(w)[0]) for each in mixtures for w in each.module.parameters())
@@ -87,31 +87,31 @@ def _experts_per_token(config: Any) -> int:
 
 
 def _column_outputs(block: Block) -> int:
-    return sum(max(layout.sizes) for layout in block.columns.values())
+    return sum(max(spec.sizes) for spec in block.columns.values())
 
 
 def _row_inputs(block: Block) -> int:
     return max(block.features.sizes)
 
 
-def _kept_by_attention(block: Block, config: Any, tp_size: int, is_lean: bool) -> float:
+def _kept_by_attention(block: Block, config: Any, tp_size: int, has_fused_ops: bool) -> float:
     """The values keep a merged projection alive, and with it the queries and keys from before they were rotated."""
     projections, output = _column_outputs(block), _row_inputs(block)
     is_merged = tp_size > 1 or len(block.columns) == 1
-    is_in_place = is_lean and not hasattr(block.owner, "q_norm") and not any(map(is_lora, block.columns))
-    has_copies = is_merged and not is_in_place and bool(getattr(config, "rope_parameters", None))
-    return projections + has_copies * (projections + output) / 2 + output
+    is_in_place = has_fused_ops and not hasattr(block.owner, "q_norm") and not any(map(is_lora, block.columns))
+    has_duplicates = is_merged and not is_in_place and bool(getattr(config, "rope_parameters", None))
+    return projections + has_duplicates * (projections + output) / 2 + output
 
 
-def _kept_by_mlp(block: Block, is_lean: bool) -> float:
+def _kept_by_mlp(block: Block, has_fused_ops: bool) -> float:
     is_gated = _column_outputs(block) > _row_inputs(block)
     further = sum(_UNFUSED_ACTIVATIONS.get(type(module).__name__, 0) for module in block.owner.modules())
-    return _column_outputs(block) + _row_inputs(block) * (1 + (is_gated and not is_lean) + further)
+    return _column_outputs(block) + _row_inputs(block) * (1 + (is_gated and not has_fused_ops) + further)
 
 
 def _kept_by_expert(experts: Experts, width: int) -> float:
     """Its input and its output are whole on every rank."""
-    return 2 * width + 4 * max(experts.layouts["down_proj"].sizes)
+    return 2 * width + 4 * max(experts.specs["down_proj"].sizes)
 
 
 def _kept_by_dropout(block: Block, token_part: float) -> float:
@@ -122,8 +122,8 @@ def _kept_by_dropout(block: Block, token_part: float) -> float:
     return _DROPPED * sum(inputs[slot] for slot in dropping)
 
 
-def _kept_by_norm(module: Any, is_lean: bool) -> float:
+def _kept_by_norm(module: Any, has_fused_ops: bool) -> float:
     if not type(module).__name__.endswith("Norm") or getattr(module, "weight", None) is None:
         return 0
-    is_fused = is_lean or isinstance(module, nn.LayerNorm | nn.RMSNorm)
+    is_fused = has_fused_ops or isinstance(module, nn.LayerNorm | nn.RMSNorm)
     return shape_of(module.weight).numel() * (1 if is_fused else _UNFUSED_NORM)

@@ -3,15 +3,15 @@
 from typing import NamedTuple
 
 from hf_autotp.config.resolve import DEFAULTS, ZERO3_DEFAULTS
-from hf_autotp.engine.slices import SLICE_ELEMENTS
+from hf_autotp.engine.sliced_zero import SLICE_ELEMENTS
 from hf_autotp.parallel.loss import CHUNK_LOGITS, KEPT_LOGITS
 from hf_autotp.planner.layers import Layer
-from hf_autotp.planner.share import Share
-from hf_autotp.planner.terms import GIB, Choice, Job
+from hf_autotp.planner.sizes import ShardSizes
+from hf_autotp.planner.terms import GIB, Choice, Workload
 
 _FP32 = 4
 _SUB_GROUP = 10**9  # the weights that ZeRO-3 steps at a time
-_WHOLE_LOGIT = 3 * _FP32  # the log-softmax, its gradient, and the logits' gradient
+_FULL_LOGIT = 3 * _FP32  # the log-softmax, its gradient, and the logits' gradient
 _PROCESS = 3 * GIB  # on the host
 
 
@@ -34,20 +34,23 @@ class Memory(NamedTuple):
         return f"{self.total / GIB:.3g} GiB at its peak ({parts})"
 
 
-def peak_memory(share: Share, job: Job, choice: Choice) -> Memory:
-    size, own, is_offloaded = job.value_bytes, share.trained / choice.dp_size, choice.offload != "none"
-    weights = size * share.weights / (choice.dp_size if choice.zero_stage == 3 else 1) * (choice.offload != "all")
+def peak_memory(shard_sizes: ShardSizes, workload: Workload, choice: Choice) -> Memory:
+    size, own, is_offloaded = workload.value_bytes, shard_sizes.trained / choice.dp_size, choice.offload != "none"
+    weights = size * shard_sizes.weights / (choice.dp_size if choice.zero_stage == 3 else 1) * (choice.offload != "all")
     optimizer = 0 if is_offloaded else 3 * _FP32 * own  # the master weights and AdamW's two moments
     partition = 0 if is_offloaded else size * own
-    gradients = size * share.trained if choice.holds_whole_gradients else partition
+    gradients = size * shard_sizes.trained if choice.holds_full_gradients else partition
     at_loss = gradients if choice.zero_stage == 3 or choice.accumulation > 1 else 0
-    at_last_layer = at_loss if choice.holds_whole_gradients else partition
-    fresh = [size * min(share.largest, share.trained), size * share.trained / len(share.layers)]  # head's, layer's
-    at_last_layer += sum(fresh) if choice.holds_whole_gradients else max(fresh)
-    bucket, reducing, stepping = _buffers(share, job, choice)
-    kept, in_use = _activations(share, job, choice)
+    at_last_layer = at_loss if choice.holds_full_gradients else partition
+    fresh = [
+        size * min(shard_sizes.largest, shard_sizes.trained),
+        size * shard_sizes.trained / len(shard_sizes.layers),
+    ]  # head's, layer's
+    at_last_layer += sum(fresh) if choice.holds_full_gradients else max(fresh)
+    bucket, reducing, stepping = _buffers(shard_sizes, workload, choice)
+    kept, in_use = _activations(shard_sizes, workload, choice)
     moments = (
-        Memory(weights, at_loss, optimizer, kept + in_use / 2, logit_bytes(share, job, choice), bucket),
+        Memory(weights, at_loss, optimizer, kept + in_use / 2, logit_bytes(shard_sizes, workload, choice), bucket),
         Memory(weights, at_last_layer, optimizer, kept + in_use, 0, bucket),
         Memory(weights, gradients, optimizer, in_use, 0, reducing),
         Memory(weights, partition, optimizer, 0, 0, stepping),
@@ -55,47 +58,56 @@ def peak_memory(share: Share, job: Job, choice: Choice) -> Memory:
     return max(moments, key=sum)
 
 
-def host_bytes(share: Share, job: Job, choice: Choice) -> float:
+def host_bytes(shard_sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
     """Of one rank."""
-    states = (4 * _FP32 + job.value_bytes) * share.trained * (choice.offload != "none")
-    weights = job.value_bytes * share.weights * (choice.offload == "all")
+    states = (4 * _FP32 + workload.value_bytes) * shard_sizes.trained * (choice.offload != "none")
+    weights = workload.value_bytes * shard_sizes.weights * (choice.offload == "all")
     return _PROCESS + (states + weights) / choice.dp_size
 
 
-def layer_bytes(layer: Layer, job: Job, choice: Choice) -> float:
+def layer_bytes(layer: Layer, workload: Workload, choice: Choice) -> float:
     """What it keeps for backward, when it is not checkpointed or has been replayed."""
     spared = 0 if choice.checkpointing or choice.zero_stage == 3 else layer.spared
-    return job.value_bytes * choice.micro_batch * job.seq_len * (layer.kept - spared + layer.scores * job.seq_len)
+    return (
+        workload.value_bytes
+        * choice.micro_batch
+        * workload.seq_len
+        * (layer.kept - spared + layer.scores * workload.seq_len)
+    )
 
 
-def logit_bytes(share: Share, job: Job, choice: Choice) -> float:
-    logits = choice.micro_batch * job.seq_len * share.vocabulary
-    if not share.chunks_logits:
-        return _WHOLE_LOGIT * logits
-    return job.value_bytes * min(logits / share.tp_size, KEPT_LOGITS + CHUNK_LOGITS)
+def logit_bytes(shard_sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
+    logits = choice.micro_batch * workload.seq_len * shard_sizes.vocabulary
+    if not shard_sizes.chunks_logits:
+        return _FULL_LOGIT * logits
+    return workload.value_bytes * min(logits / shard_sizes.tp_size, KEPT_LOGITS + CHUNK_LOGITS)
 
 
-def _buffers(share: Share, job: Job, choice: Choice) -> tuple[float, float, float]:
+def _buffers(shard_sizes: ShardSizes, workload: Workload, choice: Choice) -> tuple[float, float, float]:
     """ZeRO's own: while the model runs, when the last gradients are reduced, and in the step."""
-    size, own = job.value_bytes, share.trained / choice.dp_size
+    size, own = workload.value_bytes, shard_sizes.trained / choice.dp_size
     if choice.zero_stage == 3:
         bucket = size * ZERO3_DEFAULTS["reduce_bucket_size"]
-        running = bucket + size * (ZERO3_DEFAULTS["stage3_max_live_parameters"] + share.largest)
+        running = bucket + size * (ZERO3_DEFAULTS["stage3_max_live_parameters"] + shard_sizes.largest)
         copies = _FP32 + size * (choice.offload == "none")
-        return running, running + size * min(share.largest, share.trained), bucket + copies * min(own, _SUB_GROUP)
+        return (
+            running,
+            running + size * min(shard_sizes.largest, shard_sizes.trained),
+            bucket + copies * min(own, _SUB_GROUP),
+        )
     bucket, stepping = size * DEFAULTS["zero_optimization"]["reduce_bucket_size"], _FP32 * min(own, SLICE_ELEMENTS)
-    if choice.holds_whole_gradients:
+    if choice.holds_full_gradients:
         return 0, (bucket + size * own * (not choice.scatters_gradients)) * (choice.dp_size > 1), stepping
-    return bucket, bucket + size * min(share.largest, share.trained), stepping
+    return bucket, bucket + size * min(shard_sizes.largest, shard_sizes.trained), stepping
 
 
-def _activations(share: Share, job: Job, choice: Choice) -> tuple[float, float]:
+def _activations(shard_sizes: ShardSizes, workload: Workload, choice: Choice) -> tuple[float, float]:
     """What all layers keep, and what the largest needs beyond that while its gradients are computed."""
-    token_bytes = job.value_bytes * choice.micro_batch * job.seq_len
-    by_layer = [layer_bytes(layer, job, choice) for layer in share.layers]
+    token_bytes = workload.value_bytes * choice.micro_batch * workload.seq_len
+    by_layer = [layer_bytes(layer, workload, choice) for layer in shard_sizes.layers]
     # `passing` has the gradients of the whole inputs, which a replay keeps too.
-    inner = max(layer.kept - layer.spared + layer.scores * job.seq_len for layer in share.layers)
-    in_use = token_bytes * (inner / 2 + max(layer.passing for layer in share.layers))
+    inner = max(layer.kept - layer.spared + layer.scores * workload.seq_len for layer in shard_sizes.layers)
+    in_use = token_bytes * (inner / 2 + max(layer.passing for layer in shard_sizes.layers))
     if not choice.checkpointing:
         return sum(by_layer), in_use
-    return token_bytes * sum(layer.width * layer.token_part for layer in share.layers), in_use + max(by_layer)
+    return token_bytes * sum(layer.width * layer.token_part for layer in shard_sizes.layers), in_use + max(by_layer)

@@ -13,11 +13,11 @@ import transformers
 from torch import nn
 
 from hf_autotp import _upstream
-from hf_autotp.plan.subject import Subject, language_model_class
 from hf_autotp.planner.report import Report
-from hf_autotp.planner.search import best_of, divisors, estimates_of, shares_of
-from hf_autotp.planner.share import Share
-from hf_autotp.planner.terms import GIB, INTERCONNECTS, USUAL_LORA_RANK, Hardware, Job
+from hf_autotp.planner.search import best_of, divisors, estimates_of, sizes_by_tp
+from hf_autotp.planner.sizes import ShardSizes
+from hf_autotp.planner.terms import GIB, INTERCONNECTS, USUAL_LORA_RANK, Hardware, Workload
+from hf_autotp.sharding.model_configs import ModelSource, language_model_class
 
 _DOUBLINGS = 10  # that a remedy may take
 
@@ -53,25 +53,25 @@ def plan_layouts(
     """
     hosts = inf if host_memory is None else host_memory
     hardware = Hardware(gpus, gpu_memory, nodes, _bandwidth(interconnect), network, tflops, hosts)
-    job = Job(seq_len, gpus if global_batch is None else global_batch)
+    workload = Workload(seq_len, gpus if global_batch is None else global_batch)
     if isinstance(model, nn.Module) and lora_rank is not None:
         raise ValueError("lora_rank needs a name or a config. A model is planned with the adapters that it has.")
     skeleton = model if isinstance(model, nn.Module) else _skeleton(model, trust_remote_code)
     tp_sizes = divisors(hardware.gpus_per_node)
-    shares = shares_of(skeleton if lora_rank is None else _with_lora(skeleton, lora_rank), tp_sizes)
-    if not (layouts := estimates_of(shares, job, hardware)):
+    all_sizes = sizes_by_tp(skeleton if lora_rank is None else _with_lora(skeleton, lora_rank), tp_sizes)
+    if not (layouts := estimates_of(all_sizes, workload, hardware)):
         raise ValueError(
-            f"global_batch is {job.global_batch}, which the replicas of no layout can share evenly. "
-            f"Give a multiple of {gpus // shares[-1].tp_size}."
+            f"global_batch is {workload.global_batch}, which the replicas of no layout can share evenly. "
+            f"Give a multiple of {gpus // all_sizes[-1].tp_size}."
         )
     if (recommended := best_of(layouts)) is not None:
-        return Report(job, hardware, layouts, recommended, remedies=[])
-    remedies = list(_remedies(shares, job, hardware))
+        return Report(workload, hardware, layouts, recommended, remedies=[])
+    remedies = list(_remedies(all_sizes, workload, hardware))
     if lora_rank is None and skeleton is not model:
         with suppress(ImportError, ValueError):  # PEFT is missing, or refuses the architecture
-            adapted = shares_of(_with_lora(skeleton, USUAL_LORA_RANK), tp_sizes)
-            remedies += [f"LoRA of rank {USUAL_LORA_RANK}"] * _fits(adapted, job, hardware)
-    return Report(job, hardware, layouts, None, remedies)
+            adapted = sizes_by_tp(_with_lora(skeleton, USUAL_LORA_RANK), tp_sizes)
+            remedies += [f"LoRA of rank {USUAL_LORA_RANK}"] * _fits(adapted, workload, hardware)
+    return Report(workload, hardware, layouts, None, remedies)
 
 
 def _bandwidth(interconnect: str | float) -> float:
@@ -85,7 +85,7 @@ def _skeleton(model: Any, trust_remote_code: bool) -> Any:
     if isinstance(model, transformers.PreTrainedConfig):
         model_class, config = language_model_class(model), deepcopy(model)
     else:
-        model_class, config = Subject(str(model), trust_remote_code).load()
+        model_class, config = ModelSource(str(model), trust_remote_code).load()
     try:
         with torch.device("meta"):
             return _upstream.from_config(model_class, config)
@@ -108,13 +108,13 @@ def _with_lora(skeleton: Any, rank: int) -> Any:
         return peft.get_peft_model(skeleton, peft.LoraConfig(r=rank, target_modules="all-linear", lora_dropout=dropout))
 
 
-def _fits(shares: list[Share], job: Job, hardware: Hardware) -> bool:
-    return any(each.fits for each in estimates_of(shares, job, hardware))
+def _fits(all_sizes: list[ShardSizes], workload: Workload, hardware: Hardware) -> bool:
+    return any(each.fits for each in estimates_of(all_sizes, workload, hardware))
 
 
-def _remedies(shares: list[Share], job: Job, hardware: Hardware) -> Iterator[str]:
+def _remedies(all_sizes: list[ShardSizes], workload: Workload, hardware: Hardware) -> Iterator[str]:
     """Each is enough on its own."""
-    layouts = estimates_of(shares, job, hardware)
+    layouts = estimates_of(all_sizes, workload, hardware)
     least = min(each.memory.total for each in layouts if hardware.has_host_for(each.choice, each.host_bytes))
     yield f"GPUs of {ceil(Hardware.memory_for(least))} GiB"
     if offloading := [each.host_bytes for each in layouts if each.memory.total <= hardware.usable_bytes]:
@@ -122,9 +122,9 @@ def _remedies(shares: list[Share], job: Job, hardware: Hardware) -> Iterator[str
     factors = [2**power for power in range(1, _DOUBLINGS + 1)]
     for factor in factors:
         larger = replace(hardware, gpus=factor * hardware.gpus, nodes=factor * hardware.nodes)
-        if _fits(shares, replace(job, global_batch=factor * job.global_batch), larger):
-            yield f"{larger.nodes} such nodes, at a global batch of {factor * job.global_batch}"
+        if _fits(all_sizes, replace(workload, global_batch=factor * workload.global_batch), larger):
+            yield f"{larger.nodes} such nodes, at a global batch of {factor * workload.global_batch}"
             break
-    lengths = (job.seq_len // factor for factor in factors if factor <= job.seq_len)
-    if length := next((each for each in lengths if _fits(shares, replace(job, seq_len=each), hardware)), None):
+    lengths = (workload.seq_len // factor for factor in factors if factor <= workload.seq_len)
+    if length := next((each for each in lengths if _fits(all_sizes, replace(workload, seq_len=each), hardware)), None):
         yield f"rows of {length:,} tokens"

@@ -7,12 +7,12 @@ from typing import Any
 
 from hf_autotp.config.normalise import Config
 from hf_autotp.planner.search import Estimate
-from hf_autotp.planner.terms import Hardware, Job
+from hf_autotp.planner.terms import Hardware, Workload
 
 
 @dataclass(frozen=True)
 class Report:
-    job: Job
+    job: Workload
     hardware: Hardware
     layouts: list[Estimate]
     recommended: Estimate | None  # None if nothing fits

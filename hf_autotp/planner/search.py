@@ -8,9 +8,9 @@ from typing import Any
 from deepspeed.module_inject.autotp_config import AutoTPConfig
 
 from hf_autotp.planner.memory import Memory, host_bytes, peak_memory
-from hf_autotp.planner.share import Share, take_share
+from hf_autotp.planner.sizes import ShardSizes, measure_shards
 from hf_autotp.planner.speed import compute_seconds
-from hf_autotp.planner.terms import Choice, Hardware, Job
+from hf_autotp.planner.terms import Choice, Hardware, Workload
 from hf_autotp.planner.wire import Traffic, traffic
 
 ZEROS = (1, "none"), (2, "none"), (3, "none"), (3, "optimizer"), (3, "all")  # stages, and what they offload
@@ -29,32 +29,39 @@ class Estimate:
     fits: bool
 
 
-def estimate(share: Share, job: Job, choice: Choice, hardware: Hardware) -> Estimate:
-    memory, host = peak_memory(share, job, choice), hardware.gpus_per_node * host_bytes(share, job, choice)
-    sent, compute = traffic(share, job, choice), compute_seconds(share, job, choice, hardware)
+def estimate(shard_sizes: ShardSizes, workload: Workload, choice: Choice, hardware: Hardware) -> Estimate:
+    memory, host = (
+        peak_memory(shard_sizes, workload, choice),
+        hardware.gpus_per_node * host_bytes(shard_sizes, workload, choice),
+    )
+    sent, compute = traffic(shard_sizes, workload, choice), compute_seconds(shard_sizes, workload, choice, hardware)
     wire = sent.seconds(hardware)
-    tokens = choice.micro_batch * choice.accumulation * job.seq_len / choice.tp_size
+    tokens = choice.micro_batch * choice.accumulation * workload.seq_len / choice.tp_size
     fits = memory.total <= hardware.usable_bytes and hardware.has_host_for(choice, host)
     return Estimate(choice, memory, host, sent, compute, wire, tokens / (compute + wire), fits)
 
 
-def shares_of(model: Any, tp_sizes: Iterable[int], partitions: AutoTPConfig | None = None) -> list[Share]:
+def sizes_by_tp(model: Any, tp_sizes: Iterable[int], tp_specs: AutoTPConfig | None = None) -> list[ShardSizes]:
     """For the sizes at which the model can be split. If there is none, it raises the reason."""
-    shares, refusals = [], []
+    all_sizes, refusals = [], []
     for tp_size in tp_sizes:
         try:
-            shares.append(take_share(model, tp_size, partitions))
+            all_sizes.append(measure_shards(model, tp_size, tp_specs))
         except ValueError as refusal:
             refusals.append(refusal)
-    if not shares:
+    if not all_sizes:
         raise refusals[0]
-    return shares
+    return all_sizes
 
 
 def estimates_of(
-    shares: Iterable[Share], job: Job, hardware: Hardware, zeros: Sequence[tuple[int, str]] = ZEROS
+    all_sizes: Iterable[ShardSizes], workload: Workload, hardware: Hardware, zeros: Sequence[tuple[int, str]] = ZEROS
 ) -> list[Estimate]:
-    return [estimate(share, job, each, hardware) for share in shares for each in _choices(share, job, hardware, zeros)]
+    return [
+        estimate(shard_sizes, workload, each, hardware)
+        for shard_sizes in all_sizes
+        for each in _choices(shard_sizes, workload, hardware, zeros)
+    ]
 
 
 def best_of(estimates: Iterable[Estimate]) -> Estimate | None:
@@ -76,11 +83,13 @@ def divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
-def _choices(share: Share, job: Job, hardware: Hardware, zeros: Sequence[tuple[int, str]]) -> Iterator[Choice]:
-    dp_size = hardware.gpus // share.tp_size
-    if job.global_batch % dp_size:
+def _choices(
+    shard_sizes: ShardSizes, workload: Workload, hardware: Hardware, zeros: Sequence[tuple[int, str]]
+) -> Iterator[Choice]:
+    dp_size = hardware.gpus // shard_sizes.tp_size
+    if workload.global_batch % dp_size:
         return
-    rows, checkpointings = job.global_batch // dp_size, [False, True][: 1 + share.can_checkpoint]
+    rows, checkpointings = workload.global_batch // dp_size, [False, True][: 1 + shard_sizes.can_checkpoint]
     for (stage, offload), checkpointing, micro_batch in product(zeros, checkpointings, divisors(rows)):
         if dp_size > 1 or stage == zeros[0][0] or offload != "none":  # one replica has nothing to partition
-            yield Choice(share.tp_size, dp_size, stage, micro_batch, rows // micro_batch, checkpointing, offload)
+            yield Choice(shard_sizes.tp_size, dp_size, stage, micro_batch, rows // micro_batch, checkpointing, offload)

@@ -12,7 +12,7 @@ _USABLE_PART, _SET_ASIDE_GIB = 0.9, 1.5  # the rest goes to the allocator's gaps
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
     seq_len: int  # also of an encoder-decoder's labels
     global_batch: int
     value_bytes: int = 2  # of a weight, a gradient and an activation
@@ -67,7 +67,7 @@ class Choice:
     offload: str = "none"  # one of OFFLOADS
 
     @property
-    def holds_whole_gradients(self) -> bool:
+    def holds_full_gradients(self) -> bool:
         """Until the step's last micro-batch, and so sends them once: see `engine/stepper.py`."""
         can_hold = self.zero_stage == 2 and self.dp_size <= 2 and self.accumulation > 1 and self.offload == "none"
         return self.zero_stage == 1 or can_hold

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from hf_autotp.planner.share import Share
-from hf_autotp.planner.terms import Choice, Hardware, Job
+from hf_autotp.planner.sizes import ShardSizes
+from hf_autotp.planner.terms import Choice, Hardware, Workload
 
 _ALL_REDUCE = 2  # a scatter and a gather
 _AROUND_THE_LAYERS = 2 * _ALL_REDUCE  # after the embedding, and for the head's input in backward
@@ -22,30 +22,30 @@ class Traffic(NamedTuple):
         return (self.tp / hardware.interconnect + self.dp / between_replicas) / 1e9
 
 
-def traffic(share: Share, job: Job, choice: Choice) -> Traffic:
-    tokens = choice.micro_batch * choice.accumulation * job.seq_len
-    by_token = _sent_for_a_token(share, choice) * (1 - 1 / choice.tp_size)
-    by_step = _sent_to_replicas(share, choice) * (1 - 1 / choice.dp_size)
-    return Traffic(job.value_bytes * tokens * by_token, job.value_bytes * by_step)
+def traffic(shard_sizes: ShardSizes, workload: Workload, choice: Choice) -> Traffic:
+    tokens = choice.micro_batch * choice.accumulation * workload.seq_len
+    by_token = _sent_for_a_token(shard_sizes, choice) * (1 - 1 / choice.tp_size)
+    by_step = _sent_to_replicas(shard_sizes, choice) * (1 - 1 / choice.dp_size)
+    return Traffic(workload.value_bytes * tokens * by_token, workload.value_bytes * by_step)
 
 
-def _sent_for_a_token(share: Share, choice: Choice) -> float:
-    first = share.layers[0]
+def _sent_for_a_token(shard_sizes: ShardSizes, choice: Choice) -> float:
+    first = shard_sizes.layers[0]
     values = first.width * (_AROUND_THE_LAYERS + _SPLIT_AND_JOIN * (first.token_part < 1))
-    for layer in share.layers:
+    for layer in shard_sizes.layers:
         passes = 2 * layer.blocks * 2  # both ends of each block, forward and backward
         if choice.checkpointing:  # a replay stops short of the last block's sum
             passes += 2 * layer.blocks - (1 if layer.token_part < 1 else _ALL_REDUCE)
-        elif layer.token_part < 1 and choice.zero_stage < 3 and not share.is_adapted:
+        elif layer.token_part < 1 and choice.zero_stage < 3 and not shard_sizes.is_adapted:
             passes += layer.blocks - layer.mixtures  # the input again, for the weights' gradients
         values += passes * layer.width
     return values
 
 
-def _sent_to_replicas(share: Share, choice: Choice) -> float:
+def _sent_to_replicas(shard_sizes: ShardSizes, choice: Choice) -> float:
     if choice.zero_stage == 3:  # gathered for forward and for backward
-        return choice.accumulation * (2 * share.weights + share.trained)
-    reductions = 1 if choice.holds_whole_gradients else choice.accumulation
+        return choice.accumulation * (2 * shard_sizes.weights + shard_sizes.trained)
+    reductions = 1 if choice.holds_full_gradients else choice.accumulation
     return (
         reductions * (1 if choice.scatters_gradients else _ALL_REDUCE) + 1
-    ) * share.trained  # and the new weights are gathered
+    ) * shard_sizes.trained  # and the new weights are gathered

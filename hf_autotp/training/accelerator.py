@@ -18,7 +18,7 @@ from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import temporarily
 from hf_autotp.parallel.collectives import all_gather_uneven
 from hf_autotp.weights.deferring import defer_under
-from hf_autotp.weights.export import holders_of, whole_state_dict
+from hf_autotp.weights.gathering import full_state_dict, holders_of
 
 
 class MeshAccelerator(Accelerator):
@@ -72,25 +72,25 @@ class MeshAccelerator(Accelerator):
 
         The Trainer repeats a batch's loss for a full batch of rows, so with `trim` a short last batch is cut back.
         """
-        self.mesh.meet("gather metrics")
+        self.mesh.barrier("gather metrics")
         loader = self.gradient_state.active_dataloader
         is_last = isinstance(loader, GroupLoader) and loader.end_of_dataloader
         rows = loader.rows if is_last and (loader.rows == 0 or (trim and not loader.is_full)) else None
         if use_gather_object or not _holds_only_tensors(input_data):
-            return [item for items in self.mesh.dp.collect(input_data[:rows]) for item in items]
+            return [item for items in self.mesh.dp.all_gather(input_data[:rows]) for item in items]
         return recursively_apply(lambda tensor: self._gather_rows(torch.atleast_1d(tensor)[:rows]), input_data)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Tensor]:
-        holders_of(model, self.mesh).meet("gather the weights")
-        return whole_state_dict(self.unwrap_model(model), self.mesh, keep=True)
+        holders_of(model, self.mesh).barrier("gather the weights")
+        return full_state_dict(self.unwrap_model(model), self.mesh, keep=True)
 
     def wait_for_everyone(self) -> None:
-        self.mesh.meet("wait for everyone")
+        self.mesh.barrier("wait for everyone")
 
     def _gather_rows(self, mine: Tensor) -> Tensor:
         if self.mesh.dp.size == 1:
             return mine
-        shapes = self.mesh.dp.collect(mine.shape)
+        shapes = self.mesh.dp.all_gather(mine.shape)
         if mine.ndim > 1:
             missing = max(shape[1] for shape in shapes) - mine.size(1)
             mine = pad(mine.movedim(1, -1), (0, missing), value=-100).movedim(-1, 1)

@@ -12,10 +12,10 @@ from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
 from hf_autotp.checkpoint.manifest import Progress
-from hf_autotp.checkpoint.random_state import collect_random_states, write_random_states
+from hf_autotp.checkpoint.rng_states import gather_rng_states, write_rng_states
 from hf_autotp.checkpoint.store import Store
 from hf_autotp.checkpoint.writing import job_layout, writing_afterwards
-from hf_autotp.data.bookmark import Bookmark
+from hf_autotp.data.loader import LoaderState
 from hf_autotp.durable import save_pickle
 from hf_autotp.overrides import temporarily
 from hf_autotp.training.base import with_engine
@@ -24,7 +24,7 @@ from hf_autotp.training.saving import Saving
 
 class Checkpointing(Saving):
     control: Any
-    _bookmark: Bookmark
+    _loader_state: LoaderState
     _steps_per_epoch: int | None  # None for a stream
     _saved: dict[int, Path]  # by step: this run's checkpoints, and the one that it resumed from
     _store: Store
@@ -48,7 +48,7 @@ class Checkpointing(Saving):
 
     def _epoch_is_ending(self) -> bool:
         is_cut_short = self.control.should_epoch_stop or self.control.should_training_stop
-        return self.state.global_step not in self._saved and (self._bookmark.batches == 0 or is_cut_short)
+        return self.state.global_step not in self._saved and (self._loader_state.batches == 0 or is_cut_short)
 
     @with_engine
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
@@ -56,7 +56,7 @@ class Checkpointing(Saving):
         step, self._unpublished_step = self._unpublished_step, None
         if step is None:
             return
-        self._mesh.meet_patiently("complete a checkpoint")
+        self._mesh.barrier_without_timeout("complete a checkpoint")
         if step == self.state.global_step:  # not if a callback has saved before the step
             self._store.amend(self._saved[step], self._run_state_writer(), self._progress())
         self._publish(self._saved[step])
@@ -73,7 +73,7 @@ class Checkpointing(Saving):
 
     @with_engine
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        self._mesh.meet_patiently("save a checkpoint")
+        self._mesh.barrier_without_timeout("save a checkpoint")
         step, write_files = self.state.global_step, super()._save_checkpoint
         self._store = Store(Path(self._get_output_dir(trial)), self._mesh)
         self._note_best_checkpoint({step: self._store.folder / f"checkpoint-{step}"})
@@ -85,7 +85,7 @@ class Checkpointing(Saving):
                 temporarily(self.state, best_model_checkpoint=self.state.best_model_checkpoint),  # or it names `folder`
             ):
                 write_files(model, trial)
-            if self._store.is_keeper:
+            if self._store.is_leader:
                 write_run_state(folder / f"checkpoint-{step}")
 
         self._saved[step] = self._store.save(write, job_layout(self.model_wrapped, self._mesh), self._progress())
@@ -100,12 +100,12 @@ class Checkpointing(Saving):
         """Writes what an evaluation can change. Each disk needs it, with or without save_on_each_node."""
         stateful = [c for c in (*self.callback_handler.callbacks, self.control) if isinstance(c, ExportableState)]
         callback_states = partial(TrainerState, stateful_callbacks=stateful)
-        random_states = collect_random_states(self._bookmark, self._mesh)
+        random_states = gather_rng_states(self._loader_state, self._mesh)
         # transformers fails on a callback that the resumed state lacks.
         self.state.stateful_callbacks = callback_states().stateful_callbacks
 
         def write(folder: Path) -> None:
-            write_random_states(random_states, folder)
+            write_rng_states(random_states, folder)
             self.state.stateful_callbacks = callback_states().stateful_callbacks  # it appends to those with one class
             self.state.save_to_json(folder / TRAINER_STATE_NAME)
             if not (self.args.save_only_model or isinstance(self.lr_scheduler, DeepSpeedSchedulerWrapper)):
@@ -114,7 +114,7 @@ class Checkpointing(Saving):
         return write
 
     def _progress(self) -> Progress:
-        epoch, batches = self._bookmark.epoch, self._bookmark.batches
+        epoch, batches = self._loader_state.epoch, self._loader_state.batches
         if batches and self.control.should_epoch_stop:
             epoch, batches = epoch + 1, 0
         return Progress(
@@ -128,7 +128,7 @@ class Checkpointing(Saving):
 
     def _publish(self, checkpoint: Path) -> None:
         if self.args.push_to_hub:
-            self._being_pushed = self._mesh.share(lambda: self._push(checkpoint))
+            self._being_pushed = self._mesh.broadcast(lambda: self._push(checkpoint))
         if (limit := self.args.save_total_limit or 0) > 0:
             self._store.rotate(limit, self.state.global_step, [checkpoint, *self._best, *self._being_pushed])
 
@@ -153,11 +153,11 @@ class Checkpointing(Saving):
         if (limit := self.args.save_total_limit or 0) > 0 and self._saved:
             # With a limit of 1, transformers has left only the best checkpoint, but not on every disk.
             last = [] if self._best and limit == 1 else [self._saved[max(self._saved)]]
-            self._mesh.meet("end training")
+            self._mesh.barrier("end training")
             self._store.rotate(limit, self.state.global_step, [*self._best, *last])
         return output
 
     def _wait_for_pushes(self) -> None:
         if self.args.push_to_hub:
             self._finish_current_push()
-            self._mesh.meet_patiently("wait for a push")
+            self._mesh.barrier_without_timeout("wait for a push")

@@ -14,7 +14,7 @@ from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 from hf_autotp import launch
 from hf_autotp.config.completion import HALF_TYPES, settle_engine_choices, settle_global_batch, settle_precision
 from hf_autotp.config.normalise import Config
-from hf_autotp.config.resolve import merge_sources, partitions_weights, resolve_config, tp_size_of
+from hf_autotp.config.resolve import is_zero3, merge_sources, resolve_config, tp_size_of
 from hf_autotp.mesh import Mesh, get_mesh, provisional_mesh
 from hf_autotp.training.limits import check_arguments, refuse_stock_trainer
 from hf_autotp.weights.deferring import defer_under
@@ -81,7 +81,7 @@ def install_config(args: Any, mesh: Mesh, model_dtype: torch.dtype | None = None
         )
     if getattr(args, "refuses_stock_trainers", False) and mesh.tp.size > 1:  # ours clear the mark, and come here again
         args.hf_deepspeed_config.trainer_config_finalize = refuse_stock_trainer
-    if partitions_weights(config):
+    if is_zero3(config):
         defer_under(args.hf_deepspeed_config)
     with accelerate_environment():
         args.deepspeed_plugin = DeepSpeedPlugin(hf_ds_config=args.hf_deepspeed_config)

@@ -10,7 +10,7 @@ from transformers.trainer_utils import has_length
 
 from hf_autotp.overrides import temporarily
 from hf_autotp.parallel.causal_loss import loss_only
-from hf_autotp.parallel.random import first_ranks_stream
+from hf_autotp.rng import first_ranks_rng
 from hf_autotp.training.base import MeshTrainer, with_engine
 
 
@@ -22,7 +22,7 @@ class Evaluation(MeshTrainer):
     @with_engine
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         self.accelerator.activate()
-        self._mesh.meet("evaluate")
+        self._mesh.barrier("evaluate")
         loader = self.accelerator.prepare_data_loader(dataloader)
         self.gather_function = partial(
             self.accelerator.gather_for_metrics,
@@ -40,7 +40,7 @@ class Evaluation(MeshTrainer):
             output = super().evaluation_loop(loader, *args, **kwargs)
         if has_length(getattr(loader, "dataset", None)):
             return output
-        return output._replace(num_samples=sum(self._mesh.dp.collect(loader.rows_seen)))
+        return output._replace(num_samples=sum(self._mesh.dp.all_gather(loader.rows_seen)))
 
     @with_engine
     def prediction_step(
@@ -48,10 +48,10 @@ class Evaluation(MeshTrainer):
     ) -> Any:
         # A subclass's compute_loss comes before ours, and may read the outputs that it asks for.
         is_ours = type(self).compute_loss is Evaluation.compute_loss
-        self._mesh.tp.meet("evaluate a batch")
+        self._mesh.tp.barrier("evaluate a batch")
         with (
             temporarily(self, _drops_logits=prediction_loss_only and is_ours),
-            first_ranks_stream(self._mesh.device, self._mesh.tp),
+            first_ranks_rng(self._mesh.device, self._mesh.tp),
         ):
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 

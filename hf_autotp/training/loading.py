@@ -29,7 +29,7 @@ def load_model(name: Name, args: Any = None, *, model_class: Any = None, **from_
 def load_on_all_ranks(name: Name, mesh: Mesh, **options: Any) -> Any:
     """If it fails on one, say for a folder that only the first node has, all raise."""
     loaded = []
-    mesh.each(
+    mesh.run_on_all(
         lambda: loaded.append(load_deferred(name, **options)),
         lambda reason: OSError(f"{getattr(name, 'model_type', name)} could not be loaded: {reason}"),
     )

@@ -14,23 +14,22 @@ from transformers import DefaultFlowCallback
 from hf_autotp import _upstream
 from hf_autotp.callbacks import Preempted, PreemptionCallback, ReplicaCheckCallback, ThroughputCallback
 from hf_autotp.checkpoint.store import unwritable
-from hf_autotp.engine.apply import distribute, prepare_for_engine
+from hf_autotp.engine.distribute import distribute, prepare_for_engine
 from hf_autotp.engine.lifetime import building_engine, note_engine
 from hf_autotp.engine.optimizers import check_given_once
-from hf_autotp.engine.partitions import loaded_dtype
+from hf_autotp.engine.zero3 import loaded_dtype
 from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import temporarily
 from hf_autotp.training.accelerator import MeshAccelerator
+from hf_autotp.training.auto_layout import Forecast, choose_layout
 from hf_autotp.training.base import with_engine
-from hf_autotp.training.choosing import choose_layout
 from hf_autotp.training.engine_setup import accelerate_environment, install_config, is_undecided, start_engine_job
 from hf_autotp.training.evaluation import Evaluation
-from hf_autotp.training.forecast import Forecast
 from hf_autotp.training.limits import check_trainer
 from hf_autotp.training.loading import load_model
 from hf_autotp.training.reporting import TrueCounts
 from hf_autotp.training.resuming import Resuming
-from hf_autotp.weights.census import take_census
+from hf_autotp.weights.gathering import count_parameters
 
 DEFAULT_CALLBACKS = ReplicaCheckCallback, ThroughputCallback, PreemptionCallback
 
@@ -94,7 +93,7 @@ class AutoTPMixin(TrueCounts, Evaluation, Resuming):
         self.args.enable_jit_checkpoint = False  # it would save on the signalled rank alone; see PreemptionCallback
         folder = Path(self.args.output_dir)  # which transformers would fail to make on one rank only
         make_folder = partial(folder.mkdir, parents=True, exist_ok=True)
-        mesh.each(make_folder if self.args.should_save else lambda: None, partial(unwritable, folder))
+        mesh.run_on_all(make_folder if self.args.should_save else lambda: None, partial(unwritable, folder))
         if self.model is not None:
             self._distribute(self.model)
 
@@ -119,7 +118,7 @@ class AutoTPMixin(TrueCounts, Evaluation, Resuming):
             self._forecast.study(model, self._given_rows)
         with self._forecast.explaining():
             self._place_shards(model)
-        self._census = take_census(model, self._mesh.tp.size)
+        self._census = count_parameters(model, self._mesh.tp.size)
 
     def _place_shards(self, model: nn.Module) -> None:
         """Give each rank its part of `model`, by the config in force."""
@@ -135,8 +134,8 @@ class AutoTPMixin(TrueCounts, Evaluation, Resuming):
     @with_engine
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         self.accelerator.activate()
-        self._mesh.meet("start training")
-        self._seed = self._mesh.share(lambda: self.args.seed)
+        self._mesh.barrier("start training")
+        self._seed = self._mesh.broadcast(lambda: self.args.seed)
         if self._has_trained and self.model_init is None:
             raise RuntimeError(
                 "train() has already run on this trainer, and its engine cannot be restarted. Make a new Trainer for "

@@ -9,11 +9,11 @@ from torch import Tensor
 from hf_autotp.parallel.collectives import all_reduce
 from hf_autotp.training.base import with_engine
 from hf_autotp.training.steps import TrueMeanSteps
-from hf_autotp.weights.census import Census
+from hf_autotp.weights.gathering import ParameterCounts
 
 
 class TrueCounts(TrueMeanSteps):
-    _census: Census
+    _census: ParameterCounts
     _tr_loss: Tensor  # since the last log
 
     @with_engine
@@ -23,17 +23,17 @@ class TrueCounts(TrueMeanSteps):
     @with_engine
     def floating_point_ops(self, inputs: Mapping[str, Any]) -> int:
         tokens = inputs.get(getattr(self.model, "main_input_name", "input_ids"))
-        return 0 if tokens is None or self._is_filler else 6 * tokens.numel() * self._census.outside_embeddings
+        return 0 if tokens is None or self._is_padding else 6 * tokens.numel() * self._census.outside_embeddings
 
     @with_engine
     def store_flos(self) -> None:
-        self._mesh.meet("add up the step's work")
+        self._mesh.barrier("add up the step's work")
         self.current_flos /= self._mesh.tp.size  # transformers sums it over all ranks
         super().store_flos()
 
     @with_engine
     def _maybe_log_save_evaluate(self, loss_sum: Tensor, *args: Any, **kwargs: Any) -> None:
-        self._mesh.meet("end a training step")
+        self._mesh.barrier("end a training step")
         logs = self.control.should_log
         super()._maybe_log_save_evaluate(loss_sum, *args, **kwargs)
         if logs:
@@ -41,13 +41,13 @@ class TrueCounts(TrueMeanSteps):
 
     @with_engine
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        self._mesh.meet("add up the last steps' loss")  # transformers would take this replica's for the job's
+        self._mesh.barrier("add up the last steps' loss")  # transformers would take this replica's for the job's
         self._tr_loss = all_reduce(self._tr_loss, self._mesh.dp) / self._mesh.dp.size
         return super()._finalize_training(*args, **kwargs)
 
     @with_engine
     def _track_num_input_tokens(self, inputs: Mapping[str, Any]) -> None:
-        if self._is_filler:
+        if self._is_padding:
             inputs = {name: value[:0] for name, value in inputs.items() if isinstance(value, Tensor) and value.ndim}
         before = self.state.num_input_tokens_seen
         super()._track_num_input_tokens(inputs)  # sums over all ranks

@@ -14,37 +14,37 @@ from transformers.trainer_pt_utils import find_batch_size
 
 from hf_autotp.overrides import temporarily
 from hf_autotp.parallel.collectives import all_reduce
-from hf_autotp.parallel.random import stream
+from hf_autotp.rng import fork_rng
+from hf_autotp.training.auto_layout import Forecast
 from hf_autotp.training.base import MeshTrainer, with_engine
-from hf_autotp.training.forecast import Forecast
 
 
 class _MicroBatch(NamedTuple):
     number: int  # among all replicas' micro-batches of the step
-    is_filler: bool
+    is_padding: bool
     targets: Tensor  # what the loss divides by
     weight: Tensor
 
 
 class TrueMeanSteps(MeshTrainer):
     _upcoming: Iterator[_MicroBatch] = iter(())
-    _is_filler = False
+    _is_padding = False
     _forecast: Forecast
     _seed: int  # the first rank's, since a script may give each rank its own
 
     @with_engine
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
-        are_fillers = []
+        are_padding = []
 
         def noting_fillers() -> Iterator[Any]:
             for batch in epoch_iterator:
-                are_fillers.append(self.accelerator.gradient_state.active_dataloader.rows == 0)
+                are_padding.append(self.accelerator.gradient_state.active_dataloader.rows == 0)
                 self._forecast.note_batch(batch)
                 yield batch
 
         batches, num_items = super().get_batch_samples(noting_fillers(), num_batches, device)
         if batches:
-            self._upcoming = self._weigh(batches, are_fillers)
+            self._upcoming = self._weigh(batches, are_padding)
         return batches, num_items
 
     @with_engine
@@ -60,31 +60,31 @@ class TrueMeanSteps(MeshTrainer):
         if (micro := next(self._upcoming, None)) is None:  # a call from outside the training loop
             return step(model, inputs, num_items_in_batch)
         # Within a step, replicas with short rows may run ahead of the others.
-        (self._mesh if micro.number < self._mesh.dp.size else self._mesh.tp).meet("train a step")
-        self._is_filler = micro.is_filler
+        (self._mesh if micro.number < self._mesh.dp.size else self._mesh.tp).barrier("train a step")
+        self._is_padding = micro.is_padding
         self.current_gradient_accumulation_steps = 1
         is_in_mode = micro.number >= self._mesh.dp.size and self.model.training
         with (
             # transformers would visit every module again for each micro-batch.
             temporarily(model, train=lambda: model) if is_in_mode else nullcontext(),
             temporarily(self.accelerator, loss_weight=micro.weight),
-            stream(self._mesh.device, self._seed, self.state.global_step, micro.number),
+            fork_rng(self._mesh.device, self._seed, self.state.global_step, micro.number),
         ):
             loss = step(model, inputs, None if num_items_in_batch is None else micro.targets)
         return torch.where(micro.weight > 0, loss * micro.weight, 0)  # the mean of no targets is NaN
 
-    def _weigh(self, batches: list[Any], are_fillers: list[bool]) -> Iterator[_MicroBatch]:
+    def _weigh(self, batches: list[Any], are_padding: list[bool]) -> Iterator[_MicroBatch]:
         dp = self._mesh.dp
-        counts = [self._count_targets(batch) * (not filler) for batch, filler in zip(batches, are_fillers, strict=True)]
+        counts = [self._count_targets(batch) * (not filler) for batch, filler in zip(batches, are_padding, strict=True)]
         mine = torch.stack(counts).sum()
         total = all_reduce(mine, dp).clamp(min=1)
         micro_batches = []
-        for index, (count, is_filler) in enumerate(zip(counts, are_fillers, strict=True)):
+        for index, (count, is_padding) in enumerate(zip(counts, are_padding, strict=True)):
             # A subclass may declare that its loss is already divided over the replica's whole accumulation.
-            targets = mine * (not is_filler) if self.loss_is_scaled_for_ga else count
+            targets = mine * (not is_padding) if self.loss_is_scaled_for_ga else count
             weight = dp.size * targets / total  # ZeRO averages over the replicas
             divisor = torch.where(targets > 0, targets, 1)
-            micro_batches.append(_MicroBatch(index * dp.size + dp.rank, is_filler, divisor, weight))
+            micro_batches.append(_MicroBatch(index * dp.size + dp.rank, is_padding, divisor, weight))
         return iter(micro_batches)
 
     def _count_targets(self, batch: Mapping[str, Any]) -> Tensor:

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from transformers.integrations import is_deepspeed_zero3_enabled
 from trl.trainer.utils import add_fused_lm_head
 
-from hf_autotp.kernels.squash import Squash
+from hf_autotp.kernels.logit_transform import LogitTransform
 from hf_autotp.parallel.loss import Scoring
 from hf_autotp.parallel.vocabulary import deferring_logits, heads_in, score_deferred
-from hf_autotp.plan.adapters import layers_behind
+from hf_autotp.sharding.peft import layers_behind
 from hf_autotp.trl import _upstream
 
 
@@ -52,9 +52,9 @@ def _score(
     heads = heads_in(slot)
     with deferring_logits(heads):
         slot(hidden)
-    scoring = Scoring(targets, Squash(1 / scale, cap), describes=set(wanted) != {"log_probs"})
+    scoring = Scoring(targets, LogitTransform(1 / scale, cap), describes=set(wanted) != {"log_probs"})
     losses, statistics = score_deferred(heads, scoring)
     if statistics is None:
         return -losses, None, None, None, None, None
-    mean_logits = statistics.logit_sum / heads[0].layout.total
+    mean_logits = statistics.logit_sum / heads[0].spec.total
     return -losses, statistics.entropy, statistics.log_sum_of_squares, mean_logits, statistics.is_likeliest, None

@@ -51,14 +51,14 @@ class TrueMetrics(AutoTPMixin):
             result = super().compute_loss(model, inputs, *args, **kwargs)
         tokens = int(own.pop("num_tokens")[0])
         loader = self.accelerator.gradient_state.active_dataloader
-        if not (self._is_filler if mode == "train" else getattr(loader, "rows", None) == 0):
+        if not (self._is_padding if mode == "train" else getattr(loader, "rows", None) == 0):
             means = {name: sum(values) / len(values) for name, values in own.items()}
             self._measured[mode].append(_Measured(means, self._sizes(inputs), tokens))
         return result
 
     @with_engine
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        self._mesh.meet("end a training step")
+        self._mesh.barrier("end a training step")
         if step := self._collect("train"):
             self._total_train_tokens += sum(each.tokens for each in step)
             self._record("train", step)
@@ -74,7 +74,7 @@ class TrueMetrics(AutoTPMixin):
 
     def _collect(self, mode: str) -> list[_Measured]:
         mine, self._measured[mode] = self._measured[mode], []
-        return list(chain.from_iterable(self._mesh.dp.collect(mine)))
+        return list(chain.from_iterable(self._mesh.dp.all_gather(mine)))
 
     def _record(self, mode: str, batch: list[_Measured]) -> None:
         """TRL logs the mean of what is recorded between two logs."""
@@ -96,7 +96,7 @@ class TrueMetrics(AutoTPMixin):
         super()._restore_engine()
         if self._resumed is not None:
             file = self._resumed.folder / TOKEN_COUNT_NAME  # which another trainer's checkpoint lacks
-            self._total_train_tokens = self._mesh.share(
+            self._total_train_tokens = self._mesh.broadcast(
                 lambda: json.loads(file.read_text())["num_tokens"] if file.exists() else 0
             )
 

@@ -16,9 +16,9 @@ from torch import Tensor
 from transformers.utils.logging import tqdm
 
 from hf_autotp.data.loader import GroupLoader
-from hf_autotp.engine.partitions import held_values
+from hf_autotp.engine.zero3 import held_values
 from hf_autotp.mesh import Mesh
-from hf_autotp.plan.adapters import is_lora
+from hf_autotp.sharding.peft import is_lora
 from hf_autotp.trl import _upstream
 
 Columns = dict[str, Tensor]
@@ -38,8 +38,8 @@ def with_cached_columns(dataset: Dataset, compute: Callable[[], Columns], source
     if mesh.rank == 0 and dataset.cache_files:
         key = Hasher.hash((_upstream.fingerprint_of(dataset), sources))
         cache = Path(dataset.cache_files[0]["filename"]).with_name(f"reference-{key}.safetensors")
-    mesh.meet("precompute the reference's log-probabilities")
-    if (columns := mesh.share(lambda: _read(cache))) is None:
+    mesh.barrier("precompute the reference's log-probabilities")
+    if (columns := mesh.broadcast(lambda: _read(cache))) is None:
         columns = compute()
         _write(columns, cache)
     added = Dataset.from_dict({name: values.numpy() for name, values in columns.items()})
@@ -52,7 +52,7 @@ def weights_digest(model: Any, mesh: Mesh) -> str:
     digest = xxhash.xxh3_128(f"{model.config.to_json_string()}{scales}".encode())
     for parameter in model.parameters():
         digest.update(held_values(parameter).cpu().flatten().view(torch.uint8).numpy().data)
-    return "".join(mesh.collect(digest.hexdigest()))
+    return "".join(mesh.all_gather(digest.hexdigest()))
 
 
 def _read(cache: Path | None) -> Columns | None:

@@ -8,7 +8,7 @@ from deepspeed.runtime.zero import GatheredParameters
 from torch import nn
 from transformers import TrainerCallback
 
-from hf_autotp.weights.export import own_shard
+from hf_autotp.weights.gathering import own_shard
 
 
 class SyncReferenceCallback(TrainerCallback):

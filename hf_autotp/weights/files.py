@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 from huggingface_hub import split_torch_state_dict_into_shards
 from torch import Tensor
+from transformers.utils.logging import set_tqdm_hook
 
 from hf_autotp.durable import files_in, move, sync
 
@@ -98,3 +99,17 @@ def _write_header(path: Path, outline: Mapping[str, Tensor]) -> dict[str, int]:
 def _type_name(dtype: torch.dtype) -> str:
     ((_, sample),) = safetensors.deserialize(safetensors.torch.save({"sample": torch.empty(1, dtype=dtype)}))
     return sample["dtype"]
+
+
+@contextmanager
+def without_progress_bars(description: str) -> Iterator[None]:
+    def hook(make_bar: Any, args: Any, options: dict[str, Any]) -> Any:
+        if options.get("desc") == description:
+            options = options | {"disable": True}
+        return make_bar(*args, **options) if earlier is None else earlier(make_bar, args, options)
+
+    earlier = set_tqdm_hook(hook)
+    try:
+        yield
+    finally:
+        set_tqdm_hook(earlier)

@@ -12,8 +12,8 @@ from transformers.utils import find_adapter_config_file
 
 from hf_autotp import _upstream
 from hf_autotp.weights.deferring import deferring
-from hf_autotp.weights.progress import without_progress_bars
-from hf_autotp.weights.random import with_random_weights
+from hf_autotp.weights.files import without_progress_bars
+from hf_autotp.weights.initialization import with_random_weights
 
 _HUB_OPTIONS = "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"
 _LABEL_OPTIONS = "num_labels", "id2label", "label2id", "problem_type"

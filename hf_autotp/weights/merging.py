@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from hf_autotp.deferred import Deferred, Values
-from hf_autotp.weights.export import WholeWeights
-from hf_autotp.weights.files import write_weights
+from hf_autotp.weights.files import without_progress_bars, write_weights
+from hf_autotp.weights.gathering import FullWeights
 from hf_autotp.weights.loading import BaseModelError, load_with_adapter
-from hf_autotp.weights.progress import without_progress_bars
 
 
 def write_merged(
@@ -26,7 +25,7 @@ def write_merged(
     model = _merged(adapted)
     with without_progress_bars("Writing model shards"):
         model.save_pretrained(out, state_dict={})  # the configs
-    weights = WholeWeights(model)
+    weights = FullWeights(model)
     write_weights(out, weights.outline, weights.gather(), max_shard_size)
 
 

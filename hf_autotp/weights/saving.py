@@ -11,9 +11,8 @@ from torch import Tensor
 
 from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import temporarily
-from hf_autotp.weights.export import WholeWeights, adapter_names, can_stream, holders_of, whole_state_dict
-from hf_autotp.weights.files import replacing_model, write_weights
-from hf_autotp.weights.progress import without_progress_bars
+from hf_autotp.weights.files import replacing_model, without_progress_bars, write_weights
+from hf_autotp.weights.gathering import FullWeights, adapter_names, can_stream, full_state_dict, holders_of
 
 
 @dataclass
@@ -27,17 +26,17 @@ class ModelSaver:
 
     def save(self, folder: Path) -> None:
         """All ranks must call it. When it returns on one, the files are complete."""
-        self.mesh.meet("save the model")
+        self.mesh.barrier("save the model")
         streams = can_stream(self.model) and not self.needs_all_weights
-        self.mesh.each(
+        self.mesh.run_on_all(
             partial(self._stream if streams else self._write_at_once, folder),
             lambda reason: OSError(f"The model could not be saved to {folder}: {reason}"),
         )
 
     def _stream(self, folder: Path) -> None:
-        if not any(holders_of(self.model, self.mesh).collect(self.is_writer)):
+        if not any(holders_of(self.model, self.mesh).all_gather(self.is_writer)):
             return
-        weights = WholeWeights(self.model)
+        weights = FullWeights(self.model)
         tensors = weights.gather()
         try:
             if self.is_writer:
@@ -49,8 +48,8 @@ class ModelSaver:
             deque(tensors, maxlen=0)  # the other ranks, and a writer that has failed, still take part in each gather
 
     def _write_at_once(self, folder: Path) -> None:
-        names = None if self.needs_all_weights else self.mesh.share(lambda: adapter_names(self.model))
-        weights = whole_state_dict(self.model, self.mesh, keep=self.is_writer, names=names)
+        names = None if self.needs_all_weights else self.mesh.broadcast(lambda: adapter_names(self.model))
+        weights = full_state_dict(self.model, self.mesh, keep=self.is_writer, names=names)
         if self.is_writer:
             with replacing_model(folder, self.mesh.rank) as scratch:
                 self._write(scratch, weights)

@@ -16,7 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from hf_autotp import _upstream
 
 
-class Source(NamedTuple):
+class WeightReader(NamedTuple):
     outline: dict[str, Tensor]  # on the meta device
     read: Callable[[str], Tensor]
 
@@ -40,7 +40,7 @@ class StoredForm:
         return weights if self._is_as_held else revert_weight_conversion(self._model, weights)
 
 
-def in_stored_form(source: Source, config_file: Path) -> Source:
+def in_stored_form(source: WeightReader, config_file: Path) -> WeightReader:
     """As `save_pretrained` would write it, if the config is that of one of transformers' own classes."""
     if (model := _skeleton(config_file)) is None or not source.outline.keys() <= model.state_dict().keys():
         return source
@@ -50,7 +50,7 @@ def in_stored_form(source: Source, config_file: Path) -> Source:
     def convert(names: tuple[str, ...]) -> dict[str, Tensor]:
         return form.convert({name: source.read(name) for name in names})
 
-    return Source(form.outline, lambda name: convert(form.batch_of[name])[name])
+    return WeightReader(form.outline, lambda name: convert(form.batch_of[name])[name])
 
 
 def _skeleton(config_file: Path) -> Any:

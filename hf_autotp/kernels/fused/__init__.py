@@ -4,8 +4,8 @@ torch.compile's guards and wrappers would take the host longer than these take t
 of tokens, so a new length compiles nothing.
 """
 
-from hf_autotp.kernels.fused.gate import gate_gradients, gated
 from hf_autotp.kernels.fused.logits import logit_gradient, summary
-from hf_autotp.kernels.fused.rotary import rotate
+from hf_autotp.kernels.fused.rope import rotate
+from hf_autotp.kernels.fused.swiglu import swiglu, swiglu_backward
 
-__all__ = ["gate_gradients", "gated", "logit_gradient", "rotate", "summary"]
+__all__ = ["logit_gradient", "rotate", "summary", "swiglu", "swiglu_backward"]

@@ -5,34 +5,34 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hf_autotp.kernels.squash import Squash
+from hf_autotp.kernels.logit_transform import LogitTransform
 
 _BLOCK = 4096  # logits that a program holds at a time
 
 
-def summary(logits: Tensor, targets: Tensor, squash: Squash, describes: bool) -> Tensor:
+def summary(logits: Tensor, targets: Tensor, transform: LogitTransform, describes: bool) -> Tensor:
     tokens, width = logits.shape
     result = logits.new_empty(tokens, 7 if describes else 2, dtype=torch.float32)
-    _summarise[tokens,](logits, targets.contiguous(), result, width, *squash, describes, _BLOCK, num_warps=16)
+    _summarise[tokens,](logits, targets.contiguous(), result, width, *transform, describes, _BLOCK, num_warps=16)
     return result.T
 
 
 def logit_gradient(
-    logits: Tensor, targets: Tensor, squash: Squash, log_sum: Tensor, gradient: Tensor, *entropy: Tensor
+    logits: Tensor, targets: Tensor, transform: LogitTransform, log_sum: Tensor, gradient: Tensor, *entropy: Tensor
 ) -> Tensor:
     tokens, width = logits.shape
     by_token = [values.contiguous() for values in (targets, log_sum, gradient, *entropy)]
     grid, absent = (tokens, -(-width // _BLOCK)), [] if entropy else [None, None]
-    _differentiate[grid](logits, *by_token, *absent, width, *squash, _BLOCK, num_warps=8)
+    _differentiate[grid](logits, *by_token, *absent, width, *transform, _BLOCK, num_warps=8)
     return logits
 
 
 @triton.jit
-def _load_squashed(logits: tl.tensor, inside: tl.tensor, divisor: tl.constexpr, cap: tl.constexpr) -> tl.tensor:
-    squashed = tl.load(logits, inside, other=0).to(tl.float32) / divisor
+def _load_transformed(logits: tl.tensor, inside: tl.tensor, divisor: tl.constexpr, cap: tl.constexpr) -> tl.tensor:
+    transformed = tl.load(logits, inside, other=0).to(tl.float32) / divisor
     if cap is not None:
-        squashed = cap * (2 * tl.sigmoid(2 * squashed / cap) - 1)  # tanh
-    return squashed
+        transformed = cap * (2 * tl.sigmoid(2 * transformed / cap) - 1)  # tanh
+    return transformed
 
 
 @triton.jit
@@ -52,7 +52,7 @@ def _summarise(
     peaks, places = tl.full([block], float("-inf"), tl.float32), lane
     for start in range(0, width, block):
         inside = start + lane < width
-        logit = _load_squashed(row + start + lane, inside, divisor, cap)
+        logit = _load_transformed(row + start + lane, inside, divisor, cap)
         is_higher = inside & (logit > peaks)
         peaks, places = tl.where(is_higher, logit, peaks), tl.where(is_higher, start + lane, places)
     largest = tl.max(peaks)
@@ -61,7 +61,7 @@ def _summarise(
     odds_sum, square_sum, weighted_sum, logit_sum = zeros, zeros, zeros, zeros
     for start in range(0, width, block):
         inside = start + lane < width
-        logit = _load_squashed(row + start + lane, inside, divisor, cap)
+        logit = _load_transformed(row + start + lane, inside, divisor, cap)
         odds = tl.where(inside, tl.exp(logit - largest), 0)
         odds_sum += odds
         if describes:
@@ -70,7 +70,7 @@ def _summarise(
             logit_sum += logit
     total = tl.sum(odds_sum)
     tl.store(result, tl.log(total) + largest)
-    tl.store(result + 1, _load_squashed(row + target, (target >= 0) & (target < width), divisor, cap))
+    tl.store(result + 1, _load_transformed(row + target, (target >= 0) & (target < width), divisor, cap))
     if describes:
         tl.store(result + 2, tl.log(total) - tl.sum(weighted_sum) / total)
         tl.store(result + 3, tl.sqrt(tl.sum(square_sum)) / total)
@@ -94,12 +94,12 @@ def _differentiate(
 ) -> None:
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     place, inside = logits + token * width + column, column < width
-    squashed = _load_squashed(place, inside, divisor, cap)
-    log_softmax, gradient = squashed - tl.load(log_sums + token), tl.load(gradients + token)
+    transformed = _load_transformed(place, inside, divisor, cap)
+    log_softmax, gradient = transformed - tl.load(log_sums + token), tl.load(gradients + token)
     scale = gradient
     if entropies is not None:
         scale = gradient - tl.load(entropy_gradients + token) * (log_softmax + tl.load(entropies + token))
     result = tl.exp(log_softmax) * scale - tl.where(column == tl.load(targets + token), gradient, 0)
     if cap is not None:
-        result *= 1 - (squashed / cap) * (squashed / cap)
+        result *= 1 - (transformed / cap) * (transformed / cap)
     tl.store(place, result / divisor, inside)

@@ -1,0 +1,141 @@
+"""What each process of a trial does: the same two steps, on a rank or with the plain Trainer."""
+
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from functools import partial
+from math import isclose
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import hf_autotp
+from hf_autotp.cli.check_ranks import ProcessError, run_on_ranks
+from hf_autotp.sharding.model_configs import ModelSource, text_config_of
+from hf_autotp.sharding.plan import build_plan
+from hf_autotp.verify.dry_run import TOLERANCE, worst_difference
+from hf_autotp.verify.tiny_model import build_tiny_model, sample_inputs
+
+# The first step shows what a pass leaves behind. It changes no weight, for a deep random model would blow up the
+# rounding of that change until one process differed from itself.
+_STEPS, _WARMUP_STEPS = 2, 1
+
+
+class RefusalError(Exception):
+    """The model has no plan."""
+
+
+@dataclass(frozen=True)
+class RunLog:
+    logs: list[dict[str, float]]
+    parameters: int  # that this process holds
+    sequence_parallel: bool = False
+    remarks: tuple[str, ...] = ()
+
+
+def train_alone(source: ModelSource, tp_size: int, folder: Path) -> RunLog:
+    model = _tiny_model(source, tp_size)
+    model.save_pretrained(folder / "start")
+    return RunLog(_train(transformers, model, folder / "alone"), model.num_parameters())
+
+
+def train_on_rank(source: ModelSource, tp_size: int, folder: Path) -> RunLog:
+    model = _tiny_model(source, tp_size)
+    try:
+        plan = build_plan(model, tp_size)
+    except ValueError as error:
+        raise RefusalError(error) from error
+    remarks = tuple(plan.remarks())
+    logs = _train(hf_autotp, model, folder / "split", autotp_size=tp_size, autotp_check=False)
+    held = sum(parameter.numel() for parameter in model.parameters())
+    return RunLog(logs, held, any(stack.sequence_parallel for stack in plan.stacks), remarks)
+
+
+def _tiny_model(source: ModelSource, tp_size: int) -> Any:
+    model_class, config = source.load()
+    if hasattr(text := text_config_of(config), "output_router_logits"):
+        text.output_router_logits = True  # which adds the auxiliary loss
+    return build_tiny_model(model_class, config, tp_size)
+
+
+def _train(library: Any, model: Any, folder: Path, **engine: Any) -> list[dict[str, float]]:
+    args = library.TrainingArguments(
+        output_dir=str(folder),
+        per_device_train_batch_size=1,
+        num_train_epochs=1,
+        optim="sgd",  # Adam would hide a gradient's wrong scale
+        learning_rate=0.5,
+        warmup_steps=_WARMUP_STEPS,
+        logging_steps=1,
+        save_strategy="no",
+        disable_tqdm=True,
+        remove_unused_columns=False,
+        **engine,
+    )
+    batches = [_with_labels(sample_inputs(model, seed)) for seed in range(_STEPS)]
+    trainer = library.Trainer(model=model, args=args, train_dataset=batches, data_collator=lambda rows: rows[0])
+    trainer.train()
+    trainer.save_model()
+    return trainer.state.log_history[:_STEPS]
+
+
+def _with_labels(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    if "decoder_input_ids" in inputs:
+        return inputs | {"labels": inputs["decoder_input_ids"].roll(-1, 1)}
+    return inputs | {"labels": inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)}
+
+
+class Outcome(StrEnum):
+    equal = auto()
+    different = auto()
+    refused = auto()
+    untried = auto()  # one process cannot train the miniature, so there is nothing to compare with
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    outcome: Outcome
+    reason: str = ""
+    share: float = 1.0  # of the miniature's parameters, on the fullest rank
+    sequence_parallel: bool = False
+    remarks: tuple[str, ...] = ()
+
+
+def check_parity(source: ModelSource, tp_size: int) -> CheckResult:
+    with TemporaryDirectory(prefix="hf-autotp-check-") as name:
+        folder = Path(name)
+        try:
+            (alone,) = run_on_ranks(partial(train_alone, source, tp_size, folder), 1)
+        except ProcessError as error:
+            return CheckResult(Outcome.untried, str(error))
+        try:
+            ranks = run_on_ranks(partial(train_on_rank, source, tp_size, folder), tp_size)
+        except ProcessError as error:
+            if error.kind is RefusalError:
+                return CheckResult(Outcome.refused, str(error))
+            return CheckResult(Outcome.different, f"the split model fails ({error})")
+        if reason := _difference_in_weights(folder) or _difference_in_logs(ranks, alone):
+            return CheckResult(Outcome.different, reason)
+    share = max(rank.parameters for rank in ranks) / alone.parameters
+    return CheckResult(Outcome.equal, "", share, ranks[0].sequence_parallel, ranks[0].remarks)
+
+
+def _difference_in_weights(folder: Path) -> str | None:
+    start, alone, split = (load_file(folder / run / "model.safetensors") for run in ("start", "alone", "split"))
+    if unlike := {(name, w.shape) for name, w in alone.items()} ^ {(name, w.shape) for name, w in split.items()}:
+        return f"{min(unlike)[0]} is saved under another name or shape"
+    names = [name for name, weight in alone.items() if weight.is_floating_point()]
+    worst = worst_difference(*({name: run[name] - start[name] for name in names} for run in (split, alone)))
+    return worst and f"the update of {worst[0]} is off by {worst[1]:.1%}"
+
+
+def _difference_in_logs(ranks: list[RunLog], alone: RunLog) -> str | None:
+    for rank in ranks:
+        for ours, true in zip(rank.logs, alone.logs, strict=True):
+            for key in ("loss", "grad_norm"):
+                if not isclose(ours[key], true[key], rel_tol=TOLERANCE):
+                    return f"{key} is {ours[key]:.4f} at step {true['step']}, not {true[key]:.4f}"
+    return None

@@ -1,0 +1,198 @@
+"""ZeRO-1 and ZeRO-2 with fewer copies of the gradients. DeepSpeed still orders the step, and its state is unchanged.
+
+It would pass over them for an overflow, copy them to fp64 for the norm, flatten them, and copy them to fp32 whole.
+Under ZeRO-1 it would also copy them four times around an all-reduce, which sends twice what a reduce-scatter does.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
+from itertools import chain
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.utils import is_model_parallel_parameter
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+from torch import Tensor
+
+from hf_autotp import _upstream
+from hf_autotp.overrides import shadowed, temporarily
+from hf_autotp.parallel.gradients import group_sums
+
+# Each of their states is a number, or has one value for each weight.
+_SLICEABLE = torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD
+
+
+class SlicedZero(DeepSpeedZeroOptimizer):
+    _gradients: list[Tensor]  # of the group that is about to step; end to end, they are this rank's partition
+    _divisor: float  # of the gradients, which unscales and clips them
+    _reduces_after_backward = False
+    _replicated: Sequence[Any] = ()  # the weights whose gradients are summed over the TP group here, once a step
+
+    @classmethod
+    def adopt(cls, zero: Any) -> None:
+        """Converts an engine's optimizer, unless it offloads, scales or accumulates its gradients in another way."""
+        is_usual = type(zero) is DeepSpeedZeroOptimizer and not (
+            zero.cpu_offload or zero.use_separate_grad_accum or zero.torch_autocast_enabled or zero.has_moe_layers
+        )
+        if is_usual and zero.compute_grad_norm and type(zero.optimizer) in _SLICEABLE:
+            zero.__class__ = cls
+            if not zero.partition_gradients and not zero.overlap_comm:
+                zero._leave_gradients_until_last_micro_batch()
+
+    def _leave_gradients_until_last_micro_batch(self) -> None:
+        """Nothing reads them before, so neither DeepSpeed's hooks nor the TP group's sums need run in backward."""
+        self._reduces_after_backward = True
+        while self._grad_acc_hooks:
+            self._grad_acc_hooks.pop().remove()
+        self._replicated = [weight for weight in chain(*self.bit16_groups) if weight in group_sums]
+        for weight in self._replicated:
+            group_sums[weight].is_deferred = True
+
+    def destroy(self) -> None:
+        for weight in self._replicated:
+            group_sums[weight].is_deferred = False
+        super().destroy()
+
+    def reduce_gradients(self, pipeline_parallel: bool = False) -> None:
+        if weights := [weight for weight in self._replicated if weight.grad is not None]:
+            for weight in weights:
+                weight.grad = group_sums[weight].term(weight.grad).contiguous()
+            sum_in_place([weight.grad for weight in weights], group_sums[weights[0]].group.device_group)
+        for group, replicas in enumerate(self.real_dp_process_group):
+            if self._reduces_after_backward and replicas.size() > 1:
+                average_own_partition(list(self._laid_out(group)), replicas, self.communication_data_type)
+        self.setup_buckets()
+        super().reduce_gradients(pipeline_parallel)
+
+    def _laid_out(self, group: int) -> Iterator[Tensor]:
+        """A parameter group's gradients, with zeros where its flat buffer has padding."""
+        flat, weights, end = self.bit16_groups_flat[group], self.round_robin_bit16_groups[group], 0
+        for weight, start in zip(weights, self.round_robin_bit16_offsets[group], strict=True):
+            if start > end:
+                yield flat.new_zeros(start - end)
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.contiguous()
+            yield weight.grad
+            end = start + weight.numel()
+        yield flat.new_zeros(len(flat) - end)
+
+    def _gradient_stream_safety_enabled(self) -> bool:
+        return not self._reduces_after_backward and super()._gradient_stream_safety_enabled()
+
+    def reduce_independent_p_g_buckets_and_remove_grads(self, param: Tensor, i: int) -> None:
+        # One replica's gradients are its partition as they are.
+        if self.partition_count[i] > 1 and not self._reduces_after_backward:
+            super().reduce_independent_p_g_buckets_and_remove_grads(param, i)
+
+    def check_overflow(self, partition_gradients: bool = True) -> None:
+        """The norm comes next, and the step is skipped if that is not finite."""
+
+    def scaled_global_norm(self, norm_type: int = 2) -> Tensor:
+        counted = []
+        for group, weights in enumerate(self.params_in_partition):
+            gradients = (each for each in self.averaged_gradients[group] if not hasattr(each, "_zero_padding"))
+            for weight, gradient in zip(weights, gradients, strict=False):  # padding may follow
+                if self.model_parallel_rank == 0 or is_model_parallel_parameter(weight):
+                    counted.append(gradient)
+        # The CPU adds a long tensor's squares one by one, and would lose the last ones in fp32.
+        exact = torch.float64 if self.device == "cpu" else torch.float32
+        norms = _upstream.foreach_norm([*counted, self.bit16_groups_flat[0].new_zeros(1)], dtype=exact)
+        squares = torch.stack(norms).double().square().sum().float()
+        dist.all_reduce(squares, group=self.dp_process_group)
+        self._model_parallel_all_reduce(squares, dist.ReduceOp.SUM)
+        return squares.sqrt().cpu()  # the step's one wait for the GPU: each later reading of it would be another
+
+    def _get_preflattened_grad_partition(self, group_idx: int) -> Tensor:
+        """Takes the gradients aside, and gives DeepSpeed a tensor of their size that holds no memory."""
+        self._gradients = self.averaged_gradients[group_idx]
+        master = self.single_partition_of_fp32_groups[group_idx]
+        return master.new_zeros(()).expand_as(master)
+
+    def unscale_and_clip_grads(self, grad_groups_flat: list[Tensor], total_norm: Tensor) -> None:
+        excess = max(1, (float(total_norm) / self.loss_scale + 1e-6) / self.clip_grad) if self.clip_grad > 0 else 1
+        self._divisor = excess * self.loss_scale
+
+    def _optimizer_step(self, group_no: int) -> None:
+        master, start = self.single_partition_of_fp32_groups[group_no], 0
+        gradients, self._gradients = self._gradients, []
+        before = dict(self.optimizer.state[master])
+        divisor = None if self._divisor == 1 else master.new_full((), self._divisor, dtype=torch.float32)
+        for pieces in in_slices(gradients):
+            sizes = [piece.numel() for piece in pieces]
+            gradient = master.new_empty(sum(sizes))
+            _upstream.foreach_copy(gradient.split_with_sizes(sizes), pieces)
+            with _dividing(gradient, divisor, self.optimizer, self.optimizer.param_groups[group_no]):
+                self._step_slice(group_no, slice(start, start := start + sum(sizes)), gradient, before)
+        self._lazy_init_hp_params_optimizer_state()
+
+    def _step_slice(self, group: int, span: slice, gradient: Tensor, before: dict[str, Any]) -> None:
+        """`before` is the whole partition's state at the start of the step, which is empty at the first."""
+        optimizer, master = self.optimizer, self.single_partition_of_fp32_groups[group]
+        part = master.detach()[span]
+        part.grad = gradient
+        optimizer.state[part] = {key: old[span] if _is_buffer(old) else deepcopy(old) for key, old in before.items()}
+        with temporarily(optimizer, param_groups=[optimizer.param_groups[group] | {"params": [part]}]):
+            optimizer.step()
+        state = optimizer.state[master]
+        for key, value in optimizer.state.pop(part).items():
+            if not _is_buffer(value):
+                state[key] = value
+            elif not _is_buffer(before.get(key)):
+                if span.start == 0:
+                    state[key] = value.new_empty(master.shape)
+                state[key][span] = value
+
+
+def _dividing(gradient: Tensor, divisor: Tensor | None, optimizer: Any, group: Any) -> AbstractContextManager[None]:
+    """A fused optimizer divides as it steps, as it does for torch's `GradScaler`, which saves a pass."""
+    if divisor is not None and group.get("fused"):
+        return shadowed(optimizer, grad_scale=divisor)
+    if divisor is not None:
+        gradient.div_(divisor)
+    return nullcontext()
+
+
+def _is_buffer(state: Any) -> bool:
+    return isinstance(state, Tensor) and state.ndim > 0
+
+
+SLICE_ELEMENTS = 2**26  # 256 MiB in fp32
+
+
+def in_slices(tensors: Iterable[Tensor], elements: int | None = None) -> Iterator[list[Tensor]]:
+    """Flat pieces of `tensors`, in order. Each list but the last has `elements` in all."""
+    pieces: list[Tensor] = []
+    room = elements = elements or SLICE_ELEMENTS
+    for tensor in tensors:
+        rest = tensor.reshape(-1)
+        while rest.numel() >= room:
+            yield [*pieces, rest[:room]]
+            pieces, rest, room = [], rest[room:], elements
+        if rest.numel():
+            pieces.append(rest)
+            room -= rest.numel()
+    if pieces:
+        yield pieces
+
+
+def sum_in_place(gradients: Sequence[Tensor], group: dist.ProcessGroup) -> None:
+    for pieces in in_slices(gradients):
+        flat = torch.cat(pieces)
+        dist.all_reduce(flat, group=group)
+        _unpack(flat, pieces)
+
+
+def average_own_partition(gradients: Sequence[Tensor], group: dist.ProcessGroup, dtype: torch.dtype) -> None:
+    """In place, for `gradients` that make one equal partition for each rank. They are sent as `dtype`."""
+    rank, ranks = group.rank(), group.size()
+    partitions = in_slices(gradients, sum(gradient.numel() for gradient in gradients) // ranks)
+    for by_rank in zip(*(in_slices(partition, SLICE_ELEMENTS // ranks) for partition in partitions), strict=True):
+        flat = torch.cat([*chain(*by_rank)]).to(dtype)
+        mine = flat.chunk(ranks)[rank]
+        _upstream.reduce_scatter_into(mine, flat, dist.ReduceOp.AVG, group)
+        _unpack(mine, by_rank[rank])
+
+
+def _unpack(flat: Tensor, pieces: list[Tensor]) -> None:
+    _upstream.foreach_copy(pieces, flat.split_with_sizes([piece.numel() for piece in pieces]))

@@ -1,0 +1,96 @@
+"""What neither a model's structure nor its TP plan can tell."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+
+from hf_autotp.sharding.styles import STYLES, Style
+
+WITHOUT_TP = "To train it with ZeRO alone, set autotp_size=1."
+
+
+@dataclass(frozen=True)
+class Family:
+    styles: Mapping[str, Style] = field(default_factory=dict)  # by the ends of the modules' names
+    sequence_parallel: bool = False  # whether its layers treat each token alone outside their blocks
+    is_proven: bool = False  # by our tests, so that it needs no comparison at start-up
+    fused_ops: bool = False  # its norm and rotary embedding
+    logit_cap: str | None = None  # the config's keys for what comes between the head and the loss
+    logit_divisor: str | None = None
+
+
+def _gathered(*blocks: str) -> Family:
+    """For blocks that look usual, but cannot work on a part of their heads or features."""
+    return Family({f"{block}.*": Style.GATHERED for block in blocks})
+
+
+_PROVEN = Family(sequence_parallel=True, is_proven=True)
+_LLAMA = replace(_PROVEN, fused_ops=True)
+_GEMMA = replace(_PROVEN, logit_cap="final_logit_softcapping")
+
+FAMILIES = {
+    **dict.fromkeys(["llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"], _LLAMA),
+    **dict.fromkeys(["deepseek_v3", "falcon", "glm4", "gpt_neox", "gpt_oss", "olmo2", "phi3", "t5"], _PROVEN),
+    **dict.fromkeys(["gemma2", "gemma3_text"], _GEMMA),
+    "granite": replace(_LLAMA, logit_divisor="logits_scaling"),
+    "codegen": _gathered("attn"),  # packs its heads in four groups
+    "gemma3n_text": _gathered("mlp"),  # keeps the features that stand out among all
+    "mobilebert": Family({"predictions.decoder": Style.REPLICATED}),  # multiplies by the head's weight itself
+    "mpnet": _gathered("attn"),  # is given a bias for all heads, by position
+    "neomme": _gathered("output_projection"),  # a gate on the heads, by the names of an MLP
+    # These take the heads' width from their input.
+    **dict.fromkeys(["fsmt", "led", "pegasus_x", "trocr"], _gathered("self_attn", "encoder_attn")),
+}
+_registered: dict[str, Family] = {}
+
+
+def register_family(model_type: str, plan: Mapping[str, str] | None = None, *, sequence_parallel: bool = False) -> None:
+    """Declare how an architecture is split, where its structure misleads. All ranks must call it.
+
+    The declaration is compared with one process at start-up, like a plan that was inferred.
+
+    Args:
+        model_type: That of the language model's config.
+        plan: Styles by the ends of modules' names, with `*` for any text: `{"mlp.w13": "packed_colwise"}`. The styles
+            are those of transformers' TP plans. Modules that are left out keep the inferred one.
+        sequence_parallel: Whether the layers treat each token alone outside their attention and MLP modules.
+    """
+    if not isinstance(model_type, str):
+        raise TypeError(f"model_type is {model_type!r:.60}. Give the text that config.model_type holds.")
+    if not isinstance(plan, Mapping | None):
+        raise TypeError(f"plan is {plan!r:.60}. Give a dict from modules' names to styles.")
+    for end, word in (plan or {}).items():
+        if word not in STYLES:
+            raise ValueError(f"The plan gives {end} the style {word!r}. Use one of {', '.join(STYLES)}.")
+    _registered[model_type] = Family({end: STYLES[word] for end, word in (plan or {}).items()}, sequence_parallel)
+
+
+def family_of(model: Any) -> Family:
+    """Of a transformers model. Remote code may use a built-in type's name for another architecture."""
+    if (model_type := model.config.model_type) in _registered:
+        return _registered[model_type]
+    return FAMILIES.get(model_type, Family()) if home_of(model).startswith("transformers.models.") else Family()
+
+
+def home_of(model: nn.Module) -> str:
+    """The Python module that defines the model's architecture, also for a user's subclass."""
+    if type(model).__module__.startswith("transformers_modules."):  # remote code
+        return type(model).__module__
+    homes = (kind.__module__ for kind in type(model).__mro__ if "forward" in vars(kind))
+    return next((home for home in homes if home.startswith("transformers.models.")), type(model).__module__)
+
+
+def is_stock(module: nn.Module, kind: str) -> bool:
+    """Whether `module` is transformers' own class of this kind, with the forward that it was written with."""
+    is_own = type(module).__module__.startswith("transformers.models.") and type(module).__name__.endswith(kind)
+    return is_own and is_unpatched(module.forward)
+
+
+def is_unpatched(function: Any) -> bool:
+    """Whether `function`, and all that it wraps, is as transformers left it. Names do not tell: wrappers copy them."""
+    # transformers has the `kernels` package wrap some of its functions, and turn others into callable objects.
+    origin = function.__globals__["__name__"] if hasattr(function, "__globals__") else type(function).__module__
+    wrapped = getattr(function, "__wrapped__", None)
+    return origin.startswith(("transformers.", "kernels.")) and (wrapped is None or is_unpatched(wrapped))

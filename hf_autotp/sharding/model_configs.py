@@ -1,0 +1,66 @@
+"""The configs inside a config."""
+
+import runpy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+
+def parts_of(config: Any) -> list[Any]:
+    """The config itself, and all that it holds."""
+    inner = (value for value in vars(config).values() if isinstance(value, PreTrainedConfig))
+    return [config, *(part for value in inner for part in parts_of(value))]
+
+
+def text_config_of(config: Any) -> Any:
+    try:
+        return config.get_text_config()
+    except ValueError:  # it has one for an encoder and another for a decoder
+        return config
+
+
+# The heads that take token labels.
+_CLASSES = {
+    "AutoModelForCausalLM": transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+    "AutoModelForSeq2SeqLM": transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+    "AutoModelForImageTextToText": transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    "AutoModelForMaskedLM": transformers.MODEL_FOR_MASKED_LM_MAPPING,
+}
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    model: str  # a Hub name, a folder, a config file, or a model type
+    trust_remote_code: bool = False
+    scripts: Sequence[Path] = ()  # that call register_family
+    settings: Mapping[str, Any] = field(default_factory=dict)  # in place of a model type's defaults
+
+    def load(self) -> tuple[Any, Any]:
+        """Its class with a language-modelling head, and its config."""
+        for script in self.scripts:
+            runpy.run_path(str(script))
+        if self.model in transformers.CONFIG_MAPPING and not Path(self.model).exists():
+            config = AutoConfig.for_model(self.model, **self.settings)
+        else:
+            config = AutoConfig.from_pretrained(self.model, trust_remote_code=self.trust_remote_code)
+        return self._class_for(config), config
+
+    def _class_for(self, config: Any) -> Any:
+        remote = getattr(config, "auto_map", {}) if self.trust_remote_code else {}
+        if references := [remote[auto] for auto in _CLASSES if auto in remote]:
+            folder = Path(self.model).parent if Path(self.model).is_file() else self.model
+            return get_class_from_dynamic_module(references[0], str(folder))
+        return language_model_class(config)
+
+
+def language_model_class(config: Any) -> Any:
+    mapped = (mapping[type(config)] for mapping in _CLASSES.values() if type(config) in mapping)
+    # A vision-language model's causal class takes only the text part of its config.
+    if not (classes := sorted(mapped, key=lambda kind: kind.config_class is not type(config))):
+        raise ValueError(f"a model of type {config.model_type} has no language-modelling head to train")
+    return next((kind for kind in classes if kind.__name__ in (config.architectures or ())), classes[0])

@@ -1,0 +1,92 @@
+"""What a model is made of: its stacks of layers, its towers, and the style of each module."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from deepspeed.module_inject.autotp_config import AutoTPConfig
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from hf_autotp._upstream import shape_of
+from hf_autotp.sharding.families import WITHOUT_TP, family_of, home_of
+from hf_autotp.sharding.model_configs import text_config_of
+from hf_autotp.sharding.peft import layers_behind, without_adapters
+from hf_autotp.sharding.styles import Style, StyleRule, by_pattern, from_names_and_plan, from_partition_config
+
+_TOWER_CONFIG = re.compile("vision|visual|image|audio|speech|vq_|perceiver|qformer")
+# Once use_liger_kernel has run, the process builds every model with Liger's modules, which have the same layers.
+_KNOWN_CODE = ("torch.nn.", "transformers.", "peft.", "liger_kernel.")
+
+
+class Survey:
+    def __init__(self, model: nn.Module, tp_specs: AutoTPConfig | None) -> None:
+        self.core = core = without_adapters(model)
+        if not isinstance(core, PreTrainedModel):
+            raise ValueError(f"{type(core).__name__} cannot be split, for it is no transformers model. {WITHOUT_TP}")
+        self.names: dict[Any, str] = {module: name for name, module in model.named_modules()}
+        self.towers: list[nn.Module] = []
+        self.stacks: dict[Any, list[nn.Module]] = {}  # each innermost transformers model, with its layers
+        towers = filter(_TOWER_CONFIG.search, core.config.sub_configs)
+        self._tower_configs = {type(getattr(core.config, key, None)) for key in towers}
+        self._tower_configs -= {type(None), type(core.config), type(text_config_of(core.config))}
+        self._find_layers(core, core)
+
+        self._is_stock = all(home_of(part).startswith("transformers.") for part in (core, *self.stacks))
+        self._uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+        self._inner_names = {module: name for name, module in core.named_modules()}
+        self._declared: list[StyleRule] = [by_pattern(family_of(part).styles) for part in (*self.stacks, core)]
+        if tp_specs is not None:
+            source = from_partition_config(tp_specs, core.config.model_type, self._names_linear)
+            self._declared.insert(0, source)
+        self._inferred = from_names_and_plan(core)
+
+    def declared_style(self, module: nn.Module) -> Style | None:
+        return next(filter(None, (source(self._inner_names[module]) for source in self._declared)), None)
+
+    def style(self, module: nn.Module) -> Style | None:
+        return self.declared_style(module) or self._inferred(self._inner_names[module])
+
+    def is_foreign(self, module: nn.Module) -> bool:
+        """Whether it is a user's replacement for a part of transformers' own architecture. It may do anything."""
+        is_declared = any(map(self.declared_style, module.children()))
+        return self._is_stock and not type(module).__module__.startswith(_KNOWN_CODE) and not is_declared
+
+    def is_familiar(self, module: nn.Module) -> bool:
+        return not any(map(self.is_foreign, module.modules()))
+
+    def is_shared(self, module: nn.Module) -> bool:
+        """A weight that is cut for one layer would be wrong for any other."""
+        return any(self._uses[parameter] > 1 for parameter in module.parameters())
+
+    def _names_linear(self, name: str) -> bool:
+        module = self.core.get_submodule(name)
+        return is_linear(module) and module is not self.core.get_output_embeddings()  # which has keys of its own
+
+    def _find_layers(self, module: nn.Module, stack: Any) -> None:
+        if type(getattr(module, "config", None)) in self._tower_configs:
+            self.towers.append(module)
+        elif isinstance(module, nn.ModuleList):
+            if any(is_linear(part) for layer in module.children() for part in _inside(layer)):
+                self.stacks.setdefault(stack, []).extend(module.children())
+        else:
+            for child in module.children():
+                self._find_layers(child, child if isinstance(child, PreTrainedModel) else stack)
+
+
+def is_linear(slot: nn.Module) -> bool:
+    """Whether the layer that stood in `slot`, before PEFT wrapped it, only multiplies and adds. A subclass may not."""
+    kind = type(layers_behind(slot, 0)[0])
+    return kind in (nn.Linear, Conv1D) or kind.__qualname__ == "FalconLinear"
+
+
+def features_of(slot: nn.Module, dim: int) -> int:
+    """A layer's outputs at `dim` 0, and its inputs at 1."""
+    layer = layers_behind(slot, dim)[0]
+    return shape_of(layer.weight)[1 - dim if isinstance(layer, Conv1D) else dim]
+
+
+def _inside(module: nn.Module) -> Iterator[nn.Module]:
+    return (part for child in module.children() for part in child.modules())

@@ -1,0 +1,48 @@
+"""Splits the embedding and the head by vocabulary."""
+
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+from hf_autotp._upstream import shape_of
+from hf_autotp.sharding.families import WITHOUT_TP
+from hf_autotp.sharding.peft import layers_behind
+from hf_autotp.sharding.spec import ShardSpec
+from hf_autotp.sharding.styles import Style
+from hf_autotp.sharding.survey import Survey
+
+
+def plan_vocabulary(survey: Survey, tp_size: int) -> dict[nn.Module, ShardSpec]:
+    """A weight is split only if every module that holds it can be: an encoder and a decoder may each have one."""
+    specs: dict[nn.Module, ShardSpec] = {}
+    tables = (module for module in survey.core.modules() if isinstance(module, nn.Embedding))
+    for slot in (*_vocabulary_slots(survey.core), *(t for t in tables if survey.style(t) is Style.EMBEDDING)):
+        if hasattr(slot, "lora_A"):
+            raise ValueError(
+                f"LoRA on {survey.names[slot]} cannot be split, because that layer is cut by vocabulary. Move it from "
+                f"target_modules to modules_to_save. {WITHOUT_TP}"
+            )
+        weights = {getattr(layer, "weight", None) for layer in layers_behind(slot, dim=0)}
+        holders = [module for module in survey.names if not weights.isdisjoint(module.parameters(recurse=False))]
+        if holders and all(_can_split(holder, tp_size) for holder in holders):
+            specs |= dict.fromkeys(holders, ShardSpec.even(shape_of(holders[0].weight)[0], tp_size))
+    kept = {module.weight for module in specs if survey.declared_style(module) is Style.REPLICATED}
+    return {module: spec for module, spec in specs.items() if module.weight not in kept}
+
+
+def _vocabulary_slots(model: Any) -> list[nn.Module]:
+    slots = []
+    for find in (model.get_input_embeddings, model.get_output_embeddings):
+        with suppress(NotImplementedError, AttributeError):
+            slots.append(find())
+    return [slot for slot in slots if isinstance(slot, nn.Module)]
+
+
+def _can_split(module: Any, tp_size: int) -> bool:
+    """An embedding's subclass may scale the rows that it has looked up, but not with weights of its own."""
+    if isinstance(module, nn.Embedding):
+        is_plain = module.max_norm is None and not module.scale_grad_by_freq and len(list(module.parameters())) == 1
+    else:
+        is_plain = type(module) is nn.Linear
+    return is_plain and shape_of(module.weight)[0] >= tp_size

@@ -1,0 +1,111 @@
+"""Builds a shrunken model with weights and a batch that would show a wrong split."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from textwrap import shorten
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, pad
+
+from hf_autotp import _upstream
+from hf_autotp.deferred import HOST
+from hf_autotp.rng import fork_rng
+from hf_autotp.verify.shrink_config import PLAIN_TOKENS, shrunken_configs
+
+_MOST_PARAMETERS = 250_000_000
+_ROWS, _LENGTH = 3, 13  # no usual TP size divides the tokens
+
+
+class ShrinkingError(ValueError):
+    pass
+
+
+def build_tiny_model(model_class: Any, config: Any, tp_size: int) -> Any:
+    """In fp32 on the host, and the same in every process. It has each kind of module that the full model has."""
+    with _quietly(), fork_rng(HOST, 0), _upstream.without_zero_init():
+        try:
+            anatomy = _anatomy(_build(model_class, deepcopy(config), "meta"))
+            failures = []
+            for small in shrunken_configs(config, tp_size):
+                try:
+                    small.validate()
+                    _require_likeness(_build(model_class, small, "meta"), anatomy)
+                    return _with_telling_weights(_build(model_class, small, HOST))
+                except Exception as error:  # an architecture's own code, on sizes that it may not expect
+                    failures.append(error)
+            raise failures[0]
+        except Exception as error:
+            reason = shorten(f"{type(error).__name__}: {error}", 200)
+            raise ShrinkingError(f"A model of type {config.model_type} cannot be shrunk ({reason})") from error
+
+
+def sample_inputs(model: Any, seed: int = 0) -> dict[str, Tensor]:
+    config, name = model.config, model.main_input_name
+    with fork_rng(HOST, seed), HOST:
+        ids = torch.randint(PLAIN_TOKENS.start, PLAIN_TOKENS.stop, (_ROWS, _LENGTH))
+        if name == "pixel_values" and hasattr(config, "num_channels"):
+            inputs = {name: torch.randn(_ROWS, config.num_channels, config.image_size, config.image_size)}
+        elif name == "input_features" and hasattr(config, "num_mel_bins"):
+            inputs = {name: torch.randn(_ROWS, config.num_mel_bins, 2 * config.max_source_positions)}
+        else:
+            lengths = _LENGTH - torch.arange(_ROWS)
+            inputs = {"input_ids": ids, "attention_mask": (torch.arange(_LENGTH) < lengths[:, None]).long()}
+    return inputs | ({"decoder_input_ids": ids[:, 2:].flip(1)} if config.is_encoder_decoder else {})
+
+
+def sample_loss(model: Any) -> Tensor:
+    """It takes the first output that is not a loss for logits, so that it suits any head or none."""
+    with fork_rng(HOST, 0):
+        outputs = model(**sample_inputs(model), return_dict=True)
+        tensors = [output for output in outputs.values() if isinstance(output, Tensor)]
+        scores = next(tensor for tensor in tensors if tensor.ndim)
+        scores = pad(scores.reshape(-1, scores.size(-1)), (0, 1))  # a regression has only one
+        targets = torch.randint(scores.size(1), (len(scores),), device=HOST)
+    return cross_entropy(scores, targets) + sum(tensor for tensor in tensors if not tensor.ndim)
+
+
+def _build(model_class: Any, config: Any, device: Any) -> Any:
+    """Without kernels that need a GPU."""
+    choices = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    with torch.device(device):
+        return _upstream.from_config(model_class, config, dtype=torch.float32, **choices)
+
+
+def _anatomy(model: nn.Module) -> set[tuple[str, ...]]:
+    """Each kind of module that has weights, with the names of its children other than numbers."""
+    modules = (module for module in model.modules() if next(module.parameters(), None) is not None)
+    return {(type(m).__name__, *(name for name, _ in m.named_children() if not name[-1].isdigit())) for m in modules}
+
+
+def _require_likeness(skeleton: Any, anatomy: set[tuple[str, ...]]) -> None:
+    if lacking := anatomy - _anatomy(skeleton):
+        raise ShrinkingError(f"it loses a kind of {min(lacking)[0]}")
+    if skeleton.num_parameters() > _MOST_PARAMETERS:
+        raise ShrinkingError(f"it keeps {skeleton.num_parameters():,} parameters")
+
+
+@torch.no_grad()
+def _with_telling_weights(model: Any) -> Any:
+    for parameter in model.parameters():
+        if parameter.ndim < 2 or not parameter.any():  # zeros and ones would hide a wrong cut
+            parameter += (0.1 if parameter.ndim < 2 else 0.02) * torch.randn_like(parameter)
+    if not sample_loss(model).isfinite():
+        raise ShrinkingError("its random weights give no finite loss")
+    return model
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """A user could make nothing of messages about a model that is not theirs."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
