@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup test test-all lint sweep demo demo-lora demo-loop demo-chat benchmark benchmark-big benchmark-loading benchmark-saves
+.PHONY: setup quick test test-all lint sweep demo demo-lora demo-loop demo-chat benchmark benchmark-big benchmark-loading benchmark-saves
 
 setup: $(READY)
 
@@ -15,8 +15,11 @@ $(READY): pyproject.toml
 	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[dev]'
 	touch $@
 
+quick: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/unit tests/ranks/test_gradients.py tests/ranks/test_fronts.py
+
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not downloads"
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not downloads and not full"
 
 test-all: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
@@ -27,7 +30,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 sweep: $(READY)
-	$(BIN)/python tests/sweep.py
+	$(BIN)/python tests/support/sweep.py
 
 # Two GPUs if there are two; otherwise two CPU ranks.
 TWO_GPUS = $(shell $(BIN)/python -c 'import torch; print("yes" * (torch.cuda.device_count() >= 2))')

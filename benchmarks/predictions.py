@@ -1,7 +1,7 @@
 """Sets the planner's predictions beside the GPU runs in measured.jsonl.
 
 `held_out` marks the runs that were not looked at while the memory model was made. `tokens_per_second` is there for
-those that had the GPU to themselves. The figures come from compare.py, big_models.py and more_layouts.py.
+those that had the GPU to themselves, with no time on the wire. one_rank.py and big_rank.py took the figures.
 """
 
 import argparse
@@ -18,29 +18,30 @@ from shapes import LORA, MODELS
 from hf_autotp.planner.search import Estimate, estimate
 from hf_autotp.planner.sizes import measure_shards
 from hf_autotp.planner.terms import GIB, Choice, Hardware, Workload
+from hf_autotp.sharding.plan import build_plan
 
 MEASURED = [json.loads(line) for line in Path(__file__).with_name("measured.jsonl").read_text().splitlines()]
 
 
 def predict(record: dict[str, Any]) -> Estimate:
-    """With the wire left out, as it is in the measurements."""
+    """Estimates a run with the wire left out, as it is in the measurements."""
     config, choice = transformers.AutoConfig.for_model(**MODELS[record["model"]]), Choice(**record["choice"])
     with torch.device("meta"):
         model = model_class_of(config)._from_config(config)
         model = get_peft_model(model, LoraConfig(**LORA)) if record["lora"] else model
     workload = Workload(record["seq_len"], choice.micro_batch * choice.accumulation * choice.dp_size)
     hardware = Hardware(choice.tp_size * choice.dp_size, gpu_memory=80, interconnect=float("inf"))
-    return estimate(measure_shards(model, choice.tp_size), workload, choice, hardware)
+    return estimate(measure_shards(model, build_plan(model, choice.tp_size)), workload, choice, hardware)
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    print("| Model | Tokens a row | ShardSpec | Measured GiB | Predicted GiB | Error | Held out |\n" + "|---" * 7 + "|")
+    print("| Model | Tokens a row | Layout | Measured GiB | Predicted GiB | Error | Held out |\n" + "|---" * 7 + "|")
     for record in MEASURED:
         predicted, measured = predict(record), record["peak_gib"]
-        peak, name = predicted.memory.total / GIB, record["model"] + ", LoRA" * record["lora"]
+        peak, name = predicted.memory.total / GIB, f"{record['model']}, LoRA" if record["lora"] else record["model"]
         cells = name, record["seq_len"], predicted.choice, measured, f"{peak:.2f}", f"{peak / measured - 1:+.1%}"
-        print("|", " | ".join(map(str, [*cells, "yes" * record["held_out"]])), "|")
+        print("|", " | ".join(map(str, [*cells, "yes" if record["held_out"] else ""])), "|")
 
 
 if __name__ == "__main__":

@@ -7,16 +7,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hf_autotp.errors import RefusalError
     from hf_autotp.loop.setup import initialize
     from hf_autotp.planner.planning import plan_layouts
+    from hf_autotp.run.load_model import load_model
     from hf_autotp.sharding.families import register_family
     from hf_autotp.training.arguments import Seq2SeqTrainingArguments, TrainingArguments
-    from hf_autotp.training.loading import load_model
-    from hf_autotp.training.mixin import AutoTPMixin
-    from hf_autotp.training.trainers import Seq2SeqTrainer, Trainer
+    from hf_autotp.training.mixin import AutoTPMixin, Seq2SeqTrainer, Trainer
 
 __all__ = [
     "AutoTPMixin",
+    "RefusalError",
     "Seq2SeqTrainer",
     "Seq2SeqTrainingArguments",
     "Trainer",
@@ -29,12 +30,13 @@ __all__ = [
 
 _HOMES = {
     "AutoTPMixin": "training.mixin",
-    "Seq2SeqTrainer": "training.trainers",
+    "RefusalError": "errors",
+    "Seq2SeqTrainer": "training.mixin",
     "Seq2SeqTrainingArguments": "training.arguments",
-    "Trainer": "training.trainers",
+    "Trainer": "training.mixin",
     "TrainingArguments": "training.arguments",
     "initialize": "loop.setup",
-    "load_model": "training.loading",
+    "load_model": "run.load_model",
     "plan_layouts": "planner.planning",
     "register_family": "sharding.families",
 }

@@ -1,10 +1,27 @@
-"""Everything private or recent that we rely on in torch, DeepSpeed, transformers and accelerate, with the reason."""
+"""The private and recent names that we rely on in torch, DeepSpeed, transformers and accelerate, with the reasons.
 
-from collections.abc import Mapping
-from functools import reduce
-from importlib import import_module, metadata
+Each table maps an owner, `module` or `module:Class`, to its entries:
+
+    name              an attribute of the owner
+    name(a, b)        a function with these parameters, and defaults for any others
+    name(a, *, b)     `b` is passed by keyword, wherever it stands
+    name(a, ...)      further parameters are passed on as they come
+    self.name         an attribute that the class's methods set, on an instance or on a tensor
+"""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from enum import StrEnum
+from functools import cache
+from importlib import metadata
+from pkgutil import resolve_name
+from types import CodeType, FunctionType
 
 from packaging.specifiers import SpecifierSet
+
+from hf_autotp.log import logger
+
+Contract = Mapping[str, Mapping[str, str]]
 
 VERSIONS = {
     "torch": ">=2.11",
@@ -13,100 +30,240 @@ VERSIONS = {
     "accelerate": ">=1.16,<2",
 }
 
-_ZERO = "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer"
+_HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 
-CONTRACT = {
-    "torch:_foreach_norm": "takes many gradients' norms in one kernel",
-    "torch:_foreach_copy_": "casts many gradients in one kernel",
-    "torch:_assert_async": "rejects a token outside the vocabulary without waiting for the GPU",
-    "torch:Tensor._make_subclass": "makes a deferred tensor",
-    "torch:Tensor._version": "tells whether a mask is still as the loader gave it",
-    "torch:_C.DisableTorchFunctionSubclass": "lets a deferred or guarded tensor act as a plain one",
-    "torch:_C._current_graph_task_id": "tells the guard of a split vocabulary that a backward pass is running",
-    "torch.nn.modules.module:_global_forward_hooks": "holds, like three others, hooks that fused layers must not skip",
-    "torch.utils._pytree:tree_map_only": "finds the deferred tensors among an operation's arguments",
-    "torch.distributed:ProcessGroup._allgather_base": "gathers tokens without checks that take longer than the call",
-    "torch.distributed:ProcessGroup._reduce_scatter_base": "scatters tokens in the same way",
-    "torch.distributed.distributed_c10d:_set_pg_timeout": "gives DeepSpeed's groups the user's ddp_timeout",
-    "deepspeed.comm.torch:build_shm_op": "is switched off on CPU, where it can hang or crash",
-    "deepspeed.runtime.config:_REMOVED_TOP_LEVEL_CONFIG_KEYS": "tells a removed key from a misspelt one",
-    "deepspeed.runtime.config:_REMOVED_ZERO_CONFIG_KEYS": "tells a removed key from a misspelt one",
-    "deepspeed.utils.groups:_init_tp_mesh_device": "makes the TP and DP groups before the engine exists",
-    "deepspeed.utils.groups:_TENSOR_MODEL_PARALLEL_GROUP": "tells the callbacks a stock Trainer's TP size",
-    "deepspeed.utils.groups:_ZERO_PARAM_INTRA_PARALLEL_GROUP": "is hpZ's group, which must not mix TP ranks",
-    "deepspeed.runtime.zero:Init._convert_to_zero_parameters": "partitions one parameter",
-    "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3._create_fp16_sub_groups": "must agree across TP",
-    f"{_ZERO}._get_preflattened_grad_partition": "is where a step would copy all its gradients",
-    f"{_ZERO}._gradient_stream_safety_enabled": "orders streams for each gradient, which ZeRO-1 does not need",
-    f"{_ZERO}._optimizer_step": "steps a slice at a time",
-    f"{_ZERO}._lazy_init_hp_params_optimizer_state": "links the optimizer's state to the weights after a step",
-    f"{_ZERO}._model_parallel_all_reduce": "sums the gradient norm over the TP group",
-    "deepspeed:DeepSpeedEngine._get_param_fragment_func": "gives the values of a quantized partition",
-    "deepspeed.runtime.tensor_parallel.init_utils:_TP_MODEL_INIT_ARGS": "ties a process to its first engine's dtype",
-    "deepspeed.module_inject.tp_shard:AutoTPMeta.training": "keeps split weights trainable",
-    "deepspeed.module_inject.layers:TensorParallel_Layer._tp_partition": "is refused: it cuts a weight in place",
-    "deepspeed.module_inject.layers:TensorParallel_Layer._mark_uc_metadata": "describes a shard to checkpoints",
-    "deepspeed.module_inject.layers:TensorParallel_Layer._set_param_uc_meta": "describes a shard to checkpoints",
-    "deepspeed:DeepSpeedEngine.coalesce_grad_reduction": "lets ZeRO-2 reduce once a step",
-    "deepspeed:DeepSpeedEngine._copy_recovery_script": "is switched off, since the script cannot read TP shards",
-    "deepspeed:DeepSpeedEngine._get_zero_param_shapes": "gives the order of the weights in ZeRO's flat buffers",
-    "deepspeed:DeepSpeedEngine._write_latest_tag": "is put off until a failure of it cannot hang the other ranks",
-    "deepspeed.checkpoint.utils:torch_load_mmap": "reads a part of a shard without the rest",
-    "deepspeed.checkpoint.affine:ParamAffineMap": "is the checkpoints' description of a shard",
-    "accelerate.state:PartialState._shared_state": "is told of CPU ranks, and restored for each trainer",
-    "accelerate.state:AcceleratorState._shared_state": "is restored for each trainer",
-    "accelerate.state:GradientState._add_dataloader": "tells evaluation which loader is running",
-    "accelerate.state:GradientState._remove_dataloader": "tells evaluation which loader is running",
-    "transformers.conversion_mapping:get_model_conversion_mapping": "says how a family stores its weights",
-    "transformers.core_model_loading:revert_weight_conversion": "gives weights their stored names and shapes",
-    "transformers.core_model_loading:_materialize_copy": "reads one stored tensor, which we defer",
-    "transformers.core_model_loading:WeightConverter.materialize_tensors": "gives the parts of a fused weight",
-    "transformers.masking_utils:find_packed_sequence_indices": "waits for the GPU, and is skipped for plain rows",
-    "transformers.modeling_utils:is_deepspeed_zero3_enabled": "decides whether from_pretrained uses zero.Init",
-    "transformers:PreTrainedModel._from_config": "builds a model of a given class",
-    "transformers:PreTrainedModel._init_weights": "draws one module's random weights",
-    "transformers.modeling_utils:remove_tied_weights_from_state_dict": "picks the name that a tied weight is kept by",
-    "transformers:PreTrainedModel._keys_to_ignore_on_save": "lists the weights that are not stored",
-    "transformers:Trainer._determine_best_metric": "is where the best checkpoint is noted",
-    "transformers:Trainer._evaluate": "is preceded by the step's checkpoint",
-    "transformers:Trainer._finalize_training": "leaves only the best checkpoint, on every disk",
-    "transformers:Trainer._finish_current_push": "lets a push end before a pre-empted run does",
-    "transformers:Trainer._get_num_items_in_batch": "counts the targets of a micro-batch",
-    "transformers:Trainer._get_output_dir": "is redirected while a checkpoint is written",
-    "transformers:Trainer._get_train_sampler": "groups rows by length for the global batch",
-    "transformers:Trainer._init_training_state": "says where in the data a run resumes",
-    "transformers:Trainer._load_best_model": "loads the best weights on any layout",
-    "transformers:Trainer._load_optimizer_and_scheduler": "loads a scheduler that the engine does not hold",
-    "transformers:Trainer._load_rng_state": "gives way to the loader's own random states",
-    "transformers:Trainer._maybe_log_save_evaluate": "is where ranks meet after callbacks",
-    "transformers:Trainer._prepare_for_training": "builds the engine",
-    "transformers:Trainer._push_from_checkpoint": "is called once a checkpoint is complete",
-    "transformers:Trainer._run_epoch": "keeps the place in the data",
-    "transformers:Trainer._save": "writes weights, tokenizer and arguments",
-    "transformers:Trainer._save_checkpoint": "writes the files of a checkpoint",
-    "transformers:Trainer._save_optimizer_and_scheduler": "has the engine write its shards",
-    "transformers:Trainer._track_num_input_tokens": "counts each token once for each TP rank",
-    "transformers:Trainer.get_resumed_dataloader": "skips the batches that a checkpoint has seen",
-    "transformers:Trainer.get_tp_size": "gives the true global batch",
-    "transformers:Trainer.loss_is_scaled_for_ga": "says what a custom loss is a mean of",
+REQUIRED: Contract = {
+    "torch": {"_assert_async": "rejects a token outside the vocabulary without waiting for the GPU"},
+    "torch._C": {
+        "DisableTorchFunctionSubclass": "lets a deferred or guarded tensor act as a plain one",
+        "_current_graph_task_id": "tells the guard of a sharded vocabulary that a backward pass is running",
+    },
+    "torch:Tensor": {"_make_subclass": "makes a deferred tensor"},
+    "torch.nn:Parameter": {"self._is_param": "marks a deferred tensor as a parameter"},
+    "torch.nn:Module": {f"self.{table}": "holds hooks that fused ops must not skip" for table in _HOOK_TABLES},
+    "torch.nn.modules.module": {f"_global{table}": "holds hooks on all modules" for table in _HOOK_TABLES},
+    "torch.utils._pytree": {"tree_map_only": "finds the deferred tensors among an operation's arguments"},
+    "torch.distributed:ProcessGroup": {
+        "_allgather_base": "gathers tokens without checks that take longer than the call",
+        "_reduce_scatter_base": "scatters tokens in the same way",
+    },
+    "torch.distributed.distributed_c10d": {"_set_pg_timeout(timeout, group)": "applies the user's ddp_timeout"},
+    "deepspeed:DeepSpeedEngine": {
+        "_copy_recovery_script(save_path)": "is switched off, since the script cannot read TP shards",
+        "_get_param_fragment_func(param)": "gives the values of a quantized partition",
+        "_get_zero_param_shapes()": "gives the order of the weights in ZeRO's flat buffers",
+        "_write_latest_tag(save_dir, tag)": "is put off until a failure of it cannot hang the other ranks",
+        "self.ds_autotp_parsed": "keeps the engine from sharding a model again",
+    },
+    "deepspeed.checkpoint.affine": {"ParamAffineMap": "is the checkpoints' description of a shard"},
+    "deepspeed.checkpoint.utils": {"torch_load_mmap": "reads a part of a shard without the rest"},
+    "deepspeed.comm.torch": {"build_shm_op()": "is switched off on CPU, where it can hang or crash"},
+    "deepspeed.module_inject.layers:TensorParallel_Layer": {
+        "_mark_uc_metadata()": "describes a shard to checkpoints",
+        "_set_param_uc_meta(param, *, partition_type, partition_sizes, affine_map)": "does so for one parameter",
+        "_tp_partition(params_list)": "is refused: it cuts a weight in place",
+    },
+    "deepspeed.module_inject.tp_shard:AutoTPMeta": {"training": "keeps sharded weights trainable"},
+    "deepspeed.runtime.config": {
+        "_REMOVED_TOP_LEVEL_CONFIG_KEYS": "tells a removed key from a misspelt one",
+        "_REMOVED_ZERO_CONFIG_KEYS": "tells a removed key from a misspelt one",
+    },
+    "deepspeed.runtime.tensor_parallel.init_utils": {"_TP_MODEL_INIT_ARGS": "ties a process to one engine's dtype"},
+    "deepspeed.runtime.zero:Init": {
+        "_convert_to_zero_parameters(param_list)": "partitions one parameter",
+        "self.ds_id": "marks a parameter as partitioned",
+        "self.ds_persist": "keeps a small parameter gathered",
+        "self.ds_process_group": "is the group that a parameter is partitioned over",
+        "self.ds_shape": "is a partitioned parameter's shape",
+        "self.ds_tensor": "is a rank's partition of a parameter",
+    },
+    "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": {
+        "_create_fp16_sub_groups(params_group)": "must make as many groups on each TP rank",
+    },
+    "deepspeed.utils.groups": {
+        "_TENSOR_MODEL_PARALLEL_GROUP": "tells the callbacks a stock Trainer's TP size",
+        "_ZERO_PARAM_INTRA_PARALLEL_GROUP": "is hpZ's group, which must not mix TP ranks",
+        "_init_tp_mesh_device(tensor_model_parallel_size)": "makes the TP and DP groups before the engine exists",
+    },
+    "accelerate:Accelerator": {"self._models": "tells evaluation that the model needs no engine"},
+    "accelerate:DeepSpeedPlugin": {"select(_from_accelerator_state)": "puts a trainer's own config in force"},
+    "accelerate.state:AcceleratorState": {"_shared_state": "is restored for each trainer"},
+    "accelerate.state:GradientState": {
+        "_add_dataloader(dataloader)": "tells evaluation which loader is running",
+        "_remove_dataloader(dataloader)": "tells evaluation which loader is running",
+    },
+    "accelerate.state:PartialState": {"_shared_state": "is told of CPU ranks, and restored for each trainer"},
+    "transformers:PreTrainedConfig": {"_attn_implementation": "tells the planner whether attention keeps its scores"},
+    "transformers:PreTrainedModel": {
+        "_from_config(config, ...)": "builds a model of a given class",
+        "_init_weights(module)": "draws one module's random weights",
+        "_keys_to_ignore_on_save": "lists the weights that are not stored",
+    },
+    "transformers:Trainer": {
+        "_determine_best_metric(...)": "is where the best checkpoint is noted",
+        "_evaluate(trial, ignore_keys_for_eval, skip_scheduler)": "is preceded by the step's checkpoint",
+        "_finalize_training(...)": "sums up the loss, and leaves only the best checkpoint",
+        "_finish_current_push()": "lets a push end before a pre-empted run does",
+        "_get_num_items_in_batch(batch_samples, device)": "counts the targets of a micro-batch",
+        "_get_output_dir(trial)": "is redirected while a checkpoint is written",
+        "_get_train_sampler(...)": "groups rows by length for the global batch",
+        "_init_training_state(max_steps, num_update_steps_per_epoch, num_train_epochs, ...)": "finds where to resume",
+        "_load_best_model()": "loads the best weights on any layout",
+        "_load_optimizer_and_scheduler(checkpoint)": "loads a scheduler that the engine does not hold",
+        "_load_rng_state(checkpoint)": "gives way to the loader's own random states",
+        "_maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, ignore_keys_for_eval, start_time)": (
+            "ends a step"
+        ),
+        "_prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)": "builds the engine",
+        "_push_from_checkpoint(checkpoint_folder)": "is called once a checkpoint is complete",
+        "_run_epoch(*, model, epoch, train_dataloader, trial, ignore_keys_for_eval, start_time, ...)": (
+            "keeps the place in the data"
+        ),
+        "_save(output_dir, state_dict)": "writes weights, tokenizer and arguments",
+        "_save_checkpoint(model, trial)": "writes the files of a checkpoint",
+        "_save_optimizer_and_scheduler(output_dir)": "has the engine write its shards",
+        "_track_num_input_tokens(inputs)": "counts each token once for each TP rank",
+        "get_resumed_dataloader(dataloader, num_batches)": "skips the batches that a checkpoint has seen",
+        "get_tp_size()": "gives the true global batch",
+        "loss_is_scaled_for_ga": "says what a custom loss is a mean of",
+        "save_model(output_dir, _internal_call)": "writes the full weights",
+        "self._created_lr_scheduler": "tells a scheduler that was passed in from the trainer's own",
+        "self._tr_loss": "is the sum of the losses since the last log",
+    },
+    "transformers.conversion_mapping": {"get_model_conversion_mapping(model)": "says how a family stores its weights"},
+    "transformers.core_model_loading": {
+        "_materialize_copy(tensor, device, dtype)": "reads one stored tensor, which we defer",
+        "revert_weight_conversion(model, state_dict)": "gives weights their stored names and shapes",
+        "self._weight_conversions": "lists the conversions that a model was loaded with",
+    },
+    "transformers.core_model_loading:WeightConverter": {"materialize_tensors()": "gives the parts of a fused weight"},
+    "transformers.modeling_utils": {
+        "is_deepspeed_zero3_enabled()": "decides whether from_pretrained uses zero.Init",
+        "remove_tied_weights_from_state_dict(state_dict, model)": "picks the name that a tied weight is kept by",
+    },
 }
 
 
-def check(versions: Mapping[str, str] = VERSIONS, contract: Mapping[str, str] = CONTRACT) -> None:
-    """Raise an ImportError that names the first dependency that lacks what we need."""
+class Speedup(StrEnum):
+    """An optimization that a run can do without: it then gives the same result in more time or memory."""
+
+    SLICED_ZERO = "ZeRO's step in slices"
+    ONE_REDUCTION = "one gradient reduction a step under ZeRO-2"
+    PLAIN_ROWS = "forward passes that do not wait for the GPU"
+
+
+_ZERO_SETTINGS = """clip_grad communication_data_type compute_grad_norm cpu_offload device has_moe_layers optimizer
+    overlap_comm partition_gradients torch_autocast_enabled use_separate_grad_accum"""
+_ZERO_BUFFERS = """averaged_gradients bit16_groups bit16_groups_flat params_in_partition round_robin_bit16_groups
+    round_robin_bit16_offsets single_partition_of_fp32_groups"""
+_ZERO_RANKS = "dp_process_group model_parallel_rank partition_count real_dp_process_group"
+
+OPTIONAL: Mapping[Speedup, Contract] = {
+    Speedup.SLICED_ZERO: {
+        "torch": {"_foreach_copy_": "casts many gradients in one kernel", "_foreach_norm": "takes their norms in one"},
+        "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": {
+            "_get_preflattened_grad_partition(group_idx)": "is where a step would copy all its gradients",
+            "_gradient_stream_safety_enabled()": "orders streams for each gradient, which ZeRO-1 does not need",
+            "_lazy_init_hp_params_optimizer_state()": "links the optimizer's state to the weights after a step",
+            "_model_parallel_all_reduce(tensor, op)": "sums the gradient norm over the TP group",
+            "_optimizer_step(group_no)": "steps a slice at a time",
+            "check_overflow(partition_gradients)": "would pass over the gradients once more",
+            "destroy()": "gives the gradient sums back to their hooks",
+            "loss_scale": "is divided out of the gradients",
+            "reduce_gradients(pipeline_parallel)": "exchanges the gradients in slices",
+            "reduce_independent_p_g_buckets_and_remove_grads(param, i)": "would copy each gradient into a bucket",
+            "scaled_global_norm(norm_type)": "would copy the gradients to fp64",
+            "setup_buckets()": "readies DeepSpeed's own reduction",
+            "unscale_and_clip_grads(grad_groups_flat, total_norm)": "leaves the division to each slice",
+            "self._grad_acc_hooks": "are removed under ZeRO-1",
+            "self._zero_padding": "marks the padding among a partition's gradients",
+            **{f"self.{name}": "is a setting that the step follows" for name in _ZERO_SETTINGS.split()},
+            **{f"self.{name}": "describes the flat buffers" for name in _ZERO_BUFFERS.split()},
+            **{f"self.{name}": "describes the ranks that share a step" for name in _ZERO_RANKS.split()},
+        },
+    },
+    Speedup.ONE_REDUCTION: {
+        "deepspeed:DeepSpeedEngine": {
+            "_flush_coalesced_reduction_zero12(optimizer)": "is put off until the step's last micro-batch",
+            "coalesce_grad_reduction()": "keeps a backward pass from reducing its gradients",
+            "self.inside_no_sync_ctxt": "tells that the script holds the gradients itself",
+        },
+    },
+    Speedup.PLAIN_ROWS: {
+        "torch:Tensor": {"_version": "tells whether a mask is still as the loader gave it"},
+        "transformers.masking_utils": {"find_packed_sequence_indices(position_ids)": "waits for the GPU"},
+    },
+}
+
+
+def check(versions: Mapping[str, str] = VERSIONS, contract: Contract = REQUIRED) -> None:
+    """Raises an ImportError that names the first dependency that lacks what we need."""
     for package, wanted in versions.items():
         if not SpecifierSet(wanted).contains(installed := metadata.version(package), prereleases=True):
             raise ImportError(
                 f"hf_autotp needs {package}{wanted}, but {installed} is installed. Run: pip install '{package}{wanted}'"
             )
-    for name, reason in contract.items():
-        module, attributes = name.split(":")
-        try:
-            reduce(getattr, attributes.split("."), import_module(module))
-        except (ImportError, AttributeError) as error:
-            package = module.partition(".")[0]
+    for package, breach, reason in _breaches(contract):
+        way_out = "Upgrade hf_autotp"
+        if package in versions:
             oldest = versions[package].split(",")[0].removeprefix(">=")
-            raise ImportError(
-                f"{package} {metadata.version(package)} lacks {module}.{attributes}, which hf_autotp relies on: it "
-                f"{reason}. Upgrade hf_autotp, or run: pip install '{package}=={oldest}.*'"
-            ) from error
+            way_out += f", or run: pip install '{package}=={oldest}.*'"
+        raise ImportError(f"{breach}, which hf_autotp relies on: it {reason}. {way_out}")
+
+
+@cache
+def is_available(speedup: Speedup) -> bool:
+    """Tells whether the installed libraries have all that `speedup` needs, and logs it once if they do not."""
+    for _, breach, _ in _breaches(OPTIONAL[speedup]):
+        logger.warning("hf_autotp: %s, so this run goes without %s.", breach, speedup)
+        return False
+    return True
+
+
+def _breaches(contract: Contract) -> Iterator[tuple[str, str, str]]:
+    """Yields the package, a description and the reason of each entry that the installed libraries do not meet."""
+    for owner, entries in contract.items():
+        path = owner.replace(":", ".")
+        package = path.partition(".")[0]
+        for entry, reason in entries.items():
+            if not _is_met(owner, entry):
+                yield package, f"{package} {metadata.version(package)} lacks {path}.{entry}", reason
+
+
+def _is_met(owner: str, entry: str) -> bool:
+    name, has_signature, parameters = entry.removesuffix(")").partition("(")
+    try:
+        if name.startswith("self."):
+            return name.removeprefix("self.") in _names_used_in(resolve_name(owner))
+        member = getattr(resolve_name(owner), name)
+    except (ImportError, AttributeError):
+        return False
+    return not has_signature or _takes(member, parameters)
+
+
+def _takes(function: object, expected: str) -> bool:
+    """Tells whether `function` has the parameters that an entry lists."""
+    if not callable(function):
+        return False
+    actual = {name: each for name, each in inspect.signature(function).parameters.items() if name != "self"}
+    if any(each.kind is each.VAR_POSITIONAL for each in actual.values()):  # a script's wrapper, which takes anything
+        return True
+    leading, _, by_keyword = (part.replace(",", " ").split() for part in expected.removesuffix("...").partition("*"))
+    if list(actual)[: len(leading)] != leading or not actual.keys() >= set(by_keyword):
+        return False
+    others = [each for name, each in actual.items() if name not in (*leading, *by_keyword)]
+    are_optional = all(each.default is not each.empty or each.kind is each.VAR_KEYWORD for each in others)
+    return are_optional or expected.endswith("...")
+
+
+def _names_used_in(owner: object) -> set[str]:
+    """Returns the attribute names and the strings in the code of a module's functions, or a class's and its bases'."""
+    members = (member for scope in getattr(owner, "__mro__", [owner]) for member in vars(scope).values())
+    functions = (inspect.unwrap(member) for member in members if isinstance(member, FunctionType | staticmethod))
+    pending = [function.__code__ for function in functions if hasattr(function, "__code__")]
+    names: set[str] = set()
+    while pending:
+        code = pending.pop()
+        names.update(code.co_names, (constant for constant in code.co_consts if isinstance(constant, str)))
+        pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return names

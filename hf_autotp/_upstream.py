@@ -7,18 +7,22 @@ import logging
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
 from hf_autotp._contract import check
 from hf_autotp.overrides import temporarily
+
+if TYPE_CHECKING:  # nothing is imported from them before the check
+    from deepspeed import DeepSpeedEngine
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 check()
 
@@ -27,14 +31,23 @@ all_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor
 reduce_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 group_all_gather: Callable[..., Any] = dist.ProcessGroup._allgather_base
 group_reduce_scatter: Callable[..., Any] = dist.ProcessGroup._reduce_scatter_base
-foreach_norm, foreach_copy = torch._foreach_norm, torch._foreach_copy_
 assert_async = torch._assert_async
 disable_torch_function = torch._C.DisableTorchFunctionSubclass
-_GLOBAL_HOOKS = [
-    getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
-    for kind in ("forward_pre", "forward", "backward_pre", "backward")
-]
+_GLOBAL_HOOKS = (
+    torch.nn.modules.module._global_forward_pre_hooks,
+    torch.nn.modules.module._global_forward_hooks,
+    torch.nn.modules.module._global_backward_pre_hooks,
+    torch.nn.modules.module._global_backward_hooks,
+)
 _HARMLESS_HOOKS = "deepspeed.", "torch.utils.module_tracker"
+
+
+def foreach_norm(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+    return torch._foreach_norm(list(tensors), dtype=dtype)
+
+
+def foreach_copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
 
 
 def is_in_backward() -> bool:
@@ -42,25 +55,28 @@ def is_in_backward() -> bool:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """A count that each change in place raises."""
+    """Returns a count that each change in place raises."""
     return tensor._version
 
 
 def is_bare(module: torch.nn.Module) -> bool:
-    """Whether a call would run its class's forward and nothing else."""
+    """Tells whether a call would run its class's forward and nothing else."""
     hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
     return not hooks and not any(_GLOBAL_HOOKS) and "forward" not in vars(module)
 
 
-def has_last_word(pre_hook: Callable[..., Any], module: torch.nn.Module) -> bool:
-    """Whether the forward gets the very objects that `pre_hook` gives. A backward hook would have them wrapped."""
+def is_last_pre_hook(pre_hook: Callable[..., Any], module: torch.nn.Module) -> bool:
+    """Tells whether the forward gets the very objects that `pre_hook` gives.
+
+    A backward hook would have them wrapped.
+    """
     if module._backward_pre_hooks or module._backward_hooks or any(_GLOBAL_HOOKS):
         return False
     return list(module._forward_pre_hooks.values())[-1] == pre_hook
 
 
 def hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
-    """Its own and those on all modules, apart from the engine's and those by which torch's counters follow a call."""
+    """Returns a module's own hooks and the global ones, apart from the engine's and those of torch's counters."""
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     hooks = (hook for table in (*tables, *_GLOBAL_HOOKS) for hook in table.values())
     return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith(_HARMLESS_HOOKS)]
@@ -72,7 +88,7 @@ def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
 
 @contextmanager
 def without_shared_memory_op() -> Iterator[None]:
-    """Keep DeepSpeed from compiling its CPU all-reduce, which we never call.
+    """Keeps DeepSpeed from compiling its CPU all-reduce, which we never call.
 
     Its build waits forever on the lock file of a killed build, and the op crashes unless LOCAL_SIZE is set.
     """
@@ -85,14 +101,14 @@ def without_shared_memory_op() -> Iterator[None]:
 
 
 def removed_config_keys() -> dict[str, str]:
-    """DeepSpeed's own explanation of each key that it no longer takes."""
+    """Returns DeepSpeed's own explanation of each key that it no longer takes."""
     config = import_module("deepspeed.runtime.config")
     zero_keys = {f"zero_optimization.{key}": why for key, why in config._REMOVED_ZERO_CONFIG_KEYS.items()}
     return config._REMOVED_TOP_LEVEL_CONFIG_KEYS | zero_keys
 
 
 def deepspeed_groups(tp_size: int) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
-    """This rank's TP and DP groups, as the engine will use them."""
+    """Returns this rank's TP and DP groups, as the engine will use them."""
     groups = import_module("deepspeed.utils.groups")
     groups._init_tp_mesh_device(tensor_model_parallel_size=tp_size)
     return groups.get_tensor_model_parallel_group(), groups.get_data_parallel_group()
@@ -104,8 +120,8 @@ def deepspeed_tp_size() -> int:
 
 
 @contextmanager
-def building_engine() -> Iterator[None]:
-    """Lets a process build a second engine with another dtype, and drops the warning that the model is split."""
+def allowing_another_engine() -> Iterator[None]:
+    """Lets a process build a second engine with another dtype, and drops the warning that the model is sharded."""
     record: Any = import_module("deepspeed.runtime.tensor_parallel.init_utils")
     record._TP_MODEL_INIT_ARGS = None
 
@@ -121,14 +137,14 @@ def building_engine() -> Iterator[None]:
 
 
 def around_sub_groups(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Inside, ZeRO-3 has `wrapper(make_groups, parameters)` divide a parameter group into its flat buffers."""
+    """Has ZeRO-3 divide a parameter group into its flat buffers by `wrapper(make_groups, parameters)`."""
     optimizer = import_module("deepspeed.runtime.zero.stage3").DeepSpeedZeroOptimizer_Stage3
     own = optimizer._create_fp16_sub_groups
     return temporarily(optimizer, _create_fp16_sub_groups=lambda self, each: wrapper(partial(own, self, each), each))
 
 
 def shape_of(tensor: torch.Tensor) -> torch.Size:
-    """Between its uses, a parameter that ZeRO-3 has partitioned is empty."""
+    """Returns a parameter's shape, also while ZeRO-3 has partitioned it and it is empty."""
     return getattr(tensor, "ds_shape", tensor.shape)
 
 
@@ -137,13 +153,24 @@ def is_partitioned(tensor: torch.Tensor) -> bool:
 
 
 def partition_of(parameter: Any) -> torch.Tensor:
-    """This rank's flat, padded part of a partitioned parameter."""
+    """Returns this rank's flat, padded part of a partitioned parameter."""
     if parameter.ds_tensor.dtype == parameter.dtype:
         return parameter.ds_tensor
     return import_module("deepspeed").DeepSpeedEngine._get_param_fragment_func(None, parameter)
 
 
-def partitioner(config: dict[str, Any], dtype: torch.dtype, group: Any, hpz_group: Any) -> Callable[[Any], None]:
+def stored_partition_of(parameter: Any) -> torch.Tensor:
+    """Returns the tensor that ZeRO-3 keeps for a parameter. It is `partition_of`, unless that is quantized."""
+    return parameter.ds_tensor
+
+
+def partition_group_of(parameter: Any) -> dist.ProcessGroup:
+    return parameter.ds_process_group
+
+
+def partitioner(
+    config: dict[str, Any], dtype: torch.dtype, group: dist.ProcessGroup | None, hpz_group: dist.ProcessGroup | None
+) -> Callable[[torch.nn.Parameter], None]:
     """Gives a function that partitions a parameter over `group`, from the values that its first rank has."""
     # ZeRO-3 calls these at every step, and a user can do nothing about it.
     warnings.filterwarnings("ignore", "`torch.distributed.(all_gather_into|reduce_scatter)_tensor` is", FutureWarning)
@@ -163,8 +190,8 @@ def forget_partition(parameter: torch.Tensor) -> None:
             delattr(parameter, name)
 
 
-def destroy_engine(engine: Any) -> None:
-    """Also removes what ZeRO-3 would leave on the model, which would call this engine from under the next one."""
+def destroy_engine(engine: "DeepSpeedEngine") -> None:
+    """Destroys an engine, and removes what ZeRO-3 would leave on the model to call it from under the next one."""
     if engine.zero_optimization_stage() == 3:
         engine.optimizer.empty_partition_cache()
         for module in engine.module.modules():
@@ -175,8 +202,24 @@ def destroy_engine(engine: Any) -> None:
     engine.destroy()
 
 
+@contextmanager
+def coalescing_gradients(engine: "DeepSpeedEngine", reduces: bool) -> Iterator[None]:
+    """Keeps backward passes from reducing their gradients. With `reduces`, all gradients are reduced at the end."""
+    no_flush = {} if reduces else {"_flush_coalesced_reduction_zero12": lambda optimizer: None}
+    with temporarily(engine, **no_flush), engine.coalesce_grad_reduction():
+        yield
+
+
+def mark_as_sharded(model: torch.nn.Module) -> None:
+    """Keeps the engine from sharding the model's shards again."""
+    vars(model)["ds_autotp_parsed"] = True
+
+
 def wrap_loader(read: Callable[..., Any], convert: Callable[..., Any], uses_zero_init: Callable[[], bool]) -> None:
-    """`read` and `convert` each get the function that they replace as their first argument."""
+    """Replaces how transformers reads and converts stored tensors.
+
+    `read` and `convert` each get the function that they replace as their first argument.
+    """
     loading: Any = import_module("transformers.core_model_loading")
     modeling: Any = import_module("transformers.modeling_utils")
     own_convert = loading.WeightConverter.convert
@@ -184,7 +227,7 @@ def wrap_loader(read: Callable[..., Any], convert: Callable[..., Any], uses_zero
     loading.WeightConverter.convert = lambda *args, **context: convert(own_convert, *args, **context)
     modeling.is_deepspeed_zero3_enabled = uses_zero_init
     token_adapters: Any = sys.modules.get("peft.tuners.trainable_tokens.layer")
-    if token_adapters is not None:  # which would take a whole embedding on the host for a partition on a GPU
+    if token_adapters is not None:  # which would take a full embedding on the host for a partition on a GPU
         token_adapters.check_deepspeed_zero3_enabled = uses_zero_init
 
 
@@ -192,28 +235,28 @@ def without_zero_init() -> AbstractContextManager[None]:
     return temporarily(import_module("transformers.modeling_utils"), is_deepspeed_zero3_enabled=lambda: False)
 
 
-def from_config(model_class: Any, config: Any, **options: Any) -> Any:
-    """For an Auto class or a model's own."""
+def from_config(model_class: Any, config: "PreTrainedConfig", **options: Any) -> "PreTrainedModel":
+    """Builds a model from a config, for an Auto class or a model's own."""
     return (getattr(model_class, "from_config", None) or model_class._from_config)(config, **options)
 
 
-def initialise_weights(model: Any, module: torch.nn.Module) -> None:
+def initialise_weights(model: "PreTrainedModel", module: torch.nn.Module) -> None:
     model._init_weights(module)
 
 
-def saving_shards_only(engine: Any) -> AbstractContextManager[None]:
-    """Inside, `save_checkpoint` writes nothing except through the engine's `checkpoint_engine`."""
+def saving_shards_only(engine: "DeepSpeedEngine") -> AbstractContextManager[None]:
+    """Keeps `save_checkpoint` from writing anything except through the engine's `checkpoint_engine`."""
     return temporarily(engine, _copy_recovery_script=lambda folder: None, _write_latest_tag=lambda folder, tag: None)
 
 
-def flat_buffer_shapes(engine: Any) -> list[dict[str, torch.Size]]:
-    """For each parameter group, the names and shapes of this TP rank's weights, in the order of ZeRO's buffer."""
+def flat_buffer_shapes(engine: "DeepSpeedEngine") -> list[dict[str, torch.Size]]:
+    """Returns each parameter group's names and shapes on this TP rank, in the order of ZeRO's buffer."""
     return engine._get_zero_param_shapes()
 
 
 @contextmanager
 def as_running_loader(loader: object) -> Iterator[None]:
-    """`gather_for_metrics` and `batch_eval_metrics` ask accelerate for the loader that is being iterated."""
+    """Shows accelerate the loader that is being iterated, for `gather_for_metrics` and `batch_eval_metrics`."""
     state = import_module("accelerate.state").GradientState()
     state._add_dataloader(loader)
     try:
@@ -224,19 +267,19 @@ def as_running_loader(loader: object) -> Iterator[None]:
 
 
 def accelerate_states() -> tuple[dict[str, Any], dict[str, Any]]:
-    """The two process-wide dictionaries behind every PartialState and AcceleratorState."""
+    """Returns the two process-wide dictionaries behind every PartialState and AcceleratorState."""
     state = import_module("accelerate.state")
     return state.PartialState._shared_state, state.AcceleratorState._shared_state
 
 
-def stored_weights(model: Any, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Those of a state dict that `save_pretrained` writes: a tied weight once, and none that the model leaves out."""
+def stored_weights(model: "PreTrainedModel", weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Returns the weights that `save_pretrained` writes: a tied one once, and none that the model leaves out."""
     kept = {name: weight for name, weight in weights.items() if name not in (model._keys_to_ignore_on_save or ())}
     return import_module("transformers.modeling_utils").remove_tied_weights_from_state_dict(kept, model)
 
 
-def converts_weights(model: Any) -> bool:
-    """Whether the model's files hold some weights cut or merged otherwise than its modules do."""
+def converts_weights(model: "PreTrainedModel") -> bool:
+    """Tells whether the model's files hold some weights cut or merged otherwise than its modules do."""
     conversions = getattr(model, "_weight_conversions", None)
     if conversions is None:
         conversions = import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)

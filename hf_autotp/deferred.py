@@ -1,4 +1,4 @@
-"""A tensor whose values are not made until they are needed, so that a whole model can exist at no cost in memory.
+"""A tensor whose values are not made until they are needed, so that a full model can exist at no cost in memory.
 
 To a script, to PEFT and to transformers it is an ordinary tensor on the host: the first operation that needs its
 values loads them, and it then becomes a plain tensor. Until then, `Values.read` gives any part without keeping it.
@@ -23,7 +23,7 @@ _VIEWS = {"H", "T", "imag", "mH", "mT", "real"}  # properties, unlike those of `
 
 @dataclass
 class Values:
-    """Shared by a deferred tensor and its detached aliases, so that a change through one shows in all."""
+    """The values of a deferred tensor, which its detached aliases share, so that a change through one shows in all."""
 
     source: Callable[[], Tensor]  # of any type, on any device. It may be a file mapped into memory.
     dtype: torch.dtype
@@ -31,7 +31,7 @@ class Values:
     loaded: Tensor | None = None
 
     def read(self, device: torch.device = HOST, part: Callable[[Tensor], Tensor] = lambda full: full) -> Tensor:
-        """A copy of the caller's own. The part is chosen before the cast, so nothing else is ever made."""
+        """Returns a copy of the caller's own. The part is chosen before the cast, so nothing else is ever made."""
         full = self.source() if self.loaded is None else self.loaded
         return part(full).to(device, self.dtype, copy=True, memory_format=torch.contiguous_format)
 
@@ -51,7 +51,7 @@ class Deferred(Tensor):
         return tensor
 
     def become(self, data: Tensor) -> None:
-        """From here on this is a plain tensor or parameter, with `data` in place of what it stood for."""
+        """Makes this a plain tensor or parameter, with `data` in place of what it stood for."""
         self.__class__ = nn.Parameter if vars(self).pop("_is_param", False) else Tensor  # type: ignore[assignment]
         del self.promised
         self.data = data
@@ -81,7 +81,7 @@ class Deferred(Tensor):
 
 
 def placeholder(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """It takes the memory of one number. That is NaN, so that whatever reads it by mistake is noticed."""
+    """Returns a tensor that takes the memory of one number. That is NaN, so that a read by mistake is noticed."""
     return torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=HOST).expand(tuple(shape))
 
 
@@ -90,7 +90,7 @@ def is_unread(tensor: Tensor) -> bool:
 
 
 def values_of(tensor: Tensor) -> Tensor:
-    """The values, detached, for one use. A deferred tensor stays deferred."""
+    """Returns the values, detached, for one use. A deferred tensor stays deferred."""
     return tensor.promised.read() if isinstance(tensor, Deferred) else tensor.detach()
 
 

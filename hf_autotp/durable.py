@@ -27,7 +27,7 @@ class FileRecord(BaseModel):
 
 
 def sync(path: Path) -> None:
-    """Wait until a file's bytes, or a folder's names, are on the disk."""
+    """Waits until a file's bytes, or a folder's names, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -39,18 +39,18 @@ def sync(path: Path) -> None:
 
 
 def files_in(folder: Path) -> list[str]:
-    """The names of the files at any depth, relative to `folder`."""
+    """Returns the names of the files at any depth, relative to `folder`."""
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
 def move(name: str, source: Path, target: Path) -> None:
-    """Move a file from one folder to another, replacing any of that name in one step."""
+    """Moves a file from one folder to another, replacing any of that name in one step."""
     (target / name).parent.mkdir(parents=True, exist_ok=True)
     (source / name).replace(target / name)
 
 
 def save_pickle(value: Any, path: Path) -> FileRecord:
-    """`torch.save` with our checksum in place of the zip format's CRC, which is slow and which nothing checks."""
+    """Runs `torch.save` with our checksum in place of the zip format's CRC, which is slow and which nothing checks."""
     path.parent.mkdir(parents=True, exist_ok=True)
     computes_crc = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(False)

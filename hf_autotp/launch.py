@@ -12,6 +12,7 @@ from accelerate.utils import get_int_from_env
 from deepspeed.accelerator import get_accelerator
 
 from hf_autotp import _upstream
+from hf_autotp.errors import RefusalError
 
 
 def on_cpu() -> bool:
@@ -19,7 +20,7 @@ def on_cpu() -> bool:
 
 
 def rank_count() -> int:
-    """The size of the job. It is known before the ranks have joined, so bad settings can be refused at once."""
+    """Returns the size of the job. It is known before the ranks have joined, so bad settings can be refused at once."""
     if dist.is_initialized():
         return dist.get_world_size()
     return get_int_from_env(["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"], 1)
@@ -30,7 +31,7 @@ def local_rank() -> int:
 
 
 def join_ranks(timeout: timedelta) -> torch.device:
-    """Start torch's and DeepSpeed's communication, unless they run already, and give this rank's device."""
+    """Starts torch's and DeepSpeed's communication, unless they run already, and returns this rank's device."""
     _complete_environment()
     get_accelerator().set_device(local_rank())
     with _upstream.without_shared_memory_op():
@@ -41,17 +42,17 @@ def join_ranks(timeout: timedelta) -> torch.device:
 
 
 def current_device() -> torch.device:
-    """The host, until the ranks have joined."""
+    """Returns this rank's device, which is the host until the ranks have joined."""
     return torch.device(get_accelerator().current_device_name() if dist.is_initialized() else "cpu")
 
 
 def _complete_environment() -> None:
-    """DeepSpeed wants torchrun's variables. Those that are missing are filled in for one machine."""
+    """Fills in, for one machine, those of torchrun's variables that are missing. DeepSpeed wants them all."""
     ranks = rank_count()
     rank_variables = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"]
     rank = dist.get_rank() if dist.is_initialized() else get_int_from_env(rank_variables, 0 if ranks == 1 else -1)
     if not 0 <= rank < ranks:
-        raise ValueError(f"WORLD_SIZE is {ranks}, so each process needs its own RANK from 0 to {ranks - 1}.")
+        raise RefusalError(f"WORLD_SIZE is {ranks}, so each process needs its own RANK from 0 to {ranks - 1}.")
     devices = ranks if on_cpu() else get_accelerator().device_count()
     defaults = {
         "RANK": rank,

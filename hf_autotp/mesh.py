@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from hf_autotp import _upstream
+from hf_autotp.errors import RefusalError
 from hf_autotp.launch import join_ranks
 
 T = TypeVar("T")
@@ -25,7 +26,7 @@ _CALL_EVERYWHERE = (
 
 @dataclass(frozen=True)
 class _Failure:
-    """Sent in place of a value that could not be made, so that its receivers stop too."""
+    """A stand-in for a value that could not be made, which is sent so that its receivers stop too."""
 
     reason: str
 
@@ -51,7 +52,7 @@ class Group:
 
     @torch.compiler.disable
     def barrier(self, operation: str) -> None:
-        """Wait until all ranks are about to start an operation, and raise on each unless it is the same one.
+        """Waits until all ranks are about to start an operation, and raises on each unless it is the same one.
 
         Collectives of different operations would hang or mix unrelated data. A slow rank is simply waited for.
         """
@@ -75,11 +76,11 @@ class Group:
             raise RuntimeError(f"The ranks are in different operations: {places}. {_CALL_EVERYWHERE}")
 
     def broadcast(self, make: Callable[[], T]) -> T:
-        """Call `make` on the first rank, and give its result, or its failure, to all."""
+        """Calls `make` on the first rank, and gives its result, or its failure, to all."""
         return self.scatter(lambda: [make()] * self.size)
 
     def scatter(self, make: Callable[[], Sequence[T]]) -> T:
-        """Call `make` on the first rank, and give each rank its item of the result, or the failure."""
+        """Calls `make` on the first rank, and gives each rank its item of the result, or the failure."""
         if self.rank > 0:
             received: list[Any] = [None]
             dist.recv_object_list(received, src=self.ranks[0], group=self.cpu_group)
@@ -95,14 +96,14 @@ class Group:
         return items[0]
 
     def all_gather(self, item: T) -> list[T]:
-        """Every rank's item, in rank order."""
+        """Returns every rank's item, in rank order."""
         items = [item] * self.size
         if self.size > 1 and not self.is_simulated:
             dist.all_gather_object(items, item, group=self.cpu_group)
         return items
 
     def max(self, number: int) -> int:
-        """The largest of the ranks' numbers. It is cheap enough for every step."""
+        """Returns the largest of the ranks' numbers. It is cheap enough for every step."""
         numbers = torch.tensor([number], device="cpu")
         if self.size > 1:
             dist.all_reduce(numbers, dist.ReduceOp.MAX, group=self.cpu_group)
@@ -117,7 +118,10 @@ class Group:
 
 @dataclass(frozen=True)
 class Mesh:
-    """A TP group is a run of consecutive ranks that hold one replica; a DP group holds one shard of each replica."""
+    """A job's ranks, arranged as TP x DP.
+
+    A TP group is a run of consecutive ranks that hold one replica; a DP group holds one shard of each replica.
+    """
 
     tp: Group
     dp: Group
@@ -128,38 +132,49 @@ class Mesh:
     def rank(self) -> int:
         return self.dp.rank * self.tp.size + self.tp.rank
 
+    @property
+    def size(self) -> int:
+        return self.tp.size * self.dp.size
+
+    def tp_rank_of(self, rank: int) -> int:
+        """Returns the place in its TP group of any rank of the job."""
+        return rank % self.tp.size
+
     def barrier(self, operation: str) -> None:
-        """`Group.barrier` for the whole job. TP comes first, because a TP group may also work on its own."""
+        """Runs `Group.barrier` for the whole job. TP comes first, because a TP group may also work on its own."""
         self.tp.barrier(operation)
         self.dp.barrier(operation)
 
     def barrier_without_timeout(self, operation: str) -> None:
-        """`barrier` without the time limit, for where giving up would lose work. A rank that ends is still noticed."""
-        hosts = [
+        """Waits like `barrier` with no time limit, where giving up would lose work.
+
+        A rank that ends is still noticed.
+        """
+        cpu_groups = [
             group.cpu_group for group in (self.tp, self.dp) if group.cpu_group is not None and not group.is_simulated
         ]
-        for cpu_group in hosts:
+        for cpu_group in cpu_groups:
             _upstream.set_timeout(cpu_group, max(self.timeout, _PATIENCE))
         try:
             self.barrier(operation)
         finally:
-            for cpu_group in hosts:
+            for cpu_group in cpu_groups:
                 _upstream.set_timeout(cpu_group, self.timeout)
 
     def broadcast(self, make: Callable[[], T]) -> T:
-        """`Group.broadcast` for the whole job."""
+        """Runs `Group.broadcast` for the whole job."""
         return self.tp.broadcast(lambda: self.dp.broadcast(make))
 
     def all_gather(self, item: T) -> list[T]:
-        """`Group.all_gather` for the whole job."""
+        """Runs `Group.all_gather` for the whole job."""
         return [each for replica in self.dp.all_gather(self.tp.all_gather(item)) for each in replica]
 
     def max(self, number: int) -> int:
-        """`Group.max` for the whole job."""
+        """Runs `Group.max` for the whole job."""
         return self.dp.max(self.tp.max(number))
 
     def run_on_all(self, action: Callable[[], T], failure: Callable[[str], Exception]) -> list[T]:
-        """Call `action` on every rank, and give all results. If it raises on any, all raise `failure(reason)`."""
+        """Calls `action` on every rank, and returns all results. If it raises on any, all raise `failure(reason)`."""
         outcome: Any
         cause = None
         try:
@@ -182,12 +197,12 @@ _meshes: list[Mesh] = []  # at most one: DeepSpeed keeps its groups for the life
 
 
 def get_mesh(tp_size: int, timeout: timedelta) -> Mesh:
-    """The mesh of this process. The first call joins the ranks, and all of them must make it."""
+    """Returns the mesh of this process. The first call joins the ranks, and all of them must make it."""
     if not _meshes:
         _meshes.append(_build_mesh(tp_size, timeout))
     (mesh,) = _meshes
     if mesh.tp.size != tp_size:
-        raise ValueError(
+        raise RefusalError(
             f"autotp_size={tp_size} cannot follow autotp_size={mesh.tp.size} in one process, because DeepSpeed keeps "
             "its first groups. Use one size, or launch the script once for each."
         )
@@ -196,7 +211,7 @@ def get_mesh(tp_size: int, timeout: timedelta) -> Mesh:
 
 @cache
 def provisional_mesh(timeout: timedelta) -> Mesh:
-    """One without TP, over which the ranks can agree on the TP size. It leaves that size open."""
+    """Returns a mesh without TP, over which the ranks can agree on the TP size. It leaves that size open."""
     return _build_mesh(1, timeout)
 
 
@@ -205,34 +220,43 @@ def possible_tp_sizes(wanted: list[int]) -> list[int]:
 
 
 def engine_mesh(timeout_seconds: int) -> Mesh | None:
-    """The mesh of a running job, also if the stock Trainer made its groups; None if it has no TP groups or mesh."""
+    """Returns a running job's mesh, also if the stock Trainer made its groups, or None if it has no TP groups."""
     if _meshes:
         return _meshes[0]
     tp_size = _upstream.deepspeed_tp_size()
     return get_mesh(tp_size, timedelta(seconds=timeout_seconds)) if tp_size > 1 else None
 
 
+def tp_groups(tp_size: int) -> list[range]:
+    """Returns the ranks of each TP group of the job."""
+    ranks = range(dist.get_world_size())
+    return [ranks[first : first + tp_size] for first in ranks[::tp_size]]
+
+
+def dp_groups(tp_size: int) -> list[range]:
+    """Returns the ranks of each DP group of the job."""
+    return [range(first, dist.get_world_size(), tp_size) for first in range(tp_size)]
+
+
 def _build_mesh(tp_size: int, timeout: timedelta) -> Mesh:
     device = join_ranks(timeout)
-    rank, ranks = dist.get_rank(), range(dist.get_world_size())
+    rank = dist.get_rank()
     is_simulated = dist.get_backend() == "fake"
-    host_backend = "fake" if is_simulated else "gloo"
+    cpu_backend = "fake" if is_simulated else "gloo"
 
-    def group(partition: list[range], device_group: dist.ProcessGroup | None) -> Group:
-        mine = next(members for members in partition if rank in members)
+    def group(groups: list[range], device_group: dist.ProcessGroup | None) -> Group:
+        mine = next(members for members in groups if rank in members)
         if len(mine) == 1:
             return Group(mine, 0)
-        cpu_group, _ = dist.new_subgroups_by_enumeration(
-            [list(members) for members in partition], timeout, host_backend
-        )
+        cpu_group, _ = dist.new_subgroups_by_enumeration([list(members) for members in groups], timeout, cpu_backend)
         if device_group is not None and not is_simulated:
             _upstream.set_timeout(device_group, timeout)
         return Group(mine, mine.index(rank), device_group, cpu_group, is_simulated)
 
     tp_devices, dp_devices = _upstream.deepspeed_groups(tp_size) if tp_size > 1 else (None, dist.group.WORLD)
     return Mesh(
-        tp=group([ranks[first : first + tp_size] for first in ranks[::tp_size]], tp_devices),
-        dp=group([ranks[first::tp_size] for first in range(tp_size)], dp_devices),
+        tp=group(tp_groups(tp_size), tp_devices),
+        dp=group(dp_groups(tp_size), dp_devices),
         device=device,
         timeout=timeout,
     )

@@ -24,7 +24,7 @@ def temporarily(owner: object, **attributes: Any) -> Iterator[None]:
 
 @contextmanager
 def shadowed(module: object, **tensors: Any) -> Iterator[None]:
-    """Inside, a torch module's code finds `tensors` in place of its parameters, which it would not let us set."""
+    """Has a torch module's code find `tensors` in place of its parameters, which it would not let us set."""
     vars(module).update(tensors)
     try:
         yield
@@ -34,9 +34,19 @@ def shadowed(module: object, **tensors: Any) -> Iterator[None]:
 
 
 def with_globals(function: Any, **names: Any) -> FunctionType:
-    """A copy of `function` that finds `names` in place of its module's."""
+    """Returns a copy of `function` that finds `names` in place of its module's."""
     code = function.__code__.replace()  # torch.compile ties each code object to one set of globals
     twin = FunctionType(code, function.__globals__ | names, None, function.__defaults__, function.__closure__)
     twin.__kwdefaults__ = function.__kwdefaults__
     vars(twin).update(vars(function))  # its signature
     return twin
+
+
+class LeftOutOfCopies:
+    """A base for what we store on another library's object. A pickle or a deep copy of that object holds None instead.
+
+    What is stored has process groups, which belong to one process.
+    """
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()

@@ -1,4 +1,4 @@
-"""Random streams for torch, Python and NumPy that do not depend on what a script has drawn on one rank or another.
+"""Gives torch, Python and NumPy random states that do not depend on what a script has drawn on one rank or another.
 
 Code that a TP group runs in copies (NEFTune, a classifier's dropout, sampling) must draw the same numbers on all its
 ranks; code that runs on shards (the decoder layers) must not.
@@ -20,7 +20,7 @@ RngStates = list[Any]  # of Python, NumPy, torch on the host, and torch on the G
 
 @contextmanager
 def fork_rng(device: torch.device, *key: int) -> Iterator[None]:
-    """Inside, random numbers on the host and on `device` depend on `key` alone."""
+    """Makes random numbers on the host and on `device` depend on `key` alone, until the block ends."""
     seed = int(np.random.SeedSequence([part % 2**64 for part in key]).generate_state(1)[0])
     with _restored_afterwards(device):
         random.seed(seed)
@@ -32,7 +32,7 @@ def fork_rng(device: torch.device, *key: int) -> Iterator[None]:
 
 @contextmanager
 def first_ranks_rng(device: torch.device, group: Group) -> Iterator[None]:
-    """Inside, all ranks draw what the first would draw alone, so `set_seed` works as in one process."""
+    """Has all ranks draw what the first would draw alone, so that `set_seed` works as in one process."""
     states = group.broadcast(lambda: get_rng_states(device))
     with _restored_afterwards(device) if group.rank > 0 else nullcontext():
         set_rng_states(states, device)
@@ -40,13 +40,13 @@ def first_ranks_rng(device: torch.device, group: Group) -> Iterator[None]:
 
 
 def reseed(device: torch.device, key: int) -> None:
-    """For torch alone, whose states gradient checkpointing replays."""
+    """Seeds torch alone, whose states gradient checkpointing replays."""
     for generator in _generators(device):
         generator.manual_seed(key)
 
 
 def draw_key() -> int:
-    """A key for a new stream, taken from the current one."""
+    """Draws a key for `fork_rng` from the current random state."""
     return int(torch.randint(2**62, (), device="cpu"))
 
 

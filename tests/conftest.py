@@ -3,7 +3,7 @@ import runpy
 from contextlib import suppress
 from pathlib import Path
 
-STARTUP = Path(__file__).with_name("startup")
+STARTUP = Path(__file__).parent / "support/startup"
 runpy.run_path(str(STARTUP / "sitecustomize.py"))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
 
@@ -18,12 +18,19 @@ with suppress(AttributeError, OSError):
 
 import pytest  # noqa: E402
 
-pytest.register_assert_rewrite("cases", "trl_cases", "ranks", "interrupted", "kernel_checks")
+pytest.register_assert_rewrite("cases", "trl_cases", "loops", "processes", "interrupted", "kernel_checks")
 
-from ranks import Ranks, spare_the_collector  # noqa: E402
+from covering import mark_the_rest_as_full  # noqa: E402
+from processes import Ranks, spare_the_collector  # noqa: E402
 from stock import on_loopback  # noqa: E402
 
 LAYOUTS = {"tp2": (2, 1), "tp2xdp2": (2, 2), "tp4": (4, 1), "dp2": (1, 2), "alone": (1, 1)}
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(config, items):
+    # Only `make test` is sure to collect all of a test's cases.
+    mark_the_rest_as_full(items, checks_ids="not full" in config.option.markexpr)
 
 
 @pytest.fixture(autouse=True)

@@ -1,72 +1,61 @@
-"""Turns a scheduler's notice to any one rank into a checkpoint and an exit on all of them."""
+"""Saves and ends a trainer's run on a scheduler's notice."""
 
-import signal
-import threading
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_autotp.mesh import engine_mesh
-
-
-class Preempted(SystemExit):
-    """Raised by `train()` on all ranks once the checkpoint is complete. Its `code` is 128 plus the signal's number."""
+from hf_autotp.run.preemption import NOTICES, SignalWatch
 
 
 class PreemptionCallback(TrainerCallback):
-    """While training runs, a signal makes all ranks save at the end of the step and raise `Preempted`.
+    """Has a signal during training make all ranks save at the end of the step and raise `Preempted`.
 
     Args:
         signals: The signals to take as a notice. Their earlier handlers are put back when training ends.
     """
 
-    def __init__(self, signals: Iterable[int] = (signal.SIGTERM, signal.SIGUSR1)) -> None:
+    def __init__(self, signals: Iterable[int] = NOTICES) -> None:
         self.signals = tuple(signals)
-        self._earlier_handlers: dict[int, Any] = {}
-        self._received = self._agreed = 0  # a signal's number
+        self._watch = SignalWatch()
+        self._agreed = 0  # a signal's number
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._received = self._agreed = 0
-        if threading.current_thread() is threading.main_thread():  # no other may set a handler
-            for number in self.signals:
-                self._earlier_handlers.setdefault(number, signal.signal(number, self._note))
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._agreed = 0
+        self._watch.start(self.signals)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self._agreed = self._any_ranks_signal(args)
         if self._agreed:
             control.should_save = control.should_training_stop = True
             control.should_evaluate = False  # time is short, and a resumed run makes up for it
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """The first event after the save and its callbacks."""
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        """Ends the run. This is the first event after the save and its callbacks."""
         if self._agreed:
             self._any_ranks_signal(args)  # a launcher ends all ranks once one has exited, so the writer is waited for
-            if state.is_world_process_zero:
-                name = signal.Signals(self._agreed).name
-                print(f"hf_autotp: {name} ended training. Step {state.global_step} is saved.", flush=True)
-            self.release()
-            raise Preempted(128 + self._agreed)
+            self._watch.end_run(self._agreed, state.global_step, state.is_world_process_zero)
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         self.release()
 
     def release(self) -> None:
-        """Give the signals back to their earlier handlers."""
-        while self._earlier_handlers:
-            number, handler = self._earlier_handlers.popitem()
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        """Gives the signals back to their earlier handlers."""
+        self._watch.stop()
 
-    def _note(self, number: int, frame: Any) -> None:
-        self._received = number
-
-    def _any_ranks_signal(self, args: Any) -> int:
+    def _any_ranks_signal(self, args: TrainingArguments) -> int:
         if (mesh := engine_mesh(args.ddp_timeout)) is not None:
-            mesh.barrier("look for a pre-emption notice")
-            return mesh.max(self._received)
-        number = torch.tensor(self._received, device=args.device)
+            return self._watch.received_by_any(mesh)
+        number = torch.tensor(self._watch.received, device=args.device)  # a stock Trainer without TP has no mesh
         if dist.is_initialized():
             dist.all_reduce(number, dist.ReduceOp.MAX)
         return int(number)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from deepspeed.module_inject.layers import VocabParallelEmbedding
 from torch import Tensor, nn
-from transformers import TrainerCallback
+from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_autotp._upstream import shape_of
 from hf_autotp.hardware import known_tflops
@@ -33,7 +33,9 @@ class ThroughputCallback(TrainerCallback):
         self._tokens = self._flops = self._seconds = self._clock = 0.0
         self._unlogged: dict[str, float] = {}
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: nn.Module, **kwargs: Any
+    ) -> None:
         self._mesh = engine_mesh(args.ddp_timeout)
         self._weights = _matrix_weights(model, self._mesh)
         config = getattr(model, "config", None)
@@ -43,22 +45,33 @@ class ThroughputCallback(TrainerCallback):
         self._tokens = self._flops = self._seconds = 0.0
         self._restart_clock()
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         if self._hook is not None:
             self._hook.remove()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self._seconds += time.perf_counter() - self._clock
         self._restart_clock()
         self.on_epoch_end(args, state, control)
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         # Not in on_log, which a script may call on one rank alone.
         if control.should_log and self._seconds:
             self._unlogged = self._measure(args.device)
             self._tokens = self._flops = self._seconds = 0.0
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: dict[str, float],
+        **kwargs: Any,
+    ) -> None:
         if "loss" in logs:
             logs.update(self._unlogged)
             state.log_history[-1].update(self._unlogged)
@@ -88,8 +101,8 @@ class ThroughputCallback(TrainerCallback):
         return figures
 
 
-def _matrix_weights(model: Any, mesh: Mesh | None) -> int:
-    """In the whole model. Like ZeRO's gradient norm, it counts a split weight where it is marked, and others once."""
+def _matrix_weights(model: PreTrainedModel, mesh: Mesh | None) -> int:
+    """Counts the full model's matrix weights: a sharded one on each rank that is marked, and others once."""
     lookups = nn.Embedding, VocabParallelEmbedding  # a tied head still counts, as a module of its own
     modules = (module for module in model.modules() if not isinstance(module, lookups))
     shapes = {weight: shape_of(weight) for module in modules for weight in module.parameters(recurse=False)}

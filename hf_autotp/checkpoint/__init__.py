@@ -1,1 +1,1 @@
-"""Checkpoints: written whole or not at all, checked before use, and read on any layout."""
+"""Writes checkpoints atomically, checks them before use, and reads them on any layout."""

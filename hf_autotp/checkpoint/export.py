@@ -17,6 +17,7 @@ from hf_autotp.checkpoint.shards import is_from_zero3, open_shards, shard_folder
 from hf_autotp.checkpoint.store import checkpoints_in
 from hf_autotp.checkpoint.zero_state import MASTER_WEIGHTS
 from hf_autotp.durable import files_in
+from hf_autotp.errors import RefusalError
 from hf_autotp.weights import DEFAULT_SHARD_SIZE
 from hf_autotp.weights.files import WEIGHTS_FILE, check_shard_size, replacing_model, write_weights
 from hf_autotp.weights.merging import write_merged
@@ -32,7 +33,7 @@ _ADAPTER_FILE = re.compile(r"(.*/)?adapter_.*|README\.md")  # PEFT's model card 
 def export(
     checkpoint: Path, out: Path, dtype: torch.dtype | None = None, max_shard_size: int | str = DEFAULT_SHARD_SIZE
 ) -> None:
-    """Write the weights, configs and tokenizer to `out`. What stands in the way is raised as a ValueError."""
+    """Writes the weights, configs and tokenizer to `out`, or raises a RefusalError that says what stands in the way."""
     check_shard_size(max_shard_size)
     files = _open(checkpoint, out)
     source = None if _is_adapter(files, dtype) else _choose_source(files, dtype)
@@ -45,13 +46,13 @@ def export(
 def export_merged(
     checkpoint: Path, out: Path, base: str | None, dtype: torch.dtype | None, max_shard_size: int | str
 ) -> None:
-    """`export` for a PEFT adapter: write its base model, or the one that is named, with the adapter merged in."""
+    """Writes a PEFT adapter's base model, or the one that is named, with the adapter merged in."""
     check_shard_size(max_shard_size)
     files = _open(checkpoint, out)
     if not _is_adapter(files, dtype=None):
-        raise ValueError("it holds no PEFT adapter, so there is nothing to merge. Leave out --merge")
+        raise RefusalError("it holds no PEFT adapter, so there is nothing to merge. Leave out --merge")
     if (out / "adapter_config.json").exists():
-        raise ValueError(f"{out} holds an adapter, which from_pretrained would apply a second time. Give another OUT")
+        raise RefusalError(f"{out} holds an adapter, which from_pretrained would apply a second time. Give another OUT")
     with replacing_model(out) as scratch:
         files.copy([name for name in files.side_files if not _ADAPTER_FILE.fullmatch(name)], scratch)
         write_merged(checkpoint, base, scratch, dtype, max_shard_size)
@@ -78,7 +79,7 @@ def _write(folder: Path, source: WeightReader, dtype: torch.dtype | None, max_sh
 
 
 class _Files:
-    """Only the files that are read are checked, so damage to the others does not stand in the way of a rescue."""
+    """A checkpoint's files. Only those that are read are checked, so damage to the others does not prevent a rescue."""
 
     def __init__(self, folder: Path) -> None:
         manifest = read_manifest(folder)
@@ -98,24 +99,26 @@ class _Files:
 
 def _check_folders(checkpoint: Path, out: Path) -> None:
     if not checkpoint.is_dir():
-        raise ValueError("there is no such folder")
+        raise RefusalError("there is no such folder")
     if re.fullmatch(r"global_step\d+", checkpoint.name):
-        raise ValueError(f"it is only a part of a checkpoint. Give the folder above it: {checkpoint.parent}")
+        raise RefusalError(f"it is only a part of a checkpoint. Give the folder above it: {checkpoint.parent}")
     if out.resolve() == checkpoint.resolve():
-        raise ValueError("OUT is the checkpoint itself. Give another folder")
+        raise RefusalError("OUT is the checkpoint itself. Give another folder")
     if shard_folder(checkpoint) is None and not any(checkpoint.glob("*.safetensors")):
         newest = list(checkpoints_in(checkpoint).values())[-1:]
-        raise ValueError("it holds no weights" + "".join(f". Give one of its checkpoints, such as {p}" for p in newest))
+        raise RefusalError(
+            "it holds no weights" + "".join(f". Give one of its checkpoints, such as {p}" for p in newest)
+        )
 
 
 def _is_adapter(files: _Files, dtype: torch.dtype | None) -> bool:
-    """A PEFT adapter's file is small and whole, and is copied like a config."""
+    """Tells whether the checkpoint is a PEFT adapter's, whose file is small, unsharded, and copied like a config."""
     if "adapter_config.json" not in files.names:
         return False
     if "adapter_model.safetensors" not in files.names:
-        raise ValueError("it is a PEFT checkpoint without adapter_model.safetensors. Resume it, and call save_model")
+        raise RefusalError("it is a PEFT checkpoint without adapter_model.safetensors. Resume it, and call save_model")
     if dtype is not None:
-        raise ValueError("it is a PEFT adapter, which is exported as it is. Leave out --dtype, or add --merge")
+        raise RefusalError("it is a PEFT adapter, which is exported as it is. Leave out --dtype, or add --merge")
     return True
 
 
@@ -145,7 +148,10 @@ def _from_plain_files(files: _Files, names: list[str]) -> WeightReader:
 
 
 def _from_shards(files: _Files, masters: bool) -> WeightReader:
-    """With `masters`, the trained weights are ZeRO's fp32 copies, which hold more digits than a 16-bit model's."""
+    """Reads the full weights from the shards.
+
+    With `masters`, the trained weights are ZeRO's fp32 copies, which hold more digits than a 16-bit model's.
+    """
     folder = shard_folder(files.folder)
     assert folder is not None
     endings = ("_model_states.pt", "_optim_states.pt") if masters or is_from_zero3(folder) else "_model_states.pt"

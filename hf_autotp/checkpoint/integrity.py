@@ -1,4 +1,4 @@
-"""Tells a whole checkpoint from a damaged one, before anything is loaded from it."""
+"""Tells whether a checkpoint is intact and fits the run, before anything is loaded from it."""
 
 import json
 import warnings
@@ -14,20 +14,24 @@ from hf_autotp.checkpoint.manifest import MANIFEST_NAME, DamageError, Manifest, 
 from hf_autotp.checkpoint.shards import open_shards, shard_folder
 from hf_autotp.checkpoint.store import checkpoints_in, finish_amendment
 from hf_autotp.durable import FileRecord, files_in
+from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Mesh
 
 T = TypeVar("T")
 
 
 class Checkpoint(NamedTuple):
-    """One that has been checked."""
+    """A checkpoint that has been checked."""
 
     folder: Path
     manifest: Manifest | None  # None if the stock Trainer wrote it
 
 
 def newest_intact(output_dir: Path, mesh: Mesh) -> Checkpoint:
-    """All ranks must call it. The first one warns of each checkpoint that is passed over."""
+    """Returns a folder's newest intact checkpoint.
+
+    All ranks must call it, and the first warns of each that is skipped.
+    """
     seen = mesh.all_gather(checkpoints_in(output_dir))
     skipped = []
     for _, name in sorted({(step, path.name) for on_disk in seen for step, path in on_disk.items()}, reverse=True):
@@ -38,24 +42,24 @@ def newest_intact(output_dir: Path, mesh: Mesh) -> Checkpoint:
             if mesh.rank == 0:
                 warnings.warn(f"Skipping {output_dir / name}, which is damaged: {damage}.", stacklevel=2)
     problem = f"No valid checkpoint found in output directory ({output_dir})."
-    raise ValueError(" ".join([problem, *skipped, "To train from the start, leave out resume_from_checkpoint."]))
+    raise RefusalError(" ".join([problem, *skipped, "To train from the start, leave out resume_from_checkpoint."]))
 
 
 def verify_named(folder: Path, mesh: Mesh, way_out: str) -> Checkpoint:
-    """For a checkpoint that no other may stand in for."""
+    """Returns the checkpoint at a path that the user has named, so that no other may stand in for it."""
     if not any(mesh.all_gather(folder.is_dir())):
-        raise ValueError(f"There is no checkpoint at {folder}. {way_out}")
+        raise RefusalError(f"There is no checkpoint at {folder}. {way_out}")
     try:
         return _verify(folder, mesh)
     except DamageError as damage:
-        raise ValueError(f"{folder} is damaged: {damage}. {way_out}") from None
+        raise RefusalError(f"{folder} is damaged: {damage}. {way_out}") from None
 
 
 def _verify(folder: Path, mesh: Mesh) -> Checkpoint:
-    """Raise a DamageError on all ranks unless each sees a whole checkpoint. Those on one disk share the reading."""
+    """Raises a DamageError on all ranks unless each sees an intact checkpoint. Those on one disk share the reading."""
 
     def on_all(check: Callable[[], T]) -> list[T]:
-        """Damage is told apart from other failures, because only damage may be skipped."""
+        """Runs an action on all ranks, and tells damage from other failures, because only damage may be skipped."""
 
         def attempt() -> T | DamageError:
             try:
@@ -63,7 +67,7 @@ def _verify(folder: Path, mesh: Mesh) -> Checkpoint:
             except DamageError as damage:
                 return damage
 
-        outcomes = mesh.run_on_all(attempt, lambda reason: ValueError(f"{folder} cannot be loaded: {reason}"))
+        outcomes = mesh.run_on_all(attempt, lambda reason: RefusalError(f"{folder} cannot be loaded: {reason}"))
         for outcome in outcomes:
             if isinstance(outcome, DamageError):
                 raise outcome
@@ -91,7 +95,7 @@ def _verify(folder: Path, mesh: Mesh) -> Checkpoint:
 
 
 def expected_files(folder: Path, manifest: Manifest | None) -> dict[str, list[FileRecord]]:
-    """Each with the versions that it may have."""
+    """Returns the files that a checkpoint must hold, each with the versions that it may have."""
     if manifest is None:
         pickles = [name for name in files_in(folder) if name.endswith("_states.pt") or name == SCHEDULER_NAME]
         return {name: [] for name in (TRAINER_STATE_NAME, *pickles)}  # the Trainer writes its state last
@@ -100,7 +104,7 @@ def expected_files(folder: Path, manifest: Manifest | None) -> dict[str, list[Fi
 
 
 def check_file(folder: Path, name: str, versions: Sequence[FileRecord]) -> None:
-    """Raise a DamageError that names the file. With no known `versions`, only the file's own format is checked."""
+    """Raises a DamageError that names the file. With no known `versions`, only the file's own format is checked."""
     path = folder / name
     try:
         size = path.stat().st_size
@@ -129,7 +133,10 @@ def _check_format(path: Path) -> None:
 
 
 def _identity(folder: Path) -> tuple[int, int]:
-    """The same for the ranks that see the same folder. It needs no write, unlike the store's way to tell."""
+    """Returns a value that is the same for ranks that see the same folder.
+
+    Unlike the store's test, it needs no write.
+    """
     if not folder.is_dir():
         raise DamageError("the folder is missing on at least one node")
     status = folder.stat()
@@ -142,14 +149,14 @@ _ANYWAY = "To go on all the same, from the start of an epoch, set ignore_data_sk
 
 def check_has_optimizer(checkpoint: Checkpoint) -> None:
     if shard_folder(checkpoint.folder) is None or not open_shards(checkpoint.folder).has_optimizer:
-        raise ValueError(
+        raise RefusalError(
             "it holds no ZeRO optimizer state, as after save_only_model or a run without ZeRO. To start from its "
             "weights, run `hf-autotp export` on it and load the result with from_pretrained"
         )
 
 
 def check_same_optimizer(checkpoint: Checkpoint, name: str, defaults: Mapping[str, Any]) -> None:
-    """A stock checkpoint does not name its optimizer, so that is told by its settings."""
+    """Refuses another optimizer's checkpoint. A stock one does not name its optimizer, so its settings tell."""
     if checkpoint.manifest is not None:
         saved = checkpoint.manifest.layout.optimizer
         fits = saved == name or {saved, name} <= _ADAMS
@@ -158,26 +165,26 @@ def check_same_optimizer(checkpoint: Checkpoint, name: str, defaults: Mapping[st
         lacking = numbers - open_shards(checkpoint.folder).optimizer_settings
         saved, fits = f"one without {' or '.join(sorted(lacking))}", not lacking
     if not fits:
-        raise ValueError(
+        raise RefusalError(
             f"its optimizer was {saved}, but this run's is {name}. Use the same optim, or start from the checkpoint's "
             "weights with from_pretrained"
         )
 
 
 def check_same_steps(checkpoint: Checkpoint, global_batch: int, steps_per_epoch: int | None, dp_size: int) -> None:
-    """The place in the data is counted in steps, so each step must stand for the same rows as before."""
+    """Refuses a run whose steps stand for other rows than before, since the place in the data is counted in steps."""
     if (manifest := checkpoint.manifest) is not None:
         old_batch, old_steps = manifest.progress.global_batch, manifest.progress.steps_per_epoch
     else:
         old_batch, old_steps = open_shards(checkpoint.folder).global_batch, steps_per_epoch
     if old_batch != global_batch:
-        raise ValueError(
+        raise RefusalError(
             f"its global batch was {old_batch} and this run's is {global_batch}, so its steps would stand for other "
             f"rows. Choose per_device_train_batch_size x gradient_accumulation_steps x {dp_size} replicas = "
             f"{old_batch}. {_ANYWAY}"
         )
     if old_steps != steps_per_epoch:
-        raise ValueError(
+        raise RefusalError(
             f"an epoch had {old_steps or 'no set number of'} steps and now has {steps_per_epoch or 'no set number'}, "
             "so its place in the data is lost. Use the same train_dataset, and with dataloader_drop_last the same "
             f"micro-batch. {_ANYWAY}"

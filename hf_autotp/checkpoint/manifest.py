@@ -8,14 +8,15 @@ import xxhash
 from pydantic import BaseModel, ValidationError
 
 from hf_autotp.durable import FileRecord
+from hf_autotp.errors import RefusalError
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
 RANDOM_STATE_NAME = "random_state.pt"
 
 
-class DamageError(ValueError):
-    """A checkpoint is not as it was written."""
+class DamageError(RefusalError):
+    """The error for a checkpoint that is not as it was written."""
 
 
 class JobLayout(BaseModel):
@@ -52,7 +53,7 @@ class Manifest(BaseModel):
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """None for a checkpoint of the stock Trainer, which has none."""
+    """Returns a checkpoint's manifest, or None for one of the stock Trainer, which has none."""
     try:
         content = json.loads((folder / MANIFEST_NAME).read_bytes())
     except FileNotFoundError:
@@ -63,7 +64,7 @@ def read_manifest(folder: Path) -> Manifest | None:
         raise DamageError(f"{MANIFEST_NAME} is not valid JSON ({error})") from None
     version = content.get("format_version") if isinstance(content, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
-        raise ValueError(
+        raise RefusalError(
             f"it has format version {version}, and this release of hf_autotp reads versions up to {FORMAT_VERSION}. "
             "Upgrade hf_autotp."
         )

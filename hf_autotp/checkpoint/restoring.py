@@ -5,12 +5,14 @@ from copy import deepcopy
 from typing import Any
 
 import torch
+from deepspeed import DeepSpeedEngine
 from deepspeed.checkpoint import constants as keys
 from torch import Tensor
 
 from hf_autotp import _upstream
 from hf_autotp.checkpoint.shards import PartitionedShards, Shards, affine_maps
 from hf_autotp.checkpoint.zero_state import MASTER_WEIGHTS, Fragment, ZeroState, partition_fragment
+from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.layer import shardings_of
 from hf_autotp.sharding.peft import adapter_configs
@@ -21,9 +23,12 @@ _OF_THIS_RUN = "params", "param_names", "fused", "foreach", "capturable"  # amon
 
 
 class Restorer:
-    """Its methods raise a ValueError that says what does not fit, and none of them waits for another rank."""
+    """Loads shards into an engine.
 
-    def __init__(self, engine: Any, shards: Shards, mesh: Mesh) -> None:
+    Its methods raise a RefusalError for what does not fit, and wait for no other rank.
+    """
+
+    def __init__(self, engine: DeepSpeedEngine, shards: Shards, mesh: Mesh) -> None:
         self._engine, self._shards, self._mesh = engine, shards, mesh
         self._shardings = shardings_of(engine.module)
         self._tensors = engine.module.state_dict(keep_vars=True)
@@ -35,7 +40,7 @@ class Restorer:
 
     @torch.no_grad()
     def load_weights(self) -> None:
-        """Trained and frozen weights, and buffers."""
+        """Loads trained and frozen weights, and buffers."""
         self._check_weights()
         shards, tp, dp = self._shards, self._mesh.tp.rank, self._mesh.dp.rank
         if is_partitioned := self._engine.zero_optimization_stage() == 3:
@@ -60,7 +65,7 @@ class Restorer:
                 self._tensors[name].copy_(shard)
 
     def load_optimizer(self, learning_rates: Sequence[float] | None = None) -> None:
-        """Master weights, optimizer state and the engine's counters."""
+        """Loads master weights, optimizer state and the engine's counters."""
         optimizer, mesh = self._engine.optimizer, self._mesh
         live = ZeroState(optimizer.state_dict())
         self._check_groups(live)
@@ -88,7 +93,7 @@ class Restorer:
 
     @property
     def _has_my_files(self) -> bool:
-        """Whether a rank in this one's place, in a job of the same TP and DP sizes, wrote files that are here."""
+        """Tells whether a rank in this one's place, in a job of the same TP and DP sizes, wrote files that are here."""
         is_same_layout = self._has_my_cut and self._shards.dp_size == self._mesh.dp.size
         return is_same_layout and self._shards.has_rank(self._mesh.tp.rank, self._mesh.dp.rank)
 
@@ -106,12 +111,12 @@ class Restorer:
 
     def _set_partition(self, name: str, values: Tensor) -> None:
         partition = _upstream.partition_of(self._tensors[name])
-        if partition is not self._tensors[name].ds_tensor:
-            raise ValueError(f"{name} is quantized in this run. Resume without zero_quantized_nontrainable_weights")
+        if partition is not _upstream.stored_partition_of(self._tensors[name]):
+            raise RefusalError(f"{name} is quantized in this run. Resume without zero_quantized_nontrainable_weights")
         partition[: len(values)].copy_(values)
 
     def _repartition(self, saved: ZeroState, live: ZeroState) -> tuple[list[Tensor], dict[int, Any]]:
-        """This rank's buffers of master weights and states, cut from one whole tensor at a time."""
+        """Returns this rank's buffers of master weights and states, cut from one full tensor at a time."""
         masters, states, dp = [], dict[int, Any](), self._mesh.dp
         for buffer, shapes in enumerate(self._shapes):
             padded = (
@@ -138,17 +143,22 @@ class Restorer:
         return full if sharding is None else sharding.spec.cut(full, self._mesh.tp.rank)
 
     def _is_elementwise(self, key: str, value: Any, elements: int) -> bool:
-        """Whether a state has a value for each element of a partition. Otherwise it must be one for all, as `step`."""
+        """Tells whether a state has a value for each element of a partition.
+
+        Otherwise it must be one for all, as `step`.
+        """
         if value is None or isinstance(value, int | float) or (isinstance(value, Tensor) and value.ndim == 0):
             return False
         if type(value) is Tensor and value.is_floating_point() and value.ndim == 1 and len(value) >= elements:
             return True
-        raise ValueError(f"the optimizer's state {key!r} cannot be cut anew (it may be quantized). {self._old_layout}")
+        raise RefusalError(
+            f"the optimizer's state {key!r} cannot be cut anew (it may be quantized). {self._old_layout}"
+        )
 
     def _load_scheduler(self) -> None:
         scheduler, saved = self._engine.lr_scheduler, self._shards.engine_state["lr_scheduler"]
         if (scheduler is None) != (saved is None):
-            raise ValueError(
+            raise RefusalError(
                 f"its run had {'no' if saved is None else 'a'} scheduler in the DeepSpeed config, unlike this one. "
                 "Use the scheduler that it was trained with"
             )
@@ -161,23 +171,23 @@ class Restorer:
         may_lack_frozen = bool(adapter_configs(self._engine.module))
         needed = {name for name, tensor in self._tensors.items() if tensor.requires_grad or not may_lack_frozen}
         if unmatched := (needed - saved.keys()) | (saved.keys() - self._tensors.keys()):
-            raise ValueError(f"{min(unmatched)} is in only one of the checkpoint and the model. {way_out}")
+            raise RefusalError(f"{min(unmatched)} is in only one of the checkpoint and the model. {way_out}")
         for name in saved:
             shape = full_shape_of(self._tensors[name], self._shardings)
             if (old_shape := self._shards.full_shape(name)) != shape:
-                raise ValueError(f"{name} has the shape {old_shape} in it, but {shape} in the model. {way_out}")
+                raise RefusalError(f"{name} has the shape {old_shape} in it, but {shape} in the model. {way_out}")
 
     def _check_groups(self, live: ZeroState) -> None:
         groups = {name: live.group_of(buffer) for buffer, shapes in enumerate(self._shapes) for name in shapes}
         if changed := groups.items() ^ self._shards.groups.items():
-            raise ValueError(
+            raise RefusalError(
                 f"{min(changed)[0]} was frozen, trained or grouped otherwise than in this run. Train the same weights "
                 "in the same optimizer groups, or start from the checkpoint's weights with from_pretrained"
             )
 
     def _require_all_files(self, optimizer: bool) -> None:
         if missing := self._shards.missing_files(optimizer):
-            raise ValueError(
+            raise RefusalError(
                 f"{missing[0]} is on another node's disk, and this layout needs all shards on every node. Copy the "
                 f"nodes' {self._shards.folder.name} folders into one on each node, or on a shared file system. "
                 f"{self._old_layout}, with each node in its old place"
@@ -191,7 +201,7 @@ class Restorer:
 
 
 def _merge_groups(saved: ZeroState, live: ZeroState) -> list[dict[str, Any]]:
-    """As in one process, the checkpoint's learning rate and other settings win over the arguments."""
+    """Takes the checkpoint's learning rate and other settings, which win over the arguments as in one process."""
     return [
         group | {key: value for key, value in old.items() if key not in _OF_THIS_RUN}
         for old, group in zip(saved.groups, live.groups, strict=True)
@@ -199,5 +209,5 @@ def _merge_groups(saved: ZeroState, live: ZeroState) -> list[dict[str, Any]]:
 
 
 def _with_rate(group: dict[str, Any], rate: float) -> dict[str, Any]:
-    """Some optimizers keep the rate in a tensor."""
+    """Returns a parameter group's settings with a new learning rate, which some optimizers keep in a tensor."""
     return group | {"lr": torch.full_like(group["lr"], rate) if isinstance(group["lr"], Tensor) else rate}

@@ -1,4 +1,4 @@
-"""Every rank's global random generators, in one file. Training steps need none of it: they draw from keyed streams."""
+"""Keeps every rank's global random generators in one file. Training steps need none of it: their seeds are keyed."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +17,7 @@ RankStates = dict[str, RngStates]
 
 
 def gather_rng_states(loader_state: LoaderState, mesh: Mesh) -> list[list[RankStates]]:
-    """By DP rank, and then by TP rank. All ranks must call it."""
+    """Returns all ranks' states, by DP rank and then by TP rank. All ranks must call it."""
     mine = {
         "present": get_rng_states(mesh.device),
         "at_epoch_start": loader_state.at_epoch_start,
@@ -31,7 +31,7 @@ def write_rng_states(states: list[list[RankStates]], folder: Path) -> None:
 
 
 def restore_rng_states(folder: Path, loader_state: LoaderState, mesh: Mesh) -> LoaderState:
-    """Set the generators, and give the bookmark its states. A rank that the old layout lacked takes another's."""
+    """Sets the generators, and gives `loader_state` its states. A rank that the old layout lacked takes another's."""
     replicas = torch.load(folder / RANDOM_STATE_NAME, weights_only=True)
     replica = replicas[mesh.dp.rank % len(replicas)]
     mine = replica[mesh.tp.rank % len(replica)]
@@ -40,7 +40,7 @@ def restore_rng_states(folder: Path, loader_state: LoaderState, mesh: Mesh) -> L
 
 
 def _without_arrays(value: Any) -> Any:
-    """NumPy's state holds an array, which `weights_only` would refuse."""
+    """Turns the array in NumPy's state into a list, since `weights_only` would refuse it."""
     if isinstance(value, list | tuple):
         return type(value)(_without_arrays(item) for item in value)
     return value.tolist() if isinstance(value, np.ndarray) else value

@@ -1,4 +1,4 @@
-"""Reads whole tensors out of DeepSpeed's shards, ours or the stock Trainer's, in one process and one at a time.
+"""Reads full tensors out of DeepSpeed's shards, ours or the stock Trainer's, in one process and one at a time.
 
 The shards describe their own cut with the affine maps of DeepSpeed's universal checkpoints. Its converter reads the
 same maps, but knows only Adam's states, drops frozen weights, and needs room on disk for a second copy.
@@ -18,32 +18,33 @@ from torch import Tensor
 
 from hf_autotp.checkpoint.manifest import DamageError
 from hf_autotp.checkpoint.zero_state import MASTER_WEIGHTS, Fragment, ZeroState, partition_fragment
+from hf_autotp.errors import RefusalError
 
 
 def shard_folder(checkpoint: Path) -> Path | None:
-    """The checkpoint's `global_step*` folder. The stock Trainer's output folder can have several."""
+    """Returns the checkpoint's `global_step*` folder. The stock Trainer's output folder can have several."""
     folders = (path for path in checkpoint.glob("global_step*") if re.fullmatch(r"global_step\d+", path.name))
     return max(folders, key=lambda path: int(path.name.removeprefix("global_step")), default=None)
 
 
 def is_from_zero3(folder: Path) -> bool:
-    """Whether ZeRO-3 wrote this `global_step*` folder."""
+    """Tells whether ZeRO-3 wrote this `global_step*` folder."""
     return any(folder.glob("zero_pp_rank_*_model_states.pt"))
 
 
 def open_shards(checkpoint: Path) -> "Shards":
     if (folder := shard_folder(checkpoint)) is None:
-        raise ValueError("it holds no DeepSpeed shards")
+        raise RefusalError("it holds no DeepSpeed shards")
     return PartitionedShards(folder) if is_from_zero3(folder) else Shards(folder)
 
 
 def affine_maps(description: Mapping[str, Any] | None) -> dict[str, Any]:
-    """From a model's universal-checkpoint description: each weight's map, by a pattern that matches only its name."""
+    """Returns each weight's map from a model's universal-checkpoint description, by a pattern for its name alone."""
     return (description or {}).get(keys.AFFINE_MAP, {}).get(keys.AFFINE_MAP_PARAMS, {})
 
 
 class Shards:
-    """Of ZeRO stages 0 to 2. The files are mapped into memory, so only the bytes that are used are read."""
+    """A checkpoint's shards from ZeRO stages 0 to 2. The files are memory-mapped, so only the bytes in use are read."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._loaded = folder, dict[str, Any]()
@@ -64,7 +65,7 @@ class Shards:
 
     @property
     def optimizer_settings(self) -> set[str]:
-        """Their names, such as `betas`."""
+        """Returns the names of the optimizer's settings, such as `betas`."""
         return set(self._any_zero_state.groups[0])
 
     def missing_files(self, optimizer: bool = True) -> list[str]:
@@ -85,7 +86,7 @@ class Shards:
 
     @cached_property
     def first_names(self) -> dict[str, str]:
-        """For each name in the state dict, the first name of the same tensor: a tied weight has two."""
+        """Maps each name in the state dict to the first name of the same tensor: a tied weight has two."""
         firsts: dict[Any, str] = {}
         return {
             name: firsts.setdefault((weight.data_ptr(), weight.shape) if weight.numel() else name, name)
@@ -94,7 +95,7 @@ class Shards:
 
     @cached_property
     def groups(self) -> dict[str, int]:
-        """The parameter group of each weight that was trained."""
+        """Returns the parameter group of each weight that was trained."""
         return self._buffers
 
     def full_shape(self, name: str) -> tuple[int, ...]:
@@ -102,15 +103,15 @@ class Shards:
         return tuple(self._shape(name, self.engine_state)) if cut is None else cut.logical_shape
 
     def weight(self, name: str) -> Tensor:
-        """A weight or a buffer, in the type that the model had."""
+        """Returns a weight or a buffer, in the type that the model had."""
         return self._join(name, lambda tp: self.shard(name, tp))
 
     def shard(self, name: str, tp: int) -> Tensor:
-        """One TP rank's part of `weight`."""
+        """Returns one TP rank's part of `weight`."""
         return self.model_state(tp)["module"][name]
 
     def state(self, name: str, key: str) -> Tensor:
-        """A trained weight's `MASTER_WEIGHTS`, or one of the optimizer's states for it, such as `exp_avg`."""
+        """Returns a trained weight's `MASTER_WEIGHTS`, or one of the optimizer's states for it, such as `exp_avg`."""
 
         def read_shard(tp: int) -> Tensor:
             parts = [self._state_fragment(name, key, tp, dp) for dp in range(self.dp_size)]
@@ -151,7 +152,7 @@ class Shards:
         return full.view(cut.logical_shape)
 
     def _map(self, name: str) -> ParamAffineMap | None:
-        """None for a tensor that every TP rank holds whole."""
+        """Returns how a tensor is sharded, or None if it is replicated."""
         name = self.first_names[name]
         if self.tp_size == 1 or name in self.engine_state[keys.BUFFER_NAMES]:
             return None
@@ -159,7 +160,7 @@ class Shards:
             cut = ParamAffineMap.from_dict(entry)
             if all(piece.scale == 1 for pieces in cut.pieces_by_rank.values() for piece in pieces):
                 return cut
-        raise ValueError(
+        raise RefusalError(
             f"its shards do not say how {name} was split. Resume it with the DeepSpeed release and the layout that "
             "wrote it, and save the model with stage3_gather_16bit_weights_on_model_save set"
         )
@@ -177,7 +178,10 @@ class Shards:
 
 
 class PartitionedShards(Shards):
-    """Of ZeRO-3, where every rank has a model file. Its parameters are empty: a trained weight is its master copy."""
+    """A checkpoint's shards from ZeRO-3, where every rank has a model file.
+
+    Its parameters are empty: a trained weight is its master copy.
+    """
 
     def missing_files(self, optimizer: bool = True) -> list[str]:
         return super().missing_files(optimizer=True)
@@ -200,7 +204,7 @@ class PartitionedShards(Shards):
         return torch.cat(parts).view(self._shape(name, self.model_state(tp)))
 
     def partition(self, name: str, tp: int, dp: int) -> Tensor:
-        """One rank's flat part of a parameter, without padding. It needs no other rank's files."""
+        """Returns one rank's flat part of a parameter, without padding. It needs no other rank's files."""
         name, saved = self.first_names[name], self.model_state(tp, dp)
         if name in self._buffers:
             return self._state_fragment(name, MASTER_WEIGHTS, tp, dp).to(saved["module"][name].dtype)

@@ -5,7 +5,7 @@
     _staging/replaced/checkpoint-8/ an earlier save of the same step, kept until the new one has its name
     checkpoint-8/_amendment/        new versions of some small files with their manifest, about to be moved up
 
-The ranks may see one folder or several (each node its own). The first rank on each disk keeps that disk's folder.
+The ranks may see one folder or several (each node its own). On each disk, only the first rank, its leader, renames.
 """
 
 import re
@@ -25,17 +25,21 @@ T = TypeVar("T")
 Records = dict[str, FileRecord]
 _Stamp = tuple[str, int, int, int]
 
-_AMENDMENT = "_amendment"
+_STAGING, _AMENDMENT = "_staging", "_amendment"  # a push to the Hub leaves out names that start with "_"
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
-    """By step, the oldest first."""
+    """Returns a folder's checkpoints by step, the oldest first."""
     matches = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in folder.glob("checkpoint-*") if path.is_dir())
     return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
 
 
+def has_unfinished_save(folder: Path) -> bool:
+    return (folder / _STAGING).exists()
+
+
 def finish_amendment(checkpoint: Path) -> None:
-    """Move an amendment's files into place, if there is one. After a kill, calling it again does the rest."""
+    """Moves an amendment's files into place, if there is one. After a kill, calling it again does the rest."""
     if (amendment := checkpoint / _AMENDMENT).is_dir():
         for name in files_in(amendment):
             move(name, amendment, checkpoint)
@@ -44,23 +48,26 @@ def finish_amendment(checkpoint: Path) -> None:
 
 
 class Store:
-    """All ranks must make it, and call its methods, together. What fails on one rank raises on all."""
+    """A folder of checkpoints.
+
+    All ranks must make it, and call its methods, together. What fails on one rank raises on all.
+    """
 
     def __init__(self, folder: Path, mesh: Mesh) -> None:
         self.folder, self._mesh = folder, mesh
-        self._staging = folder / "_staging"  # a push to the Hub leaves out names that start with "_"
+        self._staging = folder / _STAGING
         disks = self._find_disks()
         self.neighbours = [rank for rank, disk in enumerate(disks) if disk == disks[mesh.rank]]
         self.is_leader = mesh.rank == self.neighbours[0]
         self._records: dict[_Stamp, FileRecord] = {}
 
     def save(self, write: Callable[[Path], None], layout: JobLayout, progress: Progress) -> Path:
-        """`write` gets a folder of this rank's own, in which to make its part of `checkpoint-<step>`."""
+        """Saves `checkpoint-<step>` from the ranks' parts. `write` gets a path of that name that is this rank's own."""
         name, save_id = f"checkpoint-{progress.step}", self._mesh.broadcast(lambda: uuid4().hex)
 
         def write_part() -> Records:
             part = self._part(self._mesh.rank, name)
-            write(part.parent)
+            write(part)
             return self._seal(part, files_in(part))
 
         def assemble(parts: list[Records]) -> None:
@@ -83,12 +90,15 @@ class Store:
         return self.folder / name
 
     def write_pickle(self, value: object, path: Path) -> None:
-        """For one rank alone, inside a `write`. It spares `save` the reading of a large file."""
+        """Writes and checksums a file on one rank alone, inside a `write`.
+
+        That spares `save` the reading of a large file.
+        """
         record = save_pickle(value, path)
         self._records[_stamp(path)] = record
 
     def amend(self, checkpoint: Path, write: Callable[[Path], None], progress: Progress) -> None:
-        """For the checkpoint just saved: replace the files that `write` makes in the folder that it gets, all or none.
+        """Replaces files of the checkpoint just saved, all or none, with those that `write` makes in its folder.
 
         What a callback has rewritten since the save is taken into the manifest too.
         """
@@ -115,7 +125,7 @@ class Store:
             self._on_leaders(action, f"{checkpoint.name} could not be completed in")
 
     def rotate(self, limit: int, step: int, protected: Collection[Path]) -> None:
-        """Keep `limit` checkpoints, or the `protected` ones if they are more. The run is at `step`."""
+        """Keeps `limit` checkpoints, or the `protected` ones if they are more. The run is at `step`."""
 
         def remove_surplus() -> None:
             found, spared = checkpoints_in(self.folder), {path.resolve() for path in protected}
@@ -130,7 +140,7 @@ class Store:
         self._on_leaders(remove_surplus, "Old checkpoints could not be removed from")
 
     def tidy(self) -> None:
-        """Clear away an unfinished save, and put back the checkpoint that it was about to replace."""
+        """Clears away an unfinished save, and put back the checkpoint that it was about to replace."""
 
         def restore_and_clear() -> None:
             for replaced in checkpoints_in(self._staging / "replaced").values():
@@ -141,7 +151,7 @@ class Store:
         self._on_leaders(restore_and_clear, "An unfinished save could not be cleared from")
 
     def _find_disks(self) -> list[int]:
-        """For each rank, a number that it shares with exactly those that see the same folder."""
+        """Returns a number for each rank, which it shares with exactly those that see the same folder."""
         marker = self.folder / self._mesh.broadcast(lambda: f"_disk-{uuid4().hex}")
 
         def claim() -> None:
@@ -162,7 +172,7 @@ class Store:
         return self._staging / f"rank-{rank}" / name
 
     def _seal(self, folder: Path, names: Iterable[str]) -> Records:
-        """Sync the files, and meanwhile take the checksums that are not known."""
+        """Syncs the files, and meanwhile take the checksums that are not known."""
 
         def record(path: Path) -> FileRecord:
             return self._records.get(_stamp(path)) or FileRecord.of(path)
@@ -175,7 +185,7 @@ class Store:
         return records
 
     def _merge(self, name: str, parts: list[Records]) -> Records:
-        """Move this disk's parts into one folder. Where ranks have written the same file, the first rank's stays."""
+        """Moves this disk's parts into one folder. Where ranks have written the same file, the first rank's stays."""
         files: Records = {}
         for rank in self.neighbours:
             for file in parts[rank].keys() - files.keys():
@@ -184,7 +194,7 @@ class Store:
         return dict(sorted(files.items()))
 
     def _on_other_disks(self, parts: list[Records], files: Records) -> dict[str, list[FileRecord]]:
-        """So that the files can still be checked after someone has copied the disks' folders together."""
+        """Lists the other disks' files, so that they can be checked after someone has copied the folders together."""
         versions: dict[str, list[FileRecord]] = {}
         for rank, part in enumerate(parts):
             for file, record in part.items():
@@ -214,7 +224,7 @@ def unwritable(output_dir: Path, reason: str) -> OSError:
 
 
 def _stamp(path: Path) -> _Stamp:
-    """It stays when a file is moved, and changes when the file is written."""
+    """Returns a mark that stays when a file is moved, and changes when the file is written."""
     status = path.stat()
     return path.name, status.st_ino, status.st_size, status.st_mtime_ns
 

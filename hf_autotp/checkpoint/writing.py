@@ -24,21 +24,21 @@ class _Collector(TorchCheckpointEngine):
         self.files: dict[Path, Any] = {}
 
     def makedirs(self, path: str, exist_ok: bool = False) -> None:
-        """The folders are made with the files."""
+        """Does nothing, since the folders are made with the files."""
 
     def save(self, state_dict: Any, path: str) -> None:
         self.files[Path(path)] = state_dict
 
 
 @contextmanager
-def writing_afterwards(engine: Any, store: Store, mesh: Mesh) -> Iterator[None]:
-    """Inside, `engine.save_checkpoint` is DeepSpeed's, without an adapter's frozen base.
+def writing_afterwards(engine: DeepSpeedEngine, store: Store, mesh: Mesh) -> Iterator[None]:
+    """Lets `engine.save_checkpoint` run as DeepSpeed's, without an adapter's frozen base, and then writes its files.
 
     What it would write between its barriers is written when the block ends.
     """
     collector = _Collector()
     # DP replicas have the same weights. One copy on each disk lets every rank resume from its own.
-    holders = [rank for rank in store.neighbours if rank % mesh.tp.size == mesh.tp.rank]
+    holders = [rank for rank in store.neighbours if mesh.tp_rank_of(rank) == mesh.tp.rank]
     writes_weights = mesh.rank == holders[0] or engine.zero_optimization_stage() == 3
     has_adapters = bool(adapter_configs(engine.module))
     save = partial(DeepSpeedEngine.save_checkpoint, engine, exclude_frozen_parameters=has_adapters)
@@ -55,7 +55,7 @@ def writing_afterwards(engine: Any, store: Store, mesh: Mesh) -> Iterator[None]:
             (path.parent.parent / "latest").write_text(path.parent.name)  # for DeepSpeed's own tools
 
 
-def job_layout(engine: Any, mesh: Mesh) -> JobLayout:
+def job_layout(engine: DeepSpeedEngine, mesh: Mesh) -> JobLayout:
     return JobLayout(
         tp_size=mesh.tp.size,
         dp_size=mesh.dp.size,
@@ -66,7 +66,10 @@ def job_layout(engine: Any, mesh: Mesh) -> JobLayout:
 
 
 def _mend_tied_weights(state: dict[str, Any], model: nn.Module, drops_frozen: bool) -> None:
-    """DeepSpeed lists their second names on the first rank alone, and keeps a frozen one under those."""
+    """Corrects the entries of tied weights.
+
+    DeepSpeed lists their second names on the first rank alone, and keeps a frozen one under those.
+    """
     first_names = {parameter: name for name, parameter in model.named_parameters()}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if name != first_names[parameter]:

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 from deepspeed.checkpoint import constants as keys
 from torch import Tensor
 
+from hf_autotp.errors import RefusalError
+
 MASTER_WEIGHTS = "master weights"  # in place of the name of one of the optimizer's states
 Shapes = Mapping[str, Sequence[int]]  # of the TP shards in one buffer, in their order
 
 
 class Fragment(NamedTuple):
-    """Where the elements that a DP rank has of a weight lie in its buffer, and in the flattened TP shard."""
+    """The place of a DP rank's elements of a weight, in its buffer and in the flattened TP shard."""
 
     in_buffer: slice
     in_shard: slice
@@ -41,7 +43,10 @@ class ZeroState:
         return (self.masters[buffer] if key == MASTER_WEIGHTS else self.states[buffer][key]).detach()
 
     def fragments(self, shapes: Shapes, buffer: int, size: int, dp_rank: int, dp_size: int) -> dict[str, Fragment]:
-        """`size` is the buffer's length before the last ranks' padding is dropped."""
+        """Finds where each weight lies in a DP rank's buffer.
+
+        `size` is the buffer's length before the last ranks' padding is dropped.
+        """
         gaps = self.entries.get(keys.PARAM_ALIGNMENT_PADDINGS)
         fragments, start = {}, 0
         for index, (name, shape) in enumerate(shapes.items()):
@@ -55,7 +60,7 @@ class ZeroState:
                 )
                 start += prod(shape) + (gaps[buffer][index] if gaps else 0)
         if self.is_stage_3 and start != size:
-            raise ValueError("its weights were not all partitioned over the same ranks, as zero.Init does under TP")
+            raise RefusalError("its weights were not all partitioned over the same ranks, as zero.Init does under TP")
         return fragments
 
     def replaced(self, masters: list[Tensor], states: dict[int, Any], groups: list[dict[str, Any]]) -> dict[str, Any]:
@@ -63,13 +68,13 @@ class ZeroState:
 
 
 def partition_fragment(elements: int, dp_rank: int, dp_size: int) -> Fragment:
-    """For a weight's own ZeRO-3 partition, whose rest is padding."""
+    """Returns the fragment in a weight's own ZeRO-3 partition, whose rest is padding."""
     size = ceil(elements / dp_size)
     return _overlap(range(dp_rank * size, (dp_rank + 1) * size), range(elements))
 
 
 def _overlap(span: range, other: range) -> Fragment:
-    """What two spans have in common, counted from the start of each."""
+    """Returns what two spans have in common, counted from the start of each."""
     start = max(span.start, other.start)
     stop = max(start, min(span.stop, other.stop))
     return Fragment(slice(start - span.start, stop - span.start), slice(start - other.start, stop - other.start))

@@ -23,7 +23,7 @@ def check(
     result = check_parity(ModelSource(model, trust_remote_code, plan or ()), tp)
     if result.outcome is Outcome.equal:
         typer.echo(f"equal: at TP {tp}, the losses, gradient norms and saved weights are those of one process.")
-        typer.echo(f"  a rank holds at most {result.share:.0%} of the shrunken copy")
+        typer.echo(f"  a rank holds at most {result.held_part:.0%} of the shrunken copy")
         typer.echo(f"  sequence parallelism is {'on' if result.sequence_parallel else 'off'}")
         for remark in result.remarks:
             typer.echo(f"  {remark}")

@@ -1,4 +1,4 @@
-"""What each process of a trial does: the same two steps, on a rank or with the plain Trainer."""
+"""Trains two steps for `hf-autotp check`, on a rank or with the plain Trainer, and compares the results."""
 
 from dataclasses import dataclass
 from enum import StrEnum, auto
@@ -6,26 +6,24 @@ from functools import partial
 from math import isclose
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from types import ModuleType
 
 import torch
 import transformers
+from deepspeed import DeepSpeedEngine
 from safetensors.torch import load_file
 
 import hf_autotp
 from hf_autotp.cli.check_ranks import ProcessError, run_on_ranks
+from hf_autotp.engine.sharded_model import records_in
+from hf_autotp.errors import RefusalError
 from hf_autotp.sharding.model_configs import ModelSource, text_config_of
-from hf_autotp.sharding.plan import build_plan
 from hf_autotp.verify.dry_run import TOLERANCE, worst_difference
 from hf_autotp.verify.tiny_model import build_tiny_model, sample_inputs
 
 # The first step shows what a pass leaves behind. It changes no weight, for a deep random model would blow up the
 # rounding of that change until one process differed from itself.
 _STEPS, _WARMUP_STEPS = 2, 1
-
-
-class RefusalError(Exception):
-    """The model has no plan."""
 
 
 @dataclass(frozen=True)
@@ -44,24 +42,23 @@ def train_alone(source: ModelSource, tp_size: int, folder: Path) -> RunLog:
 
 def train_on_rank(source: ModelSource, tp_size: int, folder: Path) -> RunLog:
     model = _tiny_model(source, tp_size)
-    try:
-        plan = build_plan(model, tp_size)
-    except ValueError as error:
-        raise RefusalError(error) from error
-    remarks = tuple(plan.remarks())
     logs = _train(hf_autotp, model, folder / "split", autotp_size=tp_size, autotp_check=False)
     held = sum(parameter.numel() for parameter in model.parameters())
-    return RunLog(logs, held, any(stack.sequence_parallel for stack in plan.stacks), remarks)
+    (sharded,) = records_in(model)
+    assert sharded.plan is not None
+    return RunLog(logs, held, sharded.plan.capabilities.sequence_parallel, tuple(sharded.plan.remarks))
 
 
-def _tiny_model(source: ModelSource, tp_size: int) -> Any:
+def _tiny_model(source: ModelSource, tp_size: int) -> transformers.PreTrainedModel:
     model_class, config = source.load()
     if hasattr(text := text_config_of(config), "output_router_logits"):
         text.output_router_logits = True  # which adds the auxiliary loss
     return build_tiny_model(model_class, config, tp_size)
 
 
-def _train(library: Any, model: Any, folder: Path, **engine: Any) -> list[dict[str, float]]:
+def _train(
+    library: ModuleType, model: transformers.PreTrainedModel, folder: Path, **engine: DeepSpeedEngine
+) -> list[dict[str, float]]:
     args = library.TrainingArguments(
         output_dir=str(folder),
         per_device_train_batch_size=1,
@@ -92,14 +89,14 @@ class Outcome(StrEnum):
     equal = auto()
     different = auto()
     refused = auto()
-    untried = auto()  # one process cannot train the miniature, so there is nothing to compare with
+    untried = auto()  # one process cannot train the tiny model, so there is nothing to compare with
 
 
 @dataclass(frozen=True)
 class CheckResult:
     outcome: Outcome
     reason: str = ""
-    share: float = 1.0  # of the miniature's parameters, on the fullest rank
+    held_part: float = 1.0  # of the tiny model's parameters, on the fullest rank
     sequence_parallel: bool = False
     remarks: tuple[str, ...] = ()
 
@@ -114,13 +111,13 @@ def check_parity(source: ModelSource, tp_size: int) -> CheckResult:
         try:
             ranks = run_on_ranks(partial(train_on_rank, source, tp_size, folder), tp_size)
         except ProcessError as error:
-            if error.kind is RefusalError:
+            if issubclass(error.kind, RefusalError):
                 return CheckResult(Outcome.refused, str(error))
             return CheckResult(Outcome.different, f"the split model fails ({error})")
         if reason := _difference_in_weights(folder) or _difference_in_logs(ranks, alone):
             return CheckResult(Outcome.different, reason)
-    share = max(rank.parameters for rank in ranks) / alone.parameters
-    return CheckResult(Outcome.equal, "", share, ranks[0].sequence_parallel, ranks[0].remarks)
+    held_part = max(rank.parameters for rank in ranks) / alone.parameters
+    return CheckResult(Outcome.equal, "", held_part, ranks[0].sequence_parallel, ranks[0].remarks)
 
 
 def _difference_in_weights(folder: Path) -> str | None:
@@ -129,7 +126,7 @@ def _difference_in_weights(folder: Path) -> str | None:
         return f"{min(unlike)[0]} is saved under another name or shape"
     names = [name for name, weight in alone.items() if weight.is_floating_point()]
     worst = worst_difference(*({name: run[name] - start[name] for name in names} for run in (split, alone)))
-    return worst and f"the update of {worst[0]} is off by {worst[1]:.1%}"
+    return None if worst is None else f"the update of {worst[0]} is off by {worst[1]:.1%}"
 
 
 def _difference_in_logs(ranks: list[RunLog], alone: RunLog) -> str | None:

@@ -29,10 +29,10 @@ class ProcessError(Exception):
 
 
 def run_on_ranks(function: Callable[[], T], ranks: int) -> list[T]:
-    """Each rank's result. The first failure ends all of them, and is raised as a `ProcessError`."""
+    """Returns each rank's result. The first failure ends all of them, and is raised as a `ProcessError`."""
     context = multiprocessing.get_context("forkserver")
     # The slow imports are done once.
-    context.set_forkserver_preload(["hf_autotp.cli.check_parity", "hf_autotp.training.trainers"])
+    context.set_forkserver_preload(["hf_autotp.cli.check_parity", "hf_autotp.training.mixin"])
     shared = {"WORLD_SIZE": str(ranks), "MASTER_PORT": str(free_port())}
     processes, pipes = [], []
     try:
@@ -69,7 +69,7 @@ def _collect(pipes: list[Any]) -> list[Any]:
 
 def _serve(function: Callable[[], Any], environment: dict[str, str], pipe: Connection) -> None:
     os.environ.update(environment if environment["WORLD_SIZE"] != "1" else {})
-    for stream in (sys.stdout, sys.stderr):  # the logs of a miniature would only confuse
+    for stream in (sys.stdout, sys.stderr):  # the logs of a tiny model would only confuse
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process would leave behind
     try:
@@ -83,7 +83,7 @@ def _serve(function: Callable[[], Any], environment: dict[str, str], pipe: Conne
 
 @contextmanager
 def _environment_for_cpu() -> Iterator[None]:
-    """The fork server takes it on when the first process starts."""
+    """Sets the variables for CPU ranks, which the fork server takes on when the first process starts."""
     before = dict(os.environ)
     for name in [name for name in os.environ if name.startswith(_OF_A_LAUNCHER)]:
         del os.environ[name]

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from hf_autotp.errors import RefusalError
 from hf_autotp.planner.terms import USUAL_LORA_RANK, Hardware
 
 
@@ -51,7 +52,7 @@ def plan(
             )
         if write is not None and report.recommended is not None:
             write.write_text(json.dumps(report.deepspeed_config(), indent=2) + "\n")
-    except (ValueError, OSError, ImportError) as error:
+    except (RefusalError, OSError, ImportError) as error:
         typer.echo(f"Cannot plan {model}: {str(error).removesuffix('.')}.", err=True)
         raise typer.Exit(2) from None
 

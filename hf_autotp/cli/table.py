@@ -39,7 +39,7 @@ def show(report: Report, every_layout: bool, config_file: str | None) -> None:
 
 
 def _best_of_each_kind(report: Report) -> list[Estimate]:
-    """For each TP size and ZeRO stage the best that fits, or else the smallest."""
+    """Returns for each TP size and ZeRO stage the best layout that fits, or else the smallest."""
     rows = []
     for _, members in groupby(report.layouts, lambda each: (each.choice.tp_size, each.choice.zero_stage)):
         kind = list(members)
@@ -51,7 +51,7 @@ def _best_of_each_kind(report: Report) -> list[Estimate]:
 def _cells(estimate: Estimate, report: Report) -> list[str | Text]:
     choice, wire = estimate.choice, estimate.wire_seconds
     return [
-        "*" if estimate is report.recommended else "" if estimate.fits else "!",
+        _mark(estimate, report),
         str(choice.tp_size),
         str(choice.zero_stage),
         f"{choice.micro_batch} x {choice.accumulation}",
@@ -63,6 +63,12 @@ def _cells(estimate: Estimate, report: Report) -> list[str | Text]:
         f"{estimate.tokens_per_second:,.0f}",
         f"{wire / (wire + estimate.compute_seconds):.0%}",
     ]
+
+
+def _mark(estimate: Estimate, report: Report) -> str:
+    if estimate is report.recommended:
+        return "*"
+    return "" if estimate.fits else "!"
 
 
 def _bar(memory: Memory, capacity: float) -> Text:

@@ -11,6 +11,7 @@ from accelerate.commands.launch import launch_command_parser
 from accelerate.utils import parse_flag_from_env
 
 from hf_autotp.config.reading import ConfigSource, Entries, read_text
+from hf_autotp.errors import RefusalError
 
 _VARIABLES = {
     "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "gradient_accumulation_steps",
@@ -24,7 +25,7 @@ _VARIABLES = {
 
 
 def launcher_sources() -> dict[str, ConfigSource]:
-    """Each piece of config under the name of its origin; nothing unless the launcher was told to use DeepSpeed."""
+    """Returns each piece of config under the name of its origin, if the launcher was told to use DeepSpeed."""
     if not parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
         return {}
     sources: dict[str, ConfigSource] = {"accelerate launch": _flags()}
@@ -47,7 +48,7 @@ def _flags() -> dict[str, Any]:
 
 
 def _inline_settings() -> dict[str, ConfigSource]:
-    """accelerate passes on only the names of the YAML keys that it has no flag for, so we read its file ourselves."""
+    """Reads the settings in accelerate's YAML file, since it passes on only the names of those with no flag."""
     parser = launch_command_parser()
     own_keys = {"", *vars(parser.parse_args(["script"]))}
     dropped = set(os.environ.get("ACCELERATE_CONFIG_DS_FIELDS", "").split(",")) - own_keys
@@ -60,7 +61,7 @@ def _inline_settings() -> dict[str, ConfigSource]:
             inline = Entries((key, value) for key, value in block.items() if str(key).lower() in dropped)
             inline.repeated = block.repeated
             return {f"deepspeed_config in {file}": inline}
-    raise ValueError(
+    raise RefusalError(
         f"accelerate's YAML file sets {', '.join(sorted(dropped))} under deepspeed_config, but that file cannot be "
         "found from this process. Move those keys to a JSON file, and name it as deepspeed_config_file."
     )

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from hf_autotp import _upstream
 from hf_autotp.config.schema import SCHEMA, SYNONYMS, Section, all_paths, join
+from hf_autotp.errors import RefusalError
 
 Config = dict[str, Any]
 
@@ -38,37 +39,37 @@ def _section(data: Any, schema: Section, path: str) -> Config:
         data = {"enabled": switch} if "enabled" in schema else {"stage": int(switch)}
     if not isinstance(data, Mapping):
         example = "autotp_size" if path == "tensor_parallel" else next(iter(schema))
-        raise ValueError(f'{path or "it"} must be a section such as {{"{example}": ...}}, not {data!r:.60}.')
+        raise RefusalError(f'{path or "it"} must be a section such as {{"{example}": ...}}, not {data!r:.60}.')
     section: Config = {}
     for spelling, raw in _entries(data, path):
         key = SYNONYMS.get((path, spelling), spelling)
         if key not in schema or (key == "tp_size" and path.startswith("tensor_parallel")):
-            raise ValueError(_explain_unknown(key, schema, path))
+            raise RefusalError(_explain_unknown(key, schema, path))
         if (value := _value(raw, schema[key], join(path, key))) is None:
             continue
         if join(path, key) == _GATHER_FLAG:  # save_model ignores it, so its spellings need not agree
             value = value or section.get(key, False)
         elif section.get(key, value) != value:
-            raise ValueError(f"{join(path, key)} is given under two names, with different values. Keep one.")
+            raise RefusalError(f"{join(path, key)} is given under two names, with different values. Keep one.")
         section[key] = value
     return section
 
 
 def _entries(data: Mapping[Any, Any], path: str) -> Iterator[tuple[str, Any]]:
-    """The entries under lower-case keys. Keys such as "_comment" are how people write comments in JSON."""
+    """Returns the entries under lower-case keys. Keys such as "_comment" are how people write comments in JSON."""
     seen = set()
     for typed, value in data.items():
         key = str(typed).strip().lower()
         if key.startswith(("_", "//", "#", "$")) or key in ("comment", "comments"):
             continue
         if (key := key.replace("-", "_")) in seen or typed in getattr(data, "repeated", ()):
-            raise ValueError(f"{join(path, key)} is given twice. Keep one.")
+            raise RefusalError(f"{join(path, key)} is given twice. Keep one.")
         seen.add(key)
         yield key, value
 
 
 def _value(raw: Any, kind: Any, path: str) -> Any:
-    """The typed value, or None if the key is as good as absent."""
+    """Returns the typed value, or None if the key is as good as absent."""
     value = _literal(raw)
     if value is None:
         return None
@@ -92,11 +93,11 @@ def _value(raw: Any, kind: Any, path: str) -> Any:
             problem = "should be a number"
             break
         return getattr(typed, "value", typed)
-    raise ValueError(f"{path} is {raw!r:.60}, but it {problem}.")
+    raise RefusalError(f"{path} is {raw!r:.60}, but it {problem}.")
 
 
 def _free(raw: Any, path: str) -> Any:
-    """A section whose keys only DeepSpeed knows."""
+    """Cleans a section whose keys only DeepSpeed knows."""
     if isinstance(raw, list | tuple):
         return [_free(item, path) for item in raw]
     if not isinstance(raw, Mapping):
@@ -104,12 +105,12 @@ def _free(raw: Any, path: str) -> Any:
     section = {key: _free(value, join(path, key)) for key, value in _entries(raw, path)}
     for key in section:
         if key == "tensor_parallel" or _LOOKS_LIKE_TP_SIZE.fullmatch(key):
-            raise ValueError(_explain_unknown(key, {}, path))
+            raise RefusalError(_explain_unknown(key, {}, path))
     return section
 
 
 def _literal(raw: Any) -> Any:
-    """The number, switch or "auto" that a quoted value stands for."""
+    """Returns the number, switch or "auto" that a quoted value stands for."""
     if not isinstance(raw, str):
         return raw
     # hjson reads an unquoted word, such as Python's True, up to the end of its line.
@@ -139,13 +140,13 @@ def _explain_unknown(key: str, schema: Section, path: str) -> str:
 
 
 def _modernise_offload(zero: Config) -> None:
-    """DeepSpeed still reads the old offload switches, but accelerate and transformers do not."""
+    """Rewrites the old offload switches, which DeepSpeed still reads but accelerate and transformers do not."""
     pinned = zero.pop("cpu_offload_use_pin_memory", None)
     for old, new in (("cpu_offload", "offload_optimizer"), ("cpu_offload_param", "offload_param")):
         if old not in zero:
             continue
         device = "cpu" if zero.pop(old) else "none"
         if zero.setdefault(new, {}).setdefault("device", device) != device:
-            raise ValueError(f"zero_optimization.{old} contradicts zero_optimization.{new}.device. Keep the latter.")
+            raise RefusalError(f"zero_optimization.{old} contradicts zero_optimization.{new}.device. Keep the latter.")
         if pinned is not None:
             zero[new].setdefault("pin_memory", pinned)

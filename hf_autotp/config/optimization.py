@@ -10,6 +10,7 @@ from deepspeed.runtime import lr_schedules
 from deepspeed.runtime.config import DEEPSPEED_OPTIMIZERS
 
 from hf_autotp.config.normalise import Config
+from hf_autotp.errors import RefusalError
 
 _NUMERIC_SETTINGS = "lr", "betas", "eps", "weight_decay", "momentum"
 _TORCH_OPTIMIZERS = [name for name, kind in vars(torch.optim).items() if isclass(kind) and name != "Optimizer"]
@@ -18,7 +19,7 @@ _TORCH_OPTIMIZERS = [name for name, kind in vars(torch.optim).items() if isclass
 def check_optimization(config: Config) -> None:
     for section, example in (("optimizer", "AdamW"), ("scheduler", "WarmupLR")):
         if section in config and not config[section].get("type"):  # DeepSpeed would go on without it
-            raise ValueError(
+            raise RefusalError(
                 f'{section}.type is missing from the DeepSpeed config. Give one, such as "{example}", or delete the '
                 "section."
             )
@@ -31,18 +32,18 @@ def check_optimization(config: Config) -> None:
 def _check_optimizer(name: str, settings: Config) -> None:
     if name.lower() not in DEEPSPEED_OPTIMIZERS and name not in _TORCH_OPTIMIZERS:
         way_out = _did_you_mean(name, [*DEEPSPEED_OPTIMIZERS, *_TORCH_OPTIMIZERS]) or 'Use one such as "AdamW".'
-        raise ValueError(f"optimizer.type {name!r:.60} is an optimizer of neither DeepSpeed nor torch. {way_out}")
+        raise RefusalError(f"optimizer.type {name!r:.60} is an optimizer of neither DeepSpeed nor torch. {way_out}")
     for key in _NUMERIC_SETTINGS:
         value = settings.get(key, "auto")
         numbers = value if isinstance(value, list) else [value]
         if value != "auto" and not all(isinstance(each, int | float) and isfinite(each) for each in numbers):
-            raise ValueError(f"optimizer.params.{key} is {value!r:.60} in the DeepSpeed config. Use numbers.")
+            raise RefusalError(f"optimizer.params.{key} is {value!r:.60} in the DeepSpeed config. Use numbers.")
 
 
 def _check_scheduler(name: str, settings: Config) -> None:
     # DeepSpeed looks among torch's schedulers too, but those refuse ZeRO's optimizer.
     if name not in (known := lr_schedules.VALID_LR_SCHEDULES):
-        raise ValueError(
+        raise RefusalError(
             f"scheduler.type {name!r:.60} in the DeepSpeed config is none of {', '.join(known)}. For another schedule, "
             "delete the section, and set lr_scheduler_type or pass a scheduler of your own."
         )
@@ -51,10 +52,10 @@ def _check_scheduler(name: str, settings: Config) -> None:
     for key in settings:
         if key not in keys:
             way_out = _did_you_mean(key, keys) or f"It takes {', '.join(keys)}."
-            raise ValueError(f"scheduler.params.{key} in the DeepSpeed config is not a setting of {name}. {way_out}")
+            raise RefusalError(f"scheduler.params.{key} in the DeepSpeed config is not a setting of {name}. {way_out}")
     for parameter in parameters:
         if parameter.default is Parameter.empty and parameter.name not in settings:
-            raise ValueError(
+            raise RefusalError(
                 f"scheduler.params.{parameter.name} is missing from the DeepSpeed config. {name} needs it."
             )
 

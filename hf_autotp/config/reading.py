@@ -10,6 +10,8 @@ from typing import Any
 
 import hjson
 
+from hf_autotp.errors import RefusalError
+
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 20
 
@@ -28,13 +30,13 @@ class Entries(dict[Any, Any]):
 
 
 def load(source: ConfigSource) -> Any:
-    """The data of a config, not yet checked against DeepSpeed's keys."""
+    """Returns the data of a config, not yet checked against DeepSpeed's keys."""
     if isinstance(source, Mapping):
         data: Any = source
     elif isinstance(source, str | os.PathLike):
         data = _parse(_inline_text(source) or read_text(Path(source).expanduser()))
     else:
-        raise ValueError(f"it is a {type(source).__name__}. Give a dict, or the path of a JSON file.")
+        raise RefusalError(f"it is a {type(source).__name__}. Give a dict, or the path of a JSON file.")
     check_depth(data)
     return data
 
@@ -44,11 +46,11 @@ def read_text(path: Path) -> str:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise ValueError(
+        raise RefusalError(
             f"{path.absolute()} cannot be read: {error.strerror}. Give the path of a JSON file that every node has."
         ) from None
     if len(content) > MAX_BYTES:
-        raise ValueError("it is over 1 MB, so it is not a config. Check the path.")
+        raise RefusalError("it is over 1 MB, so it is not a config. Check the path.")
     # Only comments and labels hold other than ASCII, so a byte in an older encoding need not stop the run.
     return content.decode(json.detect_encoding(content), errors="replace")
 
@@ -62,7 +64,7 @@ def check_depth(data: Any, depth: int = 0) -> None:
 
 
 def _inline_text(source: str | os.PathLike[str]) -> str | None:
-    """transformers also takes JSON itself, and the deepspeed launcher passes it in base64."""
+    """Returns a config that was given as text: transformers takes JSON itself, and DeepSpeed's launcher base64."""
     if not isinstance(source, str):
         return None
     text = source
@@ -78,18 +80,18 @@ def _parse(text: str) -> Any:
     try:
         data = hjson.loads(text, object_pairs_hook=Entries)
     except hjson.HjsonDecodeError as error:
-        raise ValueError(
+        raise RefusalError(
             f"it is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}. Check the quotes, commas "
             "and braces before that place."
         ) from None
     except RecursionError:
         raise _too_deep() from None
     except (IndexError, OverflowError):  # hjson reads past the end of some texts that stop short
-        raise ValueError("it is not valid JSON. Check that the file is complete.") from None
+        raise RefusalError("it is not valid JSON. Check that the file is complete.") from None
     if not data and "{" not in text:
-        raise ValueError("it is empty. Write the config into it, or leave it out and set autotp_size alone.")
+        raise RefusalError("it is empty. Write the config into it, or leave it out and set autotp_size alone.")
     return data
 
 
-def _too_deep() -> ValueError:
-    return ValueError(f"it is nested more than {MAX_DEPTH} levels deep, so it is not a config. Check the path.")
+def _too_deep() -> RefusalError:
+    return RefusalError(f"it is nested more than {MAX_DEPTH} levels deep, so it is not a config. Check the path.")

@@ -9,6 +9,7 @@ from hf_autotp.config.optimization import check_optimization
 from hf_autotp.config.reading import ConfigSource, load
 from hf_autotp.config.schema import join
 from hf_autotp.config.tp_specs import users_tp_specs
+from hf_autotp.errors import RefusalError
 
 DEFAULTS: Config = {
     "tensor_parallel": {"autotp_size": 1},
@@ -53,8 +54,8 @@ _TP_ZERO3_LIMITS: dict[str, tuple[tuple[Any, ...], str]] = {
 }
 
 
-def resolve_config(deepspeed: ConfigSource | None, autotp_size: int | None, ranks: int) -> Config | None:
-    """The config for a job of `ranks` processes, or None if nothing asks for DeepSpeed."""
+def resolve_config(deepspeed: ConfigSource | None, autotp_size: int | str | None, ranks: int) -> Config | None:
+    """Returns the config for a job of `ranks` processes, or None if nothing asks for DeepSpeed."""
     refuse_auto(autotp_size)
     if (config := merge_sources(deepspeed, autotp_size)) is None:
         return None
@@ -75,8 +76,8 @@ def resolve_config(deepspeed: ConfigSource | None, autotp_size: int | None, rank
     return config
 
 
-def merge_sources(deepspeed: ConfigSource | None, autotp_size: int | None) -> Config | None:
-    """What the user has set, without our defaults."""
+def merge_sources(deepspeed: ConfigSource | None, autotp_size: int | str | None) -> Config | None:
+    """Returns what the user has set, without our defaults."""
     sources = launcher_sources()
     if deepspeed or deepspeed == {}:
         is_file = not isinstance(deepspeed, dict) and "{" not in str(deepspeed)
@@ -93,16 +94,16 @@ def merge_sources(deepspeed: ConfigSource | None, autotp_size: int | None) -> Co
     return config
 
 
-def refuse_auto(autotp_size: Any) -> None:
+def refuse_auto(autotp_size: int | str | None) -> None:
     if autotp_size == "auto":
-        raise ValueError('autotp_size="auto" needs a Trainer. For a loop, take the number from `hf-autotp plan`.')
+        raise RefusalError('autotp_size="auto" needs a Trainer. For a loop, take the number from `hf-autotp plan`.')
 
 
 def read_config(source: ConfigSource, origin: str = "DeepSpeed config") -> Config:
     try:
         return normalise(load(source))
     except ValueError as error:
-        raise ValueError(f"In {origin}: {error}") from None
+        raise RefusalError(f"In {origin}: {error}") from None
 
 
 def tp_size_of(config: Config) -> int:
@@ -128,7 +129,7 @@ def _merge(config: Config, addition: Config, origin: str, origins: dict[str, str
         elif config.get(key, "auto") == "auto":
             config[key], origins[where] = value, origin
         elif value not in ("auto", config[key]):
-            raise ValueError(
+            raise RefusalError(
                 f"{where} is {config[key]!r} in {origins[where]}, but {value!r} in {origin}. Set it in one place, or "
                 "to the same value in both."
             )
@@ -148,17 +149,19 @@ def _check_limits(config: Config) -> None:
         limits |= _ZERO3_LIMITS | (_TP_ZERO3_LIMITS if tp_size_of(config) > 1 else {})
     for path, (allowed, way_out) in limits.items():
         if (value := lookup(config, path)) is not None and value not in allowed:
-            raise ValueError(f"hf_autotp does not support {path} = {value!r:.60} in the DeepSpeed config. {way_out}")
+            raise RefusalError(f"hf_autotp does not support {path} = {value!r:.60} in the DeepSpeed config. {way_out}")
 
 
 def _check_tp_size(tp_size: int, ranks: int) -> None:
     if ranks % tp_size == 0:
         return
     if ranks == 1:
-        raise ValueError(
+        raise RefusalError(
             f"autotp_size={tp_size} needs {tp_size} processes or a multiple of that, but this is the only one. Start "
             f"the script with `accelerate launch --use_deepspeed --num_processes {tp_size}` (on CPU, accelerate starts "
             f"one process without --use_deepspeed) or `torchrun --nproc_per_node {tp_size}`."
         )
     divisors = ", ".join(str(size) for size in range(1, ranks + 1) if ranks % size == 0)
-    raise ValueError(f"autotp_size={tp_size} does not divide the {ranks} processes of this job. Use one of {divisors}.")
+    raise RefusalError(
+        f"autotp_size={tp_size} does not divide the {ranks} processes of this job. Use one of {divisors}."
+    )

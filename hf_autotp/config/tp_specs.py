@@ -1,4 +1,4 @@
-"""DeepSpeed's own settings for which layers are split: `preset_model` and `partition_config`."""
+"""Reads DeepSpeed's own settings for which layers are sharded: `preset_model` and `partition_config`."""
 
 import re
 from dataclasses import fields
@@ -9,14 +9,15 @@ from deepspeed.runtime.tensor_parallel.config import TPTrainingConfig
 from pydantic import TypeAdapter
 
 from hf_autotp.config.normalise import Config
+from hf_autotp.errors import RefusalError
 
 
 def users_tp_specs(config: Config) -> AutoTPConfig | None:
-    """None if the config has neither."""
+    """Returns the specs that the config asks for, or None if it has neither setting."""
     section = config["tensor_parallel"]
     preset, custom = section.get("preset_model"), section.get("partition_config")
     if preset and AutoTPPresets.get_preset(preset) is None:
-        raise ValueError(f"tensor_parallel.preset_model is {preset!r}, which DeepSpeed does not know. Delete it.")
+        raise RefusalError(f"tensor_parallel.preset_model is {preset!r}, which DeepSpeed does not know. Delete it.")
     try:
         if custom:
             custom = _checked(custom, AutoTPConfig)
@@ -28,7 +29,7 @@ def users_tp_specs(config: Config) -> AutoTPConfig | None:
             if not isinstance(spec.patterns, list) or not [re.compile(pattern) for pattern in spec.patterns]:
                 raise ValueError("a spec has no list of patterns")
     except (ValueError, TypeError, AttributeError, re.error) as error:
-        raise ValueError(
+        raise RefusalError(
             f"tensor_parallel.partition_config cannot be read: {error}. Each of its layer_specs needs a list of "
             'regular expressions in "patterns", and a "partition_type" of "column", "row" or "skip".'
         ) from None
@@ -36,7 +37,7 @@ def users_tp_specs(config: Config) -> AutoTPConfig | None:
 
 
 def _checked(settings: dict[str, Any], kind: Any) -> dict[str, Any]:
-    """DeepSpeed would pass over a misspelt key, and take "false" for true."""
+    """Checks a spec, since DeepSpeed would pass over a misspelt key, and take "false" for true."""
     types = {field.name: field.type for field in fields(kind)}
     if unknown := settings.keys() - types.keys():
         raise ValueError(f"{min(unknown)} is none of the keys {', '.join(types)}")

@@ -1,1 +1,1 @@
-"""Gives each replica its share of the batches, and each rank of a replica the same ones."""
+"""Gives each replica its part of the batches, and each rank of a replica the same ones."""

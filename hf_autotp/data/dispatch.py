@@ -1,7 +1,7 @@
-"""Deals the batches that one process would see to the DP replicas, in turn. Only each replica's first rank reads.
+"""Dispatches the batches of one process to the DP replicas, round-robin. Only each replica's first rank reads.
 
 The job's first rank fixes the order, so each row is seen once an epoch whatever the ranks' seeds. Where the last
-round is short, the remaining replicas get a filler: they must run it for the collectives, but it counts for nothing.
+round is short, the remaining replicas get a padding batch: they run it for the collectives, at a weight of 0.
 """
 
 from collections import deque
@@ -19,12 +19,12 @@ from hf_autotp.mesh import Group
 
 class Dispatched(NamedTuple):
     batch: Any
-    rows: int  # 0 for a filler
+    rows: int  # 0 for a padding batch
 
 
 class Dispatcher(Protocol):
     def epoch(self, skip: int) -> Iterator[Dispatched]:
-        """This replica's batches for one epoch, without the first `skip` rounds.
+        """Yields this replica's batches for one epoch, without the first `skip` rounds.
 
         The order is drawn, and the rounds are skipped, at once; each batch is made when it is asked for.
         """
@@ -37,12 +37,12 @@ def make_dispatcher(loader: Iterable[Any], dp: Group) -> Dispatcher:
     return _StreamDispatcher(loader, dp)
 
 
-def _fill(round_: list[Dispatched], replicas: int) -> list[Dispatched]:
+def _pad(round_: list[Dispatched], replicas: int) -> list[Dispatched]:
     return round_ + [Dispatched(round_[0].batch, 0)] * (replicas - len(round_))
 
 
 class _IndexDispatcher:
-    """Deals lists of row numbers once an epoch; each replica loads and collates its own rows."""
+    """Dispatches lists of row numbers once an epoch; each replica loads and collates its own rows."""
 
     def __init__(self, loader: DataLoader[Any], dp: Group) -> None:
         self.sampler: Any = loader.batch_sampler
@@ -71,19 +71,19 @@ class _IndexDispatcher:
         )
 
     def __iter__(self) -> Iterator[list[int]]:
-        """As the loader's batch sampler. One loader serves all epochs, so that persistent workers stay alive."""
+        """Serves as the loader's batch sampler. One loader serves all epochs, so that persistent workers stay alive."""
         for dispatched in self.own_batches():
             yield dispatched.batch
 
     def _batches_by_replica(self) -> list[list[Dispatched]]:
         batches = [Dispatched(list(rows), len(rows)) for rows in self.sampler]
         if short := len(batches) % self.dp.size:
-            batches[-short:] = _fill(batches[-short:], self.dp.size)
+            batches[-short:] = _pad(batches[-short:], self.dp.size)
         return [batches[replica :: self.dp.size] for replica in range(self.dp.size)]
 
 
 class _StreamDispatcher:
-    """A stream can be read only in order, so the job's first rank reads all of it and deals collated batches."""
+    """Dispatches collated batches of a stream, which can be read only in order, so the job's first rank reads all."""
 
     def __init__(self, loader: Iterable[Any], dp: Group) -> None:
         self.loader, self.dp = loader, dp
@@ -103,9 +103,12 @@ class _StreamDispatcher:
             for item in self.loader
         )
         while round_ := list(islice(batches, self.dp.size)):
-            yield _fill(round_, self.dp.size)
+            yield _pad(round_, self.dp.size)
 
 
 def _collate_and_count(collate: Callable[[list[Any]], Any], rows: list[Any]) -> Dispatched:
-    """A batch's shape does not tell: padding-free rows become one, and a preference pair two."""
+    """Returns a batch with its number of rows.
+
+    Its shape does not tell: padding-free rows become one, and a preference pair two.
+    """
     return Dispatched(collate(rows), len(rows))

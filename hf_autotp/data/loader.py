@@ -15,6 +15,7 @@ from transformers.trainer_utils import has_length
 from hf_autotp import _upstream
 from hf_autotp.data.dispatch import Dispatched, make_dispatcher
 from hf_autotp.data.workers import shield_workers
+from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.masks import note_padding
 from hf_autotp.rng import RngStates, get_rng_states, set_rng_states
@@ -35,14 +36,14 @@ class LoaderState:
 class GroupLoader:
     """Wraps the loader that one process would use. All ranks must make it, and iterate over it, together."""
 
-    rows = 0  # real rows in the batch last given; none in a filler
+    rows = 0  # real rows in the batch last given; none in a padding batch
     rows_seen = 0  # by this replica, since iteration began
     end_of_dataloader = False
 
-    def __init__(self, loader: Any, mesh: Mesh, settings: DataLoaderConfiguration) -> None:
+    def __init__(self, loader: DataLoader[Any], mesh: Mesh, settings: DataLoaderConfiguration) -> None:
         _refuse_sharded_sampler(loader)
         self._mesh, self._non_blocking, self._skip = mesh, settings.non_blocking, 0
-        self._loader_state = LoaderState()
+        self._state = LoaderState()
         if isinstance(loader, DataLoader) and not isinstance(loader, DataLoaderShard):
             # Gives the sampler the seeding and `set_epoch` that it has under the plain Trainer.
             loader = prepare_data_loader(
@@ -73,7 +74,7 @@ class GroupLoader:
 
     @property
     def is_full(self) -> bool:
-        """Whether the batch last given has as many rows as a batch may have."""
+        """Tells whether the batch last given has as many rows as a batch may have."""
         return self.rows == getattr(getattr(self._loader, "batch_sampler", None), "batch_size", None)
 
     def set_epoch(self, epoch: int) -> None:
@@ -84,14 +85,14 @@ class GroupLoader:
         resumed._skip = batches
         return resumed
 
-    def moving(self, loader_state: LoaderState) -> Self:
-        """A copy that keeps `loader_state` at the place that it has reached."""
-        followed = copy(self)
-        followed._loader_state = loader_state
-        return followed
+    def tracking(self, state: LoaderState) -> Self:
+        """Returns a copy that keeps `state` at the place that it has reached."""
+        tracked = copy(self)
+        tracked._state = state
+        return tracked
 
     def gather(self, results: Sequence[Any]) -> list[Any]:
-        """From a result for each row of the batch last given: all replicas' results, in order and without fillers."""
+        """Returns all replicas' results for the rows of the batch last given, in order and without padding batches."""
         mine = send_to_device(list(results[: self.rows]), "cpu")
         self._mesh.barrier("gather results")
         return [result for each in self._mesh.dp.all_gather(mine) for result in each]
@@ -101,7 +102,7 @@ class GroupLoader:
             self._loader.set_epoch(self._next_epoch)
         self.rows_seen, self.end_of_dataloader = 0, False
         batches = _mark_last(self._fetch())  # lazy, so it never starts on the other ranks
-        self._loader_state.epoch, self._loader_state.batches = self._next_epoch, self._skip
+        self._state.epoch, self._state.batches = self._next_epoch, self._skip
         with _upstream.as_running_loader(self):
             while not self.end_of_dataloader:
                 self._mesh.barrier("load a batch")
@@ -109,28 +110,28 @@ class GroupLoader:
                 if dispatched is not None:
                     self.rows = dispatched.rows
                     self.rows_seen += dispatched.rows
-                    self._loader_state.advance(ends_epoch=self.end_of_dataloader)
+                    self._state.advance(ends_epoch=self.end_of_dataloader)
                     batch = send_to_device(dispatched.batch, self._mesh.device, non_blocking=self._non_blocking)
                     note_padding(dispatched.batch, batch)
                     yield batch
         self._next_epoch += 1
 
     def _fetch(self) -> Iterator[Dispatched]:
-        """The dealer's batches, made from the random states that an unbroken run would have had."""
-        loader_state = self._loader_state
-        if self._skip and loader_state.at_epoch_start:
+        """Yields the dispatcher's batches, made from the random states that an unbroken run would have had."""
+        state = self._state
+        if self._skip and state.at_epoch_start:
             present = get_rng_states()
-            set_rng_states(loader_state.at_epoch_start)
+            set_rng_states(state.at_epoch_start)
             batches = self._dispatcher.epoch(self._skip)
-            set_rng_states(loader_state.at_last_fetch)
+            set_rng_states(state.at_last_fetch)
             ahead = list(islice(batches, 1))  # `_mark_last` had fetched this one before the checkpoint
             set_rng_states(present)
             yield from ahead
         else:
-            loader_state.at_epoch_start = get_rng_states()
+            state.at_epoch_start = get_rng_states()
             batches = self._dispatcher.epoch(self._skip)
         while True:
-            loader_state.at_last_fetch = get_rng_states()
+            state.at_last_fetch = get_rng_states()
             if (dispatched := next(batches, None)) is None:
                 return
             yield dispatched
@@ -145,10 +146,10 @@ def _mark_last(batches: Iterator[Dispatched]) -> Iterator[tuple[Dispatched | Non
         current = following
 
 
-def _refuse_sharded_sampler(loader: Any) -> None:
+def _refuse_sharded_sampler(loader: DataLoader[Any]) -> None:
     samplers = getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)
     if any(isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1 for sampler in samplers):
-        raise ValueError(
+        raise RefusalError(
             "The data loader has a DistributedSampler, which would hide rows from the rank that deals the batches. "
             "Use the sampler that one process would, such as a RandomSampler."
         )

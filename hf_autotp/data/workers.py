@@ -40,7 +40,7 @@ class _Shield:
 
 @cache
 def _exit_flag() -> ctypes.c_bool:
-    """Shared with the workers, and set just before multiprocessing ends them."""
+    """Returns a flag that the workers share, and that is set just before multiprocessing ends them."""
     flag = multiprocessing.RawValue(ctypes.c_bool, False)
     Finalize(None, setattr, args=(flag, "value", True), exitpriority=0)
     return flag

@@ -1,4 +1,4 @@
-"""Replaces the methods of a split or partitioned model that would go wrong on shards."""
+"""Replaces the methods of a sharded or partitioned model that would go wrong on shards."""
 
 import hashlib
 from functools import partial
@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.generation import MaxTimeCriteria
 
 from hf_autotp.engine.zero3 import has_partitions
+from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Mesh
 from hf_autotp.rng import first_ranks_rng
 from hf_autotp.sharding.peft import without_adapters
@@ -25,8 +26,8 @@ _REFUSALS = {
 }
 
 
-def guard_methods(model: Any, mesh: Mesh) -> None:
-    """Also takes the guards off a model that was partitioned, and is whole again."""
+def guard_methods(model: nn.Module, mesh: Mesh) -> None:
+    """Guards a model's methods, or takes the guards off one that was partitioned and is no longer."""
     core = without_adapters(model)
     guards: dict[tuple[nn.Module, str], Any] = {}
     for part in model.modules():
@@ -47,13 +48,13 @@ def _refuse(method: str, *args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError(f"The model is split across ranks, so {method} {_REFUSALS[method]}")
 
 
-def _uncompiled_call(model: Any, config: Any) -> Any:
-    """A static cache would put collectives in CUDA graphs."""
+def _uncompiled_call(model: PreTrainedModel, config: object) -> Any:
+    """Keeps `generate` from compiling the model, since a static cache would put collectives in CUDA graphs."""
     return model.__call__
 
 
 def _generate(model: Any, mesh: Mesh, *args: Any, **kwargs: Any) -> Any:
-    """All ranks see the same logits, so they pick the same tokens if they have one prompt and one random state."""
+    """Generates with one prompt and one random state on all ranks, which see the same logits and so pick alike."""
     group = mesh.tp
     group.barrier(f"generate (from inputs {fingerprint(args, kwargs)})")
     # Replicas that share their weights may have different prompts, but must run until the last one is done.
@@ -65,9 +66,9 @@ def _generate(model: Any, mesh: Mesh, *args: Any, **kwargs: Any) -> Any:
     settings = kwargs.get("generation_config") or model.generation_config
     watches_clock = any(isinstance(criterion, MaxTimeCriteria) for criterion in kwargs.get("stopping_criteria") or ())
     if watches_clock or kwargs.get("max_time", settings.max_time) is not None:
-        raise ValueError("max_time would stop the ranks of a TP group at different tokens. Use max_new_tokens.")
+        raise RefusalError("max_time would stop the ranks of a TP group at different tokens. Use max_new_tokens.")
     if kwargs.get("prefill_chunk_size", settings.prefill_chunk_size) is not None:
-        raise ValueError("prefill_chunk_size sizes its cache for all the heads, not one rank's. Leave it out.")
+        raise RefusalError("prefill_chunk_size sizes its cache for all the heads, not one rank's. Leave it out.")
     with first_ranks_rng(model.device, group):
         return type(model).generate(model, *args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""Refuses the optimizers that would make other updates on ZeRO's flat slices than on whole weights."""
+"""Refuses the optimizers that would make other updates on ZeRO's flat slices than on full weights."""
 
 import re
 from copy import deepcopy
@@ -7,8 +7,9 @@ import torch
 
 from hf_autotp.config.normalise import Config
 from hf_autotp.config.resolve import lookup
+from hf_autotp.errors import RefusalError
 
-# These read a weight's shape or a statistic of the whole tensor, or step outside the engine.
+# These read a weight's shape or a statistic of the full tensor, or step outside the engine.
 _NEEDS_WHOLE_TENSORS = re.compile(r"adafactor|apollo|galore|grok|lamb|lomo|muon|schedule_?free|stable_?adam|^mu", re.I)
 _ELEMENTWISE_PACKAGES = ("bitsandbytes.", "deepspeed.", "torchao.")
 
@@ -23,10 +24,10 @@ def check_configured_optimizer(config: Config) -> None:
 
 
 def check_given_once(config: Config, receiver: str, **given: object) -> None:
-    """transformers and DeepSpeed would take one optimizer or scheduler, and drop the other in silence."""
+    """Refuses a second optimizer or scheduler, which transformers and DeepSpeed would drop in silence."""
     for section, value in given.items():
         if value is not None and section in config:
-            raise ValueError(f"{receiver} was given its own {section}, and the DeepSpeed config has one. Keep one.")
+            raise RefusalError(f"{receiver} was given its own {section}, and the DeepSpeed config has one. Keep one.")
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
@@ -41,15 +42,15 @@ def check_optimizer_name(name: str, setting: str) -> None:
         raise _wrong_on_shards(setting)
 
 
-def _wrong_on_shards(setting: str) -> ValueError:
-    return ValueError(
+def _wrong_on_shards(setting: str) -> RefusalError:
+    return RefusalError(
         f"{setting} needs whole weight matrices, but under TP and ZeRO it would get flat slices of them and make other "
         "updates. Use an optimizer that treats each element alone, such as optim='adamw_torch' or 'sgd'."
     )
 
 
 def _is_elementwise(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether a copy of `optimizer` moves a small matrix as it moves two flat slices of it."""
+    """Tells whether a copy of `optimizer` moves a small matrix as it moves two flat slices of it."""
     group = next(group for group in optimizer.param_groups if group["params"])
     settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
     values = torch.linspace(-1, 2, 48, device=group["params"][0].device)

@@ -4,9 +4,9 @@ import warnings
 from bisect import bisect
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ PROGRESS_DELAY = 2.0  # seconds, so that a short load shows nothing
 
 
 class Placer:
-    """Takes the values out of `model`, whose layers can then be split by their shapes alone, until `fill`."""
+    """Takes the values out of `model`, whose layers can then be sharded by their shapes alone, until `fill`."""
 
     def __init__(self, model: nn.Module, mesh: Mesh) -> None:
         self._model, self._mesh = model, mesh
@@ -71,7 +71,7 @@ class Placer:
 
 
 def _unread_everywhere(model: nn.Module, mesh: Mesh) -> set[Tensor]:
-    """The parameters that all ranks would read from the same files or seed, so that each can read its part alone."""
+    """Returns the parameters that all ranks would read from the same files or seed, so each can read its part alone."""
     unread: dict[str, Any] = {name: p for name, p in model.named_parameters() if is_unread(p)}
     seeds = {name: parameter.promised.seed for name, parameter in unread.items()}
     origins = mesh.all_gather((getattr(model, "name_or_path", None), seeds))
@@ -96,14 +96,14 @@ def _take_values(parameter: nn.Parameter) -> tuple[Values, torch.Size]:
 _WORTH_A_WARNING = 2**30  # bytes, for a model that did not come from files
 
 
-def warn_of_full_load(model: nn.Module, shares: int) -> None:
-    """`shares` is the number of ranks that the weights are about to be divided among."""
+def warn_of_full_load(model: nn.Module, ranks: int) -> None:
+    """Warns if each rank has loaded large weights that are about to be divided among `ranks` ranks."""
     total = sum(_upstream.shape_of(parameter).numel() * parameter.itemsize for parameter in model.parameters())
     held = _private_bytes(model)
     is_from_files = bool(getattr(model, "name_or_path", None))
-    if shares > 1 and held > total / 2 and (is_from_files or held > _WORTH_A_WARNING):
+    if ranks > 1 and held > total / 2 and (is_from_files or held > _WORTH_A_WARNING):
         warnings.warn(
-            f"Each rank held {_in_units(held)} of whole weights, of which it needs {_in_units(total / shares)}. To "
+            f"Each rank held {_in_units(held)} of whole weights, of which it needs {_in_units(total / ranks)}. To "
             "load only that part, make the arguments first, and get the model with hf_autotp.load_model(name, args) "
             "in place of from_pretrained or from_config. Give it the dtype, and do not cast or move the model.",
             stacklevel=2,
@@ -111,17 +111,16 @@ def warn_of_full_load(model: nn.Module, shares: int) -> None:
 
 
 def _private_bytes(model: nn.Module) -> int:
-    """Weights that are mapped from a file cost nothing: ranks share those pages, and the system can drop them."""
+    """Counts the weights' bytes, apart from those mapped from a file, which ranks share and the system can drop."""
     edges = _file_mappings()
     held = (p for p in model.parameters() if not (is_unread(p) or _upstream.is_partitioned(p)))
     return sum(p.nbytes for p in held if not p.is_cpu or bisect(edges, p.data_ptr()) % 2 == 0)
 
 
 def _file_mappings() -> list[int]:
-    """The addresses at which each starts and ends, in order. Only Linux tells."""
-    table = Path("/proc/self/maps")
-    rows = (line.split() for line in (table.read_text(errors="replace").splitlines() if table.exists() else ()))
-    return [int(edge, 16) for span, _, _, _, inode, *_ in rows if inode != "0" for edge in span.split("-")]
+    """Returns the addresses at which each mapped file starts and ends, in order. Only Linux tells."""
+    mappings = psutil.Process().memory_maps(grouped=False) if psutil.LINUX else []
+    return [int(edge, 16) for each in mappings if each.path.startswith("/") for edge in each.addr.split("-")]
 
 
 def _in_units(size: float) -> str:

@@ -1,4 +1,4 @@
-"""ZeRO-1 and ZeRO-2 with fewer copies of the gradients. DeepSpeed still orders the step, and its state is unchanged.
+"""Runs ZeRO-1 and ZeRO-2 with fewer copies of the gradients. DeepSpeed still orders the step, and keeps its state.
 
 It would pass over them for an overflow, copy them to fp64 for the norm, flatten them, and copy them to fp32 whole.
 Under ZeRO-1 it would also copy them four times around an all-reduce, which sends twice what a reduce-scatter does.
@@ -17,8 +17,11 @@ from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from torch import Tensor
 
 from hf_autotp import _upstream
+from hf_autotp._contract import Speedup, is_available
 from hf_autotp.overrides import shadowed, temporarily
-from hf_autotp.parallel.gradients import group_sums
+from hf_autotp.parallel.gradients import GradientSums
+
+SLICE_ELEMENTS = 2**26  # 256 MiB in fp32
 
 # Each of their states is a number, or has one value for each weight.
 _SLICEABLE = torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD
@@ -28,38 +31,45 @@ class SlicedZero(DeepSpeedZeroOptimizer):
     _gradients: list[Tensor]  # of the group that is about to step; end to end, they are this rank's partition
     _divisor: float  # of the gradients, which unscales and clips them
     _reduces_after_backward = False
-    _replicated: Sequence[Any] = ()  # the weights whose gradients are summed over the TP group here, once a step
+    _deferred_sums: GradientSums  # those that are made here, once a step, and not in backward
 
     @classmethod
-    def adopt(cls, zero: Any) -> None:
+    def adopt(cls, zero: DeepSpeedZeroOptimizer, gradient_sums: GradientSums) -> None:
         """Converts an engine's optimizer, unless it offloads, scales or accumulates its gradients in another way."""
-        is_usual = type(zero) is DeepSpeedZeroOptimizer and not (
+        if type(zero) is not DeepSpeedZeroOptimizer or not is_available(Speedup.SLICED_ZERO):
+            return
+        is_unusual = (
             zero.cpu_offload or zero.use_separate_grad_accum or zero.torch_autocast_enabled or zero.has_moe_layers
         )
-        if is_usual and zero.compute_grad_norm and type(zero.optimizer) in _SLICEABLE:
-            zero.__class__ = cls
-            if not zero.partition_gradients and not zero.overlap_comm:
-                zero._leave_gradients_until_last_micro_batch()
+        if is_unusual or not zero.compute_grad_norm or type(zero.optimizer) not in _SLICEABLE:
+            return
+        zero.__class__, zero._deferred_sums = cls, {}
+        if not zero.partition_gradients and not zero.overlap_comm:
+            zero._leave_gradients_until_last_micro_batch(gradient_sums)
 
-    def _leave_gradients_until_last_micro_batch(self) -> None:
-        """Nothing reads them before, so neither DeepSpeed's hooks nor the TP group's sums need run in backward."""
+    def _leave_gradients_until_last_micro_batch(self, gradient_sums: GradientSums) -> None:
+        """Takes DeepSpeed's hooks and the TP group's sums out of backward: nothing reads the gradients before."""
         self._reduces_after_backward = True
         while self._grad_acc_hooks:
             self._grad_acc_hooks.pop().remove()
-        self._replicated = [weight for weight in chain(*self.bit16_groups) if weight in group_sums]
-        for weight in self._replicated:
-            group_sums[weight].is_deferred = True
+        for weight in chain(*self.bit16_groups):
+            if weight in gradient_sums:
+                self._deferred_sums[weight] = gradient_sums[weight]
+                gradient_sums[weight].is_deferred = True
 
     def destroy(self) -> None:
-        for weight in self._replicated:
-            group_sums[weight].is_deferred = False
+        while self._deferred_sums:
+            self._deferred_sums.popitem()[1].is_deferred = False
         super().destroy()
 
     def reduce_gradients(self, pipeline_parallel: bool = False) -> None:
-        if weights := [weight for weight in self._replicated if weight.grad is not None]:
-            for weight in weights:
-                weight.grad = group_sums[weight].term(weight.grad).contiguous()
-            sum_in_place([weight.grad for weight in weights], group_sums[weights[0]].group.device_group)
+        terms = []
+        for weight, gradient_sum in self._deferred_sums.items():
+            if weight.grad is not None:
+                weight.grad = gradient_sum.term(weight.grad).contiguous()
+                terms.append(weight.grad)
+        if terms:
+            sum_in_place(terms, gradient_sum.group.device_group)
         for group, replicas in enumerate(self.real_dp_process_group):
             if self._reduces_after_backward and replicas.size() > 1:
                 average_own_partition(list(self._laid_out(group)), replicas, self.communication_data_type)
@@ -67,7 +77,7 @@ class SlicedZero(DeepSpeedZeroOptimizer):
         super().reduce_gradients(pipeline_parallel)
 
     def _laid_out(self, group: int) -> Iterator[Tensor]:
-        """A parameter group's gradients, with zeros where its flat buffer has padding."""
+        """Returns a parameter group's gradients, with zeros where its flat buffer has padding."""
         flat, weights, end = self.bit16_groups_flat[group], self.round_robin_bit16_groups[group], 0
         for weight, start in zip(weights, self.round_robin_bit16_offsets[group], strict=True):
             if start > end:
@@ -86,7 +96,7 @@ class SlicedZero(DeepSpeedZeroOptimizer):
             super().reduce_independent_p_g_buckets_and_remove_grads(param, i)
 
     def check_overflow(self, partition_gradients: bool = True) -> None:
-        """The norm comes next, and the step is skipped if that is not finite."""
+        """Leaves the check to the norm, which comes next: the step is skipped if that is not finite."""
 
     def scaled_global_norm(self, norm_type: int = 2) -> Tensor:
         counted = []
@@ -123,11 +133,15 @@ class SlicedZero(DeepSpeedZeroOptimizer):
             gradient = master.new_empty(sum(sizes))
             _upstream.foreach_copy(gradient.split_with_sizes(sizes), pieces)
             with _dividing(gradient, divisor, self.optimizer, self.optimizer.param_groups[group_no]):
-                self._step_slice(group_no, slice(start, start := start + sum(sizes)), gradient, before)
+                self._step_slice(group_no, slice(start, start + len(gradient)), gradient, before)
+            start += len(gradient)
         self._lazy_init_hp_params_optimizer_state()
 
     def _step_slice(self, group: int, span: slice, gradient: Tensor, before: dict[str, Any]) -> None:
-        """`before` is the whole partition's state at the start of the step, which is empty at the first."""
+        """Steps one slice of a partition.
+
+        `before` is the whole partition's state at the start of the step, which is empty at the first.
+        """
         optimizer, master = self.optimizer, self.single_partition_of_fp32_groups[group]
         part = master.detach()[span]
         part.grad = gradient
@@ -144,8 +158,10 @@ class SlicedZero(DeepSpeedZeroOptimizer):
                 state[key][span] = value
 
 
-def _dividing(gradient: Tensor, divisor: Tensor | None, optimizer: Any, group: Any) -> AbstractContextManager[None]:
-    """A fused optimizer divides as it steps, as it does for torch's `GradScaler`, which saves a pass."""
+def _dividing(
+    gradient: Tensor, divisor: Tensor | None, optimizer: torch.optim.Optimizer, group: dict[str, Any]
+) -> AbstractContextManager[None]:
+    """Has a fused optimizer divide the gradients as it steps, as for torch's `GradScaler`, which saves a pass."""
     if divisor is not None and group.get("fused"):
         return shadowed(optimizer, grad_scale=divisor)
     if divisor is not None:
@@ -153,15 +169,12 @@ def _dividing(gradient: Tensor, divisor: Tensor | None, optimizer: Any, group: A
     return nullcontext()
 
 
-def _is_buffer(state: Any) -> bool:
+def _is_buffer(state: object) -> bool:
     return isinstance(state, Tensor) and state.ndim > 0
 
 
-SLICE_ELEMENTS = 2**26  # 256 MiB in fp32
-
-
 def in_slices(tensors: Iterable[Tensor], elements: int | None = None) -> Iterator[list[Tensor]]:
-    """Flat pieces of `tensors`, in order. Each list but the last has `elements` in all."""
+    """Yields flat pieces of `tensors`, in order. Each list but the last has `elements` in all."""
     pieces: list[Tensor] = []
     room = elements = elements or SLICE_ELEMENTS
     for tensor in tensors:
@@ -176,7 +189,7 @@ def in_slices(tensors: Iterable[Tensor], elements: int | None = None) -> Iterato
         yield pieces
 
 
-def sum_in_place(gradients: Sequence[Tensor], group: dist.ProcessGroup) -> None:
+def sum_in_place(gradients: Sequence[Tensor], group: dist.ProcessGroup | None) -> None:
     for pieces in in_slices(gradients):
         flat = torch.cat(pieces)
         dist.all_reduce(flat, group=group)
@@ -184,7 +197,7 @@ def sum_in_place(gradients: Sequence[Tensor], group: dist.ProcessGroup) -> None:
 
 
 def average_own_partition(gradients: Sequence[Tensor], group: dist.ProcessGroup, dtype: torch.dtype) -> None:
-    """In place, for `gradients` that make one equal partition for each rank. They are sent as `dtype`."""
+    """Averages this rank's partition of `gradients` in place. All partitions are equal, and are sent as `dtype`."""
     rank, ranks = group.rank(), group.size()
     partitions = in_slices(gradients, sum(gradient.numel() for gradient in gradients) // ranks)
     for by_rank in zip(*(in_slices(partition, SLICE_ELEMENTS // ranks) for partition in partitions), strict=True):

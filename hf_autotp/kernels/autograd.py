@@ -1,20 +1,21 @@
-"""The rotary embedding and the gated activation, for autograd."""
+"""Wraps the RoPE and SwiGLU kernels for autograd."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hf_autotp.errors import RefusalError
 from hf_autotp.kernels.choice import kernels_for
 
 
 class _Rope(torch.autograd.Function):
-    """cos and sin get no gradient."""
+    """Applies RoPE to query and key. cos and sin get no gradient."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
         if cos.size(-1) != query.size(-1):  # transformers fails too, but a kernel would read whatever lies there
-            raise ValueError(
+            raise RefusalError(
                 f"The rotary tables have {cos.size(-1)} features, and a head has {query.size(-1)}. This architecture "
                 "turns whole heads: remove partial_rotary_factor from its config."
             )
@@ -28,14 +29,17 @@ class _Rope(torch.autograd.Function):
 
 
 def _rotated(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backwards: bool) -> tuple[Tensor, ...]:
-    """query and key [rows, heads, positions, D]. The results lie by token, as the layers around attention want."""
+    """Rotates query and key [rows, heads, positions, D].
+
+    The results lie by token, as the layers around attention want.
+    """
     both = torch.cat([query.transpose(1, 2), key.transpose(1, 2)], 2).contiguous()
     kernels_for(cos.device).rotate(both.flatten(2), both.size(2), cos, sin, backwards)
     return both.transpose(1, 2).unsafe_split_with_sizes([query.size(1), key.size(1)], 1)
 
 
 class _SwiGlu(torch.autograd.Function):
-    """silu(gate) * up"""
+    """Computes silu(gate) * up."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
@@ -49,7 +53,7 @@ class _SwiGlu(torch.autograd.Function):
 
 
 def rotate(query: Tensor, key: Tensor, cos: Tensor | None, sin: Tensor | None) -> tuple[Tensor, ...]:
-    """With no tables, query and key have been turned already."""
+    """Applies RoPE. With no tables, query and key have been rotated already."""
     return (query, key) if cos is None else _rotate(query, key, cos, sin)
 
 

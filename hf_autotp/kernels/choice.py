@@ -1,24 +1,37 @@
 """Chooses between the fused kernels and their plain forms."""
 
 import warnings
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Protocol, cast
 
 import torch
+from torch import Tensor
 
 from hf_autotp.kernels import plain
 
 
+class Kernels(Protocol):
+    """The functions that both plain.py, which documents them, and fused/ have."""
+
+    rotate: Callable[..., Tensor]
+    swiglu: Callable[..., Tensor]
+    swiglu_backward: Callable[..., tuple[Tensor, Tensor]]
+    summary: Callable[..., Tensor]
+    logit_gradient: Callable[..., Tensor]
+
+
 @cache
-def kernels_for(device: torch.device) -> Any:
-    """The module `fused` if it runs on `device`, or else `plain`."""
+def kernels_for(device: torch.device) -> Kernels:
+    """Returns the module `fused` if it runs on `device`, or else `plain`."""
     if device.type != "cuda":
-        return plain
+        return cast(Kernels, plain)
     try:
-        kernels = import_module("hf_autotp.kernels.fused")
-        kernels.swiglu(*torch.ones(2, 1, 1, device=device))
+        kernels = cast(Kernels, import_module("hf_autotp.kernels.fused"))
+        for gate, up in torch.ones(2, 2, 1, 8, device=device):  # a second launch takes another way: see `Launcher`
+            kernels.swiglu(gate, up)
     except Exception as error:  # no Triton, no C compiler, no Python headers, a GPU that is too old
         warnings.warn(f"hf_autotp runs without its fused kernels, since Triton failed: {error!r:.200}", stacklevel=2)
-        return plain
+        return cast(Kernels, plain)
     return kernels

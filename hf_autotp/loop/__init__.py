@@ -1,1 +1,1 @@
-"""A hand-written training loop, with the loading, splitting, batches and saving of the trainers."""
+"""The front for hand-written training loops."""

@@ -1,7 +1,7 @@
-"""DeepSpeed's engine, with steps that equal one process's and with the trainers' checkpoints and export."""
+"""DeepSpeed's engine as a front on the core: its steps equal one process's, and its checkpoints are the trainers'."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,35 +11,61 @@ from accelerate.utils import DataLoaderConfiguration
 from deepspeed import DeepSpeedEngine
 from torch import Tensor
 from torch.utils.data import DataLoader
+from transformers import PreTrainedTokenizerBase
 
-from hf_autotp.data.loader import GroupLoader
+from hf_autotp.checkpoint.integrity import Checkpoint
+from hf_autotp.checkpoint.shards import open_shards, shard_folder
+from hf_autotp.checkpoint.store import checkpoints_in
+from hf_autotp.data.loader import GroupLoader, LoaderState
 from hf_autotp.engine.guards import fingerprint
-from hf_autotp.loop.checkpoints import load_checkpoint, save_checkpoint
-from hf_autotp.loop.loader import MicroBatch, StepLoader
+from hf_autotp.engine.sharded_model import loss_only
+from hf_autotp.errors import RefusalError
+from hf_autotp.loop.loader import StepLoader
 from hf_autotp.mesh import Mesh
-from hf_autotp.parallel.causal_loss import loss_only
+from hf_autotp.overrides import temporarily
 from hf_autotp.parallel.collectives import all_reduce
-from hf_autotp.rng import first_ranks_rng, fork_rng
+from hf_autotp.rng import first_ranks_rng
+from hf_autotp.run.checkpointer import Batching, Checkpointer, Position
+from hf_autotp.run.job import Job
+from hf_autotp.run.preemption import NOTICES, SignalWatch
+from hf_autotp.run.replica_check import check_replicas
+from hf_autotp.run.steps import Stepper, weighted_term
 from hf_autotp.weights import DEFAULT_SHARD_SIZE
 from hf_autotp.weights.files import check_shard_size
 from hf_autotp.weights.saving import ModelSaver
 
+ClientState = dict[str, Any]
+
+_OWN_STATE = "loop_state"  # a key in the shards
+
 
 class Engine(DeepSpeedEngine):
-    """All ranks must call its methods together."""
+    """A DeepSpeed engine that trains a sharded model as one process would. All ranks must call its methods together."""
 
     mesh: Mesh
-    steps: StepLoader | None
-    seed: int  # of the steps' random streams
     step_loss: Tensor | None = None  # the mean over the last step's global batch
+    _stepper: Stepper
+    _checkpointer: Checkpointer
+    _loader: StepLoader | None
+    _batching: Batching
+    _replica_check_steps: int
     _loss_so_far: Tensor | None = None  # None between two steps
     _calls = 0  # of forward, for this micro-batch
+    _save_if_preempted: Callable[[], None] | None = None
 
     @classmethod
-    def adopt(cls, engine: Any, mesh: Mesh, steps: StepLoader | None) -> Self:
-        """DeepSpeed offers no way to choose the class of its engine, so the one that it made is converted."""
+    def adopt(
+        cls, engine: DeepSpeedEngine, job: Job, stepper: Stepper, loader: StepLoader | None, replica_check_steps: int
+    ) -> Self:
+        """Converts the engine that DeepSpeed has made, since it offers no way to choose the class."""
         engine.__class__ = cls
-        engine.mesh, engine.steps, engine.seed = mesh, steps, mesh.broadcast(torch.initial_seed)
+        engine.mesh, engine._stepper, engine._checkpointer = job.mesh, stepper, Checkpointer(job.mesh)
+        engine._loader, engine._replica_check_steps = loader, replica_check_steps
+        engine._batching = Batching(
+            job.global_batch, job.accumulation, None if loader is None else loader.steps_per_epoch
+        )
+        if loader is not None:
+            loader.between_steps = engine._between_steps
         return engine
 
     @property
@@ -47,41 +73,168 @@ class Engine(DeepSpeedEngine):
         return self.mesh.rank == 0
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._micro_batch is None and self.mesh.tp.size > 1:
-            self.mesh.tp.barrier(f"run the model on inputs {fingerprint(args, kwargs)}")
-        with self._random_stream():
+        is_training = self.module.training and torch.is_grad_enabled()
+        if self._stepper.micro_batch is None:  # the batch is the script's own
+            if is_training and self._calls == 0:
+                self._between_steps()
+            if self.mesh.tp.size > 1:
+                self.mesh.tp.barrier(f"run the model on inputs {fingerprint(args, kwargs)}")
+        with self._training_rng() if is_training else first_ranks_rng(self.mesh.device, self.mesh.tp):
             return super().forward(*args, **kwargs)
 
     def compute_loss(self, batch: dict[str, Any]) -> Tensor:
-        """The model's own loss. Under TP, unlike `engine(**batch).loss`, it never holds whole logits."""
+        """Returns the model's own loss. Under TP, unlike `engine(**batch).loss`, it never holds full logits."""
         with loss_only(self.module):
             return self(**batch)["loss"]
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
-        """`loss` is the mean over this micro-batch. It is weighted so that the step's is the mean over all."""
+        """Takes the mean loss of a micro-batch, and weighs it so that the step's is the mean over the global batch."""
         weight: Tensor | float = 1 / self.gradient_accumulation_steps() if scale_wrt_gas else 1.0
-        if (micro := self._micro_batch) is not None:
-            weight = micro.weight
-            self.set_gradient_accumulation_boundary(micro.is_last)
-        weighted = loss * weight
-        term = torch.where(torch.as_tensor(weight, device=loss.device) > 0, weighted.detach().float(), 0)
+        is_last = None
+        if (micro_batch := self._stepper.micro_batch) is not None:
+            weight, is_last = micro_batch.weight, micro_batch.is_last
+        term = weighted_term(loss.detach(), weight).float()
         self._loss_so_far = term if self._loss_so_far is None else self._loss_so_far + term
-        return super().backward(weighted, retain_graph, scale_wrt_gas=False)
+        with self._stepper.backward_pass(self, is_last):
+            return super().backward(loss * weight, retain_graph, scale_wrt_gas=False)
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
-        if self.is_gradient_accumulation_boundary() and self._loss_so_far is not None:
+        ends_step = self.is_gradient_accumulation_boundary()
+        if ends_step and self._loss_so_far is not None:
             self.mesh.barrier("train a step")
             self.step_loss, self._loss_so_far = all_reduce(self._loss_so_far, self.mesh.dp) / self.mesh.dp.size, None
         self._calls = 0
         super().step(lr_kwargs)
+        if ends_step and (self.global_steps == 1 or self.global_steps % max(1, self._replica_check_steps) == 0):
+            self._check_replicas()
 
     def prepare_loader(self, loader: DataLoader[Any]) -> GroupLoader:
-        """For evaluation: deals one process's batches to the replicas. Its `gather` joins their results."""
+        """Dispatches one process's evaluation batches to the replicas. The result's `gather` joins their results."""
         return GroupLoader(loader, self.mesh, DataLoaderConfiguration())
 
-    def save_model(self, folder: str | Path, tokenizer: Any = None, max_shard_size: str = DEFAULT_SHARD_SIZE) -> None:
-        """Write plain safetensors, or a PEFT model's adapter."""
+    def save_model(
+        self,
+        folder: str | Path,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        max_shard_size: str = DEFAULT_SHARD_SIZE,
+    ) -> None:
+        """Writes plain safetensors, or a PEFT model's adapter."""
+        self._write_model(Path(folder), tokenizer, max_shard_size)
+        self._check_replicas()  # afterwards, so that a finished run is never lost
 
+    def save_16bit_model(self, save_dir: str | Path, *args: Any, **kwargs: Any) -> bool:
+        """Does what `save_model` does, under DeepSpeed's name."""
+        self.save_model(save_dir)
+        return True
+
+    def save_checkpoint(
+        self, save_dir: str | Path, tag: None = None, client_state: ClientState | None = None, keep: int | None = None
+    ) -> Path:
+        """Writes `save_dir/checkpoint-<step>` atomically, and then removes all but the newest `keep`."""
+        _refuse_tag(tag)
+        if self._loss_so_far is not None:
+            raise RuntimeError(
+                "A checkpoint within a step would lose the gradients so far. Save after engine.step(), and only if "
+                "engine.is_gradient_accumulation_boundary() was true before it."
+            )
+        _check_keep(keep)
+        self.mesh.barrier_without_timeout("save a checkpoint")
+        self._check_replicas()  # before, so that drifted weights never push a sound checkpoint out
+
+        def write(checkpoint: Path) -> None:
+            self._write_model(checkpoint, None, DEFAULT_SHARD_SIZE)
+            own_state = {"seed": self._stepper.seed, "client_state": client_state or {}}
+            with self._checkpointer.writing_shards(self):
+                self.save_checkpoint(checkpoint, client_state={_OWN_STATE: own_state})  # which is DeepSpeed's here
+
+        loader_state = LoaderState() if self._loader is None else self._loader.state
+        position = Position(self.global_steps, loader_state, self._batching)
+        saved = self._checkpointer.save(self, Path(save_dir), position, write)
+        if keep is not None:
+            self._checkpointer.rotate(keep, self.global_steps, [saved])
+        return saved
+
+    def load_checkpoint(
+        self, load_dir: str | Path, tag: None = None, ignore_data_skip: bool = False
+    ) -> tuple[str | None, ClientState | None]:
+        """Resumes from a checkpoint of any layout, or from the newest intact one in a folder.
+
+        Returns its path and its client state, or two Nones for a folder that has no checkpoint.
+        """
+        _refuse_tag(tag)
+        self.mesh.barrier("load a checkpoint")
+        if (checkpoint := self._find(Path(load_dir))) is None:
+            return None, None
+        place = None
+        if self._loader is not None and not ignore_data_skip:
+            place = self._checkpointer.find_place(checkpoint, self._batching)
+        self._checkpointer.restore(self, checkpoint)
+        if checkpoint.manifest is not None:
+            place = self._checkpointer.restore_rng(checkpoint, place or LoaderState(checkpoint.manifest.progress.epoch))
+            if self._loader is not None:
+                self._loader.resume_at(place)
+        own_state = open_shards(checkpoint.folder).engine_state.get(_OWN_STATE, {})
+        self._stepper.seed = own_state.get("seed", self._stepper.seed)
+        return str(checkpoint.folder), own_state.get("client_state", {})
+
+    @contextmanager
+    def saving_on_preemption(
+        self,
+        save_dir: str | Path,
+        client_state: Callable[[], ClientState] | None = None,
+        keep: int | None = None,
+        signals: Iterable[int] = NOTICES,
+    ) -> Iterator[None]:
+        """Has a signal to any rank make all ranks save before their next step, and raise `Preempted`.
+
+        Args:
+            save_dir: The folder for `save_checkpoint`, which also gets `keep`.
+            client_state: A function that gives the script's own state at the time of the save.
+            signals: The signals to take as a notice. Their earlier handlers are put back when the block ends.
+        """
+        _check_keep(keep)
+        if client_state is not None and not callable(client_state):
+            raise RefusalError("client_state would be out of date by the save. Give a function that returns it.")
+        self._checkpointer.open(Path(save_dir))
+        watch = SignalWatch()
+
+        def save_if_preempted() -> None:
+            if number := watch.received_by_any(self.mesh):
+                self.save_checkpoint(save_dir, client_state=client_state() if client_state else None, keep=keep)
+                watch.end_run(number, self.global_steps, self.is_main_process)
+
+        watch.start(signals)
+        try:
+            with temporarily(self, _save_if_preempted=save_if_preempted):
+                yield
+                self._between_steps()
+        finally:
+            watch.stop()
+
+    def _between_steps(self) -> None:
+        """Acts on a signal. By now the script has done all that it does after a step, so its state is consistent."""
+        if self._save_if_preempted is not None and self._loss_so_far is None:
+            self._save_if_preempted()
+
+    def _check_replicas(self) -> None:
+        if self._replica_check_steps:
+            check_replicas(self.module, self.mesh, self.global_steps)
+
+    def _training_rng(self) -> AbstractContextManager[None]:
+        if (micro_batch := self._stepper.micro_batch) is None:
+            number = self._stepper.number_of(self.micro_steps % self.gradient_accumulation_steps())
+        else:
+            number = micro_batch.number
+        self._calls += 1
+        return self._stepper.own_rng(self.global_steps, number, self._calls)
+
+    def _find(self, path: Path) -> Checkpoint | None:
+        if path.name.startswith("checkpoint-") or any(self.mesh.all_gather(shard_folder(path) is not None)):
+            return self._checkpointer.find_named(path, "Name another, or the folder that holds the checkpoints.")
+        self._checkpointer.tidy(path)
+        return self._checkpointer.find_newest(path) if any(self.mesh.all_gather(checkpoints_in(path))) else None
+
+    def _write_model(self, folder: Path, tokenizer: PreTrainedTokenizerBase | None, max_shard_size: str) -> None:
         def write_files(scratch: Path, weights: dict[str, Tensor]) -> None:
             if hasattr(self.module, "save_pretrained"):
                 self.module.save_pretrained(scratch, state_dict=weights)
@@ -91,56 +244,16 @@ class Engine(DeepSpeedEngine):
                 tokenizer.save_pretrained(scratch)
 
         limit = check_shard_size(max_shard_size)
-        ModelSaver(self.module, self.mesh, self.is_main_process, write_files, limit).save(Path(folder))
-
-    def save_16bit_model(self, save_dir: str | Path, *args: Any, **kwargs: Any) -> bool:
-        """DeepSpeed's name for `save_model`."""
-        self.save_model(save_dir)
-        return True
-
-    def save_checkpoint(
-        self,
-        save_dir: str | Path,
-        tag: None = None,
-        client_state: dict[str, Any] | None = None,
-        keep: int | None = None,
-    ) -> Path:
-        """Write `save_dir/checkpoint-<step>` atomically, and then remove all but the newest `keep`."""
-        _refuse_tag(tag)
-        if self._loss_so_far is not None:
-            raise RuntimeError(
-                "A checkpoint within a step would lose the gradients so far. Save after engine.step(), and only if "
-                "engine.is_gradient_accumulation_boundary() was true before it."
-            )
-        return save_checkpoint(self, Path(save_dir), client_state or {}, keep)
-
-    def load_checkpoint(
-        self, load_dir: str | Path, tag: None = None, ignore_data_skip: bool = False
-    ) -> tuple[str | None, dict[str, Any] | None]:
-        """From a checkpoint of any layout, or the newest whole one in a folder; (None, None) if that has none."""
-        _refuse_tag(tag)
-        return load_checkpoint(self, Path(load_dir), ignore_data_skip)
-
-    @property
-    def _micro_batch(self) -> MicroBatch | None:
-        """None for a batch that did not come from our loader."""
-        return None if self.steps is None else self.steps.current
-
-    @contextmanager
-    def _random_stream(self) -> Iterator[None]:
-        if not (self.module.training and torch.is_grad_enabled()):
-            with first_ranks_rng(self.mesh.device, self.mesh.tp):
-                yield
-            return
-        dp, micro = self.mesh.dp, self._micro_batch
-        number = micro.number if micro else self.micro_steps % self.gradient_accumulation_steps() * dp.size + dp.rank
-        self._calls += 1
-        with fork_rng(self.mesh.device, self.seed, self.global_steps, number, self._calls):
-            yield
+        ModelSaver(self.module, self.mesh, self.is_main_process, write_files, limit).save(folder)
 
 
 def _refuse_tag(tag: object) -> None:
     if tag is not None:
-        raise ValueError(
+        raise RefusalError(
             f"tag is {tag!r}, but checkpoints are named by their step. Leave it out, or use another folder."
         )
+
+
+def _check_keep(keep: int | None) -> None:
+    if keep is not None and keep < 1:
+        raise RefusalError(f"keep is {keep}. Give the number of checkpoints to keep, or leave it out to keep all.")

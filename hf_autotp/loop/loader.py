@@ -1,79 +1,56 @@
-"""The batches of a hand-written loop. It reads a step ahead, to weigh each micro-batch by its share of the targets."""
+"""The batches of a hand-written loop. It reads a step ahead, so that the stepper can weigh the micro-batches."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from itertools import islice
 from math import ceil
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from accelerate.utils import DataLoaderConfiguration
-from torch import Tensor, nn
-from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
-from transformers.trainer_pt_utils import find_batch_size
+from torch.utils.data import DataLoader
 from transformers.trainer_utils import has_length
 
 from hf_autotp.data.loader import GroupLoader, LoaderState
-from hf_autotp.mesh import Mesh
-from hf_autotp.parallel.collectives import all_reduce
-from hf_autotp.sharding.peft import without_adapters
-
-CountTargets = Callable[[Any], Tensor | int]
-
-
-class MicroBatch(NamedTuple):
-    number: int  # among all replicas' micro-batches of the step
-    weight: Tensor
-    is_last: bool
+from hf_autotp.run.steps import CountTargets, Stepper
 
 
 class StepLoader:
     """Gives all ranks of a TP group the same batches, on their device. All ranks must iterate over it together."""
 
-    def __init__(self, loader: Any, mesh: Mesh, accumulation: int, count_targets: CountTargets) -> None:
-        self._loader = GroupLoader(loader, mesh, DataLoaderConfiguration())
-        self._mesh, self._accumulation, self._count_targets = mesh, accumulation, count_targets
+    def __init__(self, loader: DataLoader[Any], stepper: Stepper, accumulation: int, count: CountTargets) -> None:
+        self._loader = GroupLoader(loader, stepper.mesh, DataLoaderConfiguration())
+        self._stepper, self._accumulation, self._count = stepper, accumulation, count
         self._resumes = False
-        self.loader_state = LoaderState()
-        self.current: MicroBatch | None = None
+        self.state = LoaderState()
         self.steps_per_epoch = ceil(len(self) / accumulation) if has_length(self._loader) else None
+        self.between_steps: Callable[[], None] = lambda: None  # called before a step is read, and at an epoch's end
 
     @property
     def epoch(self) -> int:
-        """That the next step belongs to. After `load_checkpoint`, a loop over the epochs starts here."""
-        return self.loader_state.epoch
+        """Returns the epoch that the next step belongs to. After `load_checkpoint`, a loop starts there."""
+        return self.state.epoch
 
-    def resume_at(self, loader_state: LoaderState) -> None:
-        self.loader_state, self._resumes = loader_state, True
+    def resume_at(self, state: LoaderState) -> None:
+        self.state, self._resumes = state, True
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        skipped, self._resumes = self.loader_state.batches if self._resumes else 0, False
-        loader = self._loader.without_first(skipped).moving(self.loader_state)
+        skipped = self.state.batches if self._resumes else 0
+        self._resumes = False
+        loader = self._loader.without_first(skipped).tracking(self.state)
         loader.set_epoch(self.epoch)
-        counted = ((batch, self._count_targets(batch) if loader.rows else 0) for batch in loader)
-        dp = self._mesh.dp
+        marked = ((batch, loader.rows == 0) for batch in loader)
         try:
-            while step := list(islice(counted, self._accumulation)):
-                counts = torch.stack([torch.as_tensor(count, device=self._mesh.device) for _, count in step])
-                weights = dp.size * counts / all_reduce(counts.sum(), dp).clamp(min=1)  # ZeRO averages the replicas
-                for index, (batch, _) in enumerate(step):
-                    self.current = MicroBatch(index * dp.size + dp.rank, weights[index], index == len(step) - 1)
+            while step := self._read_step(marked):
+                batches, are_padding = zip(*step, strict=True)
+                micro_batches = self._stepper.weigh(batches, are_padding, self._count)
+                for batch, micro_batch in zip(batches, micro_batches, strict=True):
+                    self._stepper.micro_batch = micro_batch
                     yield batch
         finally:
-            self.current = None
+            self._stepper.micro_batch = None
 
-
-def label_counter(model: nn.Module) -> CountTargets:
-    """Counts what the model's own loss is a mean over: the labels that it reads, or else the rows."""
-    core = without_adapters(model)
-    is_causal = LOSS_MAPPING.get(getattr(core, "loss_type", None)) is ForCausalLMLoss
-    skipped = 1 if is_causal and not core.config.is_encoder_decoder else 0  # the first token is not predicted
-
-    def count(batch: Any) -> Tensor | int:
-        if isinstance(batch, Mapping) and isinstance(labels := batch.get("labels"), Tensor):
-            return labels[..., skipped:].ne(-100).sum()
-        return find_batch_size(batch) or 1
-
-    return count
+    def _read_step(self, marked: Iterator[tuple[Any, bool]]) -> list[tuple[Any, bool]]:
+        self.between_steps()
+        return list(islice(marked, self._accumulation))

@@ -1,1 +1,1 @@
-"""Carries out a plan: the split layers, and the collectives that make them compute what the whole model does."""
+"""Carries out a plan: the sharded layers, and the collectives that make them compute what the full model does."""

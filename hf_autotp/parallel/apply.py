@@ -1,19 +1,21 @@
-"""Carries out a plan: converts the layers, adds the boundaries, and completes the copied weights' gradients."""
+"""Applies a plan: converts the layers, adds the collectives, and completes the replicated weights' gradients."""
 
-from collections.abc import Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Iterator, Mapping
+from functools import partial, singledispatch
 
 from deepspeed.checkpoint.constants import UNIVERSAL_CHECKPOINT_INFO
 from deepspeed.module_inject.layers import collect_autotp_universal_checkpoint_info
 from torch import Tensor, nn
 
+from hf_autotp import _upstream
+from hf_autotp._contract import Speedup, is_available
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.all_reduce import AllReduceBoundary
 from hf_autotp.parallel.attention import keep_own_heads
-from hf_autotp.parallel.experts import ShardedExperts
+from hf_autotp.parallel.experts import ExpertsBoundary, ShardedExperts
 from hf_autotp.parallel.fused_ops import drop_default_hub_kernels, use_fused_ops
-from hf_autotp.parallel.gradients import sum_gradients_over
+from hf_autotp.parallel.gradients import GradientSums, sum_gradient_over
+from hf_autotp.parallel.hooks import Hooks
 from hf_autotp.parallel.layer import shardings_of
 from hf_autotp.parallel.linear import ColumnParallelLinear, GatheredLinear, RowParallelLinear
 from hf_autotp.parallel.lora import hand_over_rows
@@ -21,54 +23,114 @@ from hf_autotp.parallel.masks import PlainRows
 from hf_autotp.parallel.sequence import SequenceBoundary
 from hf_autotp.parallel.stack import StackBoundary
 from hf_autotp.parallel.vocabulary import VocabParallelEmbedding, VocabParallelHead, refuse_bypass
-from hf_autotp.sharding.families import family_of
+from hf_autotp.sharding.parts import Attention, Experts, Gathered, Mlp, Part, Replicated
 from hf_autotp.sharding.peft import is_token_adapter, without_adapters
 from hf_autotp.sharding.plan import Plan, Stack
+from hf_autotp.sharding.spec import ShardSpec
 
 
-def apply_plan(model: Any, plan: Plan, group: Group) -> None:
-    """The split parameters are left with their shards' shapes, but not their values."""
-    model.autotp_remarks = plan.remarks()
+def apply_plan(model: nn.Module, plan: Plan, group: Group) -> tuple[Hooks, GradientSums]:
+    """Shards `model` in place, and returns the hooks that it has added to modules and to gradients.
+
+    The sharded parameters are left with their shards' shapes, but not their values.
+    """
+    hooks = Hooks()
+    _shard_vocabulary(model, plan, group, hooks)
+    if plan.family.capabilities.fused_ops and plan.capabilities.fused_ops:
+        drop_default_hub_kernels(without_adapters(model))
+    for stack in plan.stacks:
+        _shard_stack(stack, group, hooks)
+    gradient_sums = _sum_replicated_gradients(model, plan, group)
+    _upstream.mark_as_sharded(model)
+    setattr(model, UNIVERSAL_CHECKPOINT_INFO, collect_autotp_universal_checkpoint_info(model))
+    return hooks, gradient_sums
+
+
+@singledispatch
+def apply_part(part: Part, boundary: StackBoundary) -> None:
+    """Shards one part of a layer, and adds its collectives."""
+    raise NotImplementedError(f"No function applies a {type(part).__name__}.")
+
+
+@apply_part.register
+def _apply_attention(attention: Attention, boundary: StackBoundary) -> None:
+    _shard_linears(attention.linears(), boundary.group)
+    keep_own_heads(attention, boundary.group, boundary.hooks)
+    boundary.add_block(attention)
+
+
+@apply_part.register
+def _apply_mlp(mlp: Mlp, boundary: StackBoundary) -> None:
+    _shard_linears(mlp.linears(), boundary.group)
+    boundary.add_block(mlp)
+
+
+@apply_part.register
+def _apply_experts(experts: Experts, boundary: StackBoundary) -> None:
+    _shard_linears(experts.linears(), boundary.group)
+    ShardedExperts.convert(experts.module, experts.weights, boundary.group)
+    ExpertsBoundary(experts.module, boundary)
+
+
+@apply_part.register
+def _apply_gathered(linear: Gathered, boundary: StackBoundary) -> None:
+    GatheredLinear.cut(linear.module, linear.spec, boundary.group)
+
+
+@apply_part.register
+def _apply_replicated(part: Replicated, boundary: StackBoundary) -> None:
+    """Leaves the module as it is."""
+
+
+def _shard_linears(linears: Mapping[nn.Module, ShardSpec], group: Group) -> None:
+    for layer, spec in linears.items():
+        kind = ColumnParallelLinear if spec.dim == 0 else RowParallelLinear
+        kind.cut(layer, spec, group)
+
+
+def _shard_vocabulary(model: nn.Module, plan: Plan, group: Group, hooks: Hooks) -> None:
+    heads = []
     for layer, spec in plan.vocabulary.items():
-        (VocabParallelEmbedding if isinstance(layer, nn.Embedding) else VocabParallelHead).cut(layer, spec, group)
-    if heads := [layer for layer in plan.vocabulary if isinstance(layer, VocabParallelHead)]:
-        model.register_forward_hook(partial(refuse_bypass, heads))
+        if isinstance(layer, nn.Embedding):
+            VocabParallelEmbedding.cut(layer, spec, group)
+        else:
+            heads.append(VocabParallelHead.cut(layer, spec, group))
+    if heads:
+        hooks.after(model, partial(refuse_bypass, heads))
     for adapter in filter(is_token_adapter, model.modules()):
         hand_over_rows(adapter)
-    drop_default_hub_kernels(without_adapters(model))
-    for stack in plan.stacks:
+
+
+def _shard_stack(stack: Stack, group: Group, hooks: Hooks) -> None:
+    if stack.capabilities.fused_ops:
         use_fused_ops(stack.model)
-        _split_stack(stack, group)
-        if family_of(stack.model).fused_ops:
-            PlainRows(stack.model)
+    boundary: StackBoundary
+    if stack.capabilities.sequence_parallel:
+        boundary = SequenceBoundary(stack, group, hooks)
+    else:
+        boundary = AllReduceBoundary(stack, group, hooks)
+    for part in stack.parts:
+        apply_part(part, boundary)
+    if stack.capabilities.fused_ops and is_available(Speedup.PLAIN_ROWS):
+        PlainRows(stack.model, hooks)
 
-    split, on_shards = shardings_of(model), {weight for stack in plan.stacks for weight in _used_on_shards(stack)}
+
+def _sum_replicated_gradients(model: nn.Module, plan: Plan, group: Group) -> GradientSums:
+    sharded = shardings_of(model)
+    on_shards = {weight for stack in plan.stacks for weight in _parameters_on_shards(stack)}
+    sums: GradientSums = {}
     for parameter in model.parameters():
-        if parameter in on_shards and parameter not in split:
-            sum_gradients_over(group, parameter)
-        elif parameter not in split and not plan.is_proven:
-            # Each rank has the whole gradient, but a GPU's kernels need not round alike, and the copies would drift.
-            sum_gradients_over(group, parameter, divisor=group.size)
-
-    model.ds_autotp_parsed = True  # or the engine would split the shards again
-    setattr(model, UNIVERSAL_CHECKPOINT_INFO, collect_autotp_universal_checkpoint_info(model))
-
-
-def _split_stack(stack: Stack, group: Group) -> None:
-    for layer, spec in stack.specs().items():
-        kind = GatheredLinear if layer in stack.gathered else RowParallelLinear if spec.dim else ColumnParallelLinear
-        kind.cut(layer, spec, group)
-    for experts in stack.experts:
-        ShardedExperts.convert(experts.module, experts.specs, group).add_boundary(stack.sequence_parallel)
-    for block in stack.blocks:
-        if block.heads is not None:
-            keep_own_heads(block, block.heads, group)
-        if not stack.sequence_parallel:
-            AllReduceBoundary(block, group)
-    (SequenceBoundary if stack.sequence_parallel else StackBoundary)(stack, group)
+        if parameter in sharded:
+            continue
+        if parameter in on_shards:
+            sums[parameter] = sum_gradient_over(group, parameter)
+        elif not plan.capabilities.equal_gradients:
+            # Each rank has the full gradient, but a GPU's kernels need not round alike, and the replicas would drift.
+            sums[parameter] = sum_gradient_over(group, parameter, divisor=group.size)
+    return sums
 
 
-def _used_on_shards(stack: Stack) -> Iterator[Tensor]:
-    """Each rank has only a part of their gradient."""
+def _parameters_on_shards(stack: Stack) -> Iterator[Tensor]:
+    """Yields the parameters of which each rank computes only a part of the gradient."""
     for member in stack.on_shards():
         yield from member.parameters() if isinstance(member, nn.Module) else [member]

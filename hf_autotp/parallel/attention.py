@@ -5,30 +5,33 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from hf_autotp.mesh import Group
 from hf_autotp.overrides import shadowed
 from hf_autotp.parallel.collectives import all_gather_features
-from hf_autotp.sharding.parts import Block
+from hf_autotp.parallel.hooks import Hooks
+from hf_autotp.sharding.parts import Attention
 from hf_autotp.sharding.spec import Heads, ShardSpec
 
 
-def keep_own_heads(block: Block, heads: Heads, group: Group) -> None:
-    attention, rank = block.owner, group.rank
+def keep_own_heads(block: Attention, group: Group, hooks: Hooks) -> None:
+    attention: Any = block.module
+    heads, rank = block.heads, group.rank
     for name, by_rank in block.settings.items():
         setattr(attention, name, by_rank[rank])
     if len(block.columns) == 1 and hasattr(attention, "config"):  # it may cut its fused output by the config's counts
         attention.config = _ConfigOfRank(attention.config, heads, rank)
-    attention.register_forward_pre_hook(partial(_cut_biases, heads.query, rank), with_kwargs=True)
+    hooks.before(attention, partial(_cut_biases, heads.query, rank), with_kwargs=True)
 
     for norm, spec in block.wide_norms.items():
-        norm.register_forward_pre_hook(partial(_widen, spec.along(-1), group))
-        norm.register_forward_hook(partial(_narrow, spec.along(-1), rank))
+        hooks.before(norm, partial(_widen, spec.along(-1), group))
+        hooks.after(norm, partial(_narrow, spec.along(-1), rank))
     for column, needed in block.regrouped.items():
-        column.register_forward_hook(partial(_regroup, block.columns[column].along(-1), needed.along(-1), group))
+        hooks.after(column, partial(_regroup, block.columns[column].along(-1), needed.along(-1), group))
     for name in block.head_tables:
         if isinstance(table := getattr(attention, name), nn.Module):
-            table.register_forward_hook(partial(_narrow, heads.query.along(-1), rank))
+            hooks.after(table, partial(_narrow, heads.query.along(-1), rank))
         else:
             attention.forward = partial(_with_own_values, attention, attention.forward, name, heads.query, rank)
 
@@ -36,7 +39,7 @@ def keep_own_heads(block: Block, heads: Heads, group: Group) -> None:
 class _ConfigOfRank:
     """The model's config, which may still change, with this rank's counts."""
 
-    def __init__(self, config: Any, heads: Heads, rank: int) -> None:
+    def __init__(self, config: PreTrainedConfig, heads: Heads, rank: int) -> None:
         self.full = config
         self.num_attention_heads, self.num_key_value_heads = heads.query.sizes[rank], heads.key_value.sizes[rank]
 
@@ -46,8 +49,8 @@ class _ConfigOfRank:
         return getattr(self.full, name)
 
 
-def _cut_biases(query: ShardSpec, rank: int, attention: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-    """ALiBi comes from outside for all heads, by itself or added to the mask."""
+def _cut_biases(query: ShardSpec, rank: int, attention: nn.Module, args: object, kwargs: dict[str, Any]) -> None:
+    """Cuts ALiBi to this rank's heads. It comes from outside for all of them, by itself or added to the mask."""
     mask, alibi, bias = map(kwargs.get, ("attention_mask", "alibi", "position_bias"))
     if isinstance(mask, Tensor) and mask.ndim == 4 and mask.size(1) == query.total:  # [rows, heads, queries, keys]
         kwargs["attention_mask"] = query.along(1).cut(mask, rank)
@@ -61,11 +64,11 @@ def _widen(spec: ShardSpec, group: Group, module: nn.Module, args: tuple[Tensor]
     return all_gather_features(args[0], spec, group)
 
 
-def _narrow(spec: ShardSpec, rank: int, module: nn.Module, args: Any, full: Tensor) -> Tensor:
+def _narrow(spec: ShardSpec, rank: int, module: nn.Module, args: object, full: Tensor) -> Tensor:
     return spec.cut(full, rank).contiguous()
 
 
-def _regroup(held: ShardSpec, needed: ShardSpec, group: Group, column: nn.Module, args: Any, part: Tensor) -> Tensor:
+def _regroup(held: ShardSpec, needed: ShardSpec, group: Group, column: nn.Module, args: object, part: Tensor) -> Tensor:
     return needed.cut(all_gather_features(part, held, group), group.rank)
 
 
@@ -79,6 +82,6 @@ def _with_own_values(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Not a hook, which would run before ZeRO-3 has gathered the parameter."""
+    """Runs a forward with this rank's part of a parameter. A hook would run before ZeRO-3 has gathered it."""
     with shadowed(attention, **{name: query.cut(getattr(attention, name), rank)}):
         return forward(*args, **kwargs)

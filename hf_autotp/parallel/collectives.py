@@ -1,16 +1,16 @@
 """All communication inside the model. T tokens and H features, over a TP group of n ranks.
 
-`all_gather_linear`, in entry.py, is the mirror image of `reduce_scatter_to_sequence_region`.
+`all_gather_linear`, in matmul.py, is the mirror image of `reduce_scatter_to_sequence_region`.
 
-| Function         | Forward                           | Backward                          |
-|------------------|-----------------------------------|-----------------------------------|
-| `scatter_to_sequence_region`   | whole [T, H] -> shard [T/n, H]    | all-gather                        |
-| `gather_from_sequence_region`    | all-gather                        | own shard                         |
-| `reduce_scatter_to_sequence_region`    | reduce-scatter of partial [T, H]  | all-gather                        |
-| `reduce_from_tp_region`      | all-reduce                        | unchanged                         |
-| `copy_to_tp_region`   | unchanged                         | all-reduce                        |
-| `gather_from_tp_region`  | all-gather along a layout         | own part                          |
-| `all_gather_features` | all-gather along a layout         | own part of the all-reduce        |
+| Function                            | Forward                          | Backward                   |
+|-------------------------------------|----------------------------------|----------------------------|
+| `scatter_to_sequence_region`        | full [T, H] -> shard [T/n, H]    | all-gather                 |
+| `gather_from_sequence_region`       | all-gather                       | own shard                  |
+| `reduce_scatter_to_sequence_region` | reduce-scatter of partial [T, H] | all-gather                 |
+| `reduce_from_tp_region`             | all-reduce                       | unchanged                  |
+| `copy_to_tp_region`                 | unchanged                        | all-reduce                 |
+| `gather_from_tp_region`             | all-gather along a spec          | own part                   |
+| `all_gather_features`               | all-gather along a spec          | own part of the all-reduce |
 
 Rows and positions are flattened into one token axis, so a shard is contiguous and any batch shape will do. Zero
 tokens pad that axis to a multiple of n; they are dropped again before attention and so get no gradient.
@@ -54,14 +54,14 @@ def all_reduce(tensor: Tensor, group: Group) -> Tensor:
 
 
 def all_gather(tensor: Tensor, group: Group) -> Tensor:
-    """[...] on each rank -> [n, ...]"""
+    """Stacks the ranks' tensors: [...] on each -> [n, ...]."""
     gathered = tensor.new_empty(group.size, *tensor.shape)
     _upstream.all_gather_into(gathered.view(-1), tensor.contiguous().view(-1), group=group.device_group)
     return gathered
 
 
 def all_gather_uneven(shard: Tensor, dim: int, sizes: Sequence[int], group: Group) -> list[Tensor]:
-    """Every rank's shard, where rank `r` has `sizes[r]` entries along `dim`."""
+    """Returns every rank's shard, where rank `r` has `sizes[r]` entries along `dim`."""
     if missing := max(sizes) - shard.size(dim):
         shard = pad(shard.movedim(dim, -1), (0, missing)).movedim(-1, dim)
     return [part.narrow(dim, 0, size) for part, size in zip(all_gather(shard, group), sizes, strict=True)]
@@ -72,7 +72,7 @@ def gather_full(shard: Tensor, spec: ShardSpec, group: Group) -> Tensor:
 
 
 def gather_in_pieces(shard: Tensor, spec: ShardSpec, group: Group) -> Iterator[Tensor]:
-    """`gather_full` a few rows at a time: twice a whole embedding can be a third of a small model."""
+    """Runs `gather_full` a few rows at a time: twice a full embedding can be a third of a small model."""
     rows = max(1, PIECE_ELEMENTS // prod(spec.shape_with(shard.shape, spec.total)[1:]))
     if spec.dim > 0:
         yield from (gather_full(piece, spec, group) for piece in shard.split(rows))
@@ -86,7 +86,7 @@ def gather_in_pieces(shard: Tensor, spec: ShardSpec, group: Group) -> Iterator[T
 
 
 def _padded_shards(full: Tensor, group: Group) -> Tensor:
-    """[..., H] -> [n, T/n, H]"""
+    """Cuts the tokens into a padded shard for each rank: [..., H] -> [n, T/n, H]."""
     width, ranks = full.size(-1), group.size
     if missing := -(full.numel() // width) % ranks:
         full = pad(full.reshape(-1, width), (0, 0, 0, missing))
@@ -94,31 +94,33 @@ def _padded_shards(full: Tensor, group: Group) -> Tensor:
 
 
 def _own_tokens(full: Tensor, group: Group) -> Tensor:
-    # A copy, because a view would keep the whole tensor alive.
+    # A copy, because a view would keep the full tensor alive.
     return _padded_shards(full, group).narrow_copy(0, group.rank, 1)
 
 
 def reduce_scatter_tokens(part: Tensor, group: Group, overlap: ExitStack | None = None) -> Tensor:
-    """[..., H] on each rank -> this rank's tokens of their sum, [1, T/n, H]"""
+    """Returns this rank's tokens of the ranks' sum: [..., H] on each -> [1, T/n, H]."""
     shards = _padded_shards(part, group)
     shard = shards.narrow_copy(0, 0, 1) if group.is_simulated else shards.new_empty(1, *shards.shape[1:])
-    _finish(_upstream.group_reduce_scatter(group.device_group, shard, shards, _SCATTER[overlap is not None]), overlap)
+    work = _upstream.group_reduce_scatter(group.device_group, shard, shards, _SCATTER[overlap is not None])
+    _finish(work, overlap)
     return shard
 
 
 def all_gather_tokens(shard: Tensor, shape: Sequence[int], group: Group, overlap: ExitStack | None = None) -> Tensor:
-    """[1, T/n, H] on each rank -> `shape`, without the padding"""
+    """Joins the ranks' tokens and drops the padding: [1, T/n, H] on each -> `shape`."""
     _, tokens, width = shard.shape
     shards = shard.new_empty(group.size, tokens, width)
-    _finish(
-        _upstream.group_all_gather(group.device_group, shards, shard.contiguous(), _GATHER[overlap is not None]),
-        overlap,
-    )
+    work = _upstream.group_all_gather(group.device_group, shards, shard.contiguous(), _GATHER[overlap is not None])
+    _finish(work, overlap)
     return (shards if shards.numel() == prod(shape) else shards.view(-1)[: prod(shape)]).view(shape)
 
 
 def _finish(work: dist.Work | None, overlap: ExitStack | None) -> None:
-    """With `overlap`, a collective has a stream of its own, and its result may be read once that stack has closed."""
+    """Waits for a collective.
+
+    With `overlap` it has a CUDA stream of its own, and is waited for when that stack closes.
+    """
     if work is None:  # it is on the current stream
         return
     if overlap is None:
@@ -175,7 +177,7 @@ def gather_from_tp_region(shard: Tensor, spec: ShardSpec, group: Group) -> Tenso
 
 
 def all_gather_features(shard: Tensor, spec: ShardSpec, group: Group) -> Tensor:
-    """`gather_from_tp_region` for a whole of which each rank goes on to use a part."""
-    is_read = spec.first_holder(group.rank) == group.rank  # the gather takes nothing from a later copy
+    """Gathers features like `gather_from_tp_region`, for a result of which each rank goes on to use a part."""
+    is_read = spec.first_holder(group.rank) == group.rank  # the gather takes nothing from a later replica
     gather = partial(gather_full, spec=spec, group=group)
     return _exchange(shard, gather, lambda gradient: spec.cut(all_reduce(gradient, group), group.rank) * is_read)

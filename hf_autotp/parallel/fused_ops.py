@@ -1,4 +1,4 @@
-"""Gives Llama's norm, rotary embedding and gated activation fewer kernels, unless a user has patched them."""
+"""Gives RMSNorm, RoPE and SwiGLU fewer kernels. Each fused op gives way to a user's patch or hook."""
 
 import inspect
 from collections.abc import Callable
@@ -6,56 +6,64 @@ from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm
-from transformers.activations import SiLUActivation
+from transformers import PreTrainedModel
 
-from hf_autotp._upstream import hooks_of
+from hf_autotp._upstream import hooks_of, is_bare, is_partitioned
 from hf_autotp.kernels.autograd import rotate, swiglu
 from hf_autotp.overrides import with_globals
-from hf_autotp.sharding.families import family_of, home_of, is_stock, is_unpatched
+from hf_autotp.parallel.linear import ShardedLinear
+from hf_autotp.parallel.matmul import are_adjacent
+from hf_autotp.sharding.families import is_unpatched
+from hf_autotp.sharding.formulas import fusable_modules, is_rms_norm, is_swiglu_mlp, rope_of
 
 
-def drop_default_hub_kernels(model: Any) -> None:
-    """`from_pretrained` turns them on, and each change between training and evaluation would then replace our norm."""
-    if family_of(model).fused_ops and model.kernel_config is None:
+def drop_default_hub_kernels(model: PreTrainedModel) -> None:
+    """Turns off the kernels that `from_pretrained` turns on.
+
+    Each `train()` or `eval()` would put them back for ours.
+    """
+    if model.kernel_config is None:
         model.use_kernels = False
 
 
-def use_fused_ops(model: nn.Module) -> None:
-    if not family_of(model).fused_ops:
-        return
-    module: Any
-    for module in model.modules():
-        if type(module).__module__ != home_of(model):
+def use_fused_ops(model: PreTrainedModel) -> None:
+    for module in fusable_modules(model):
+        if not is_unpatched(module.forward):
             continue
-        if is_stock(module, "RMSNorm"):
+        if is_rms_norm(module):
             module.forward = partial(_normalise, module)
-        elif is_stock(module, "MLP") and type(module.act_fn) is SiLUActivation and is_unpatched(module.act_fn.forward):
+        elif is_swiglu_mlp(module) and is_unpatched(module.act_fn.forward):
             module.forward = SwiGluForward(module)
-        elif is_stock(module, "Attention"):
-            forward = inspect.unwrap(type(module).forward)
-            if is_unpatched(forward.__globals__.get("apply_rotary_pos_emb")):
-                module.forward = partial(_with_fused_rope(forward), module)
+        elif rope_of(module) is not None:
+            module.forward = partial(_with_fused_rope(inspect.unwrap(type(module).forward)), module)
 
 
-def has_fused_rope(module: Any) -> bool:
-    """Whether its forward has our `rotate`, which does nothing when it gets no tables."""
+def has_fused_rope(module: nn.Module) -> bool:
+    """Tells whether the module's forward calls our `rotate`, which does nothing when it gets no tables."""
     function = getattr(module.forward, "func", None)
     return getattr(function, "__globals__", {}).get("apply_rotary_pos_emb") is rotate
 
 
-def _normalise(norm: Any, hidden_states: Tensor) -> Tensor:
-    """One kernel for eight, and no fp32 copy of the input is kept for backward."""
-    return rms_norm(hidden_states, norm.weight.shape, norm.weight, norm.variance_epsilon)
+def swiglu_weights(mlp: Any) -> list[Tensor] | None:
+    """Returns gate's, up's and down's weights for `swiglu_mlp`, or None if something needs the layers to be called."""
+    layers = mlp.gate_proj, mlp.up_proj, mlp.down_proj
+    if not all(isinstance(layer, ShardedLinear) and layer.bias is None and is_bare(layer) for layer in layers):
+        return None
+    weights = [layer.weight for layer in layers]
+    is_trained = torch.is_grad_enabled() and all(weight.requires_grad for weight in weights)
+    is_plain = not is_partitioned(weights[0]) and not torch.is_autocast_enabled(weights[0].device.type)
+    return weights if is_trained and is_plain and is_bare(mlp.act_fn) and are_adjacent(weights[:2], 0) else None
 
 
 class SwiGluForward:
-    """A gated MLP's forward."""
+    """Stands in for a gated MLP's forward."""
 
     def __init__(self, mlp: Any) -> None:
         self.mlp = mlp
-        self.fused: Callable[[Tensor], Tensor] | None = None  # for one call: the MLP with its `BlockBoundary`
+        self.fused: Callable[[Tensor], Tensor] | None = None  # for one call: the MLP with its collectives
 
     def __call__(self, hidden_states: Tensor) -> Tensor:
         if self.fused is not None:
@@ -66,7 +74,12 @@ class SwiGluForward:
         return mlp.down_proj(swiglu(mlp.gate_proj(hidden_states), mlp.up_proj(hidden_states)))
 
 
+def _normalise(norm: Any, hidden_states: Tensor) -> Tensor:
+    """Runs RMSNorm as one kernel in place of eight, and keeps no fp32 copy of the input for backward."""
+    return rms_norm(hidden_states, norm.weight.shape, norm.weight, norm.variance_epsilon)
+
+
 @cache
-def _with_fused_rope(forward: Any) -> FunctionType:
-    """Made once for all layers, so that torch.compile compiles it once."""
+def _with_fused_rope(forward: FunctionType) -> FunctionType:
+    """Returns an attention forward that calls our `rotate`. All layers share it, so torch.compile compiles it once."""
     return with_globals(forward, apply_rotary_pos_emb=rotate)

@@ -4,14 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor, nn
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import all_reduce
 
 
 def on_gradient(parameter: nn.Parameter, complete: Callable[[Tensor], Tensor | None]) -> None:
-    """A frozen parameter gets the hook too, since a script may thaw it later."""
+    """Puts a hook on a parameter's gradient. A frozen one gets it too, since a script may thaw it later."""
     trainable = parameter.requires_grad
     parameter.requires_grad_(True).register_hook(complete)
     parameter.requires_grad_(trainable)
@@ -19,7 +18,7 @@ def on_gradient(parameter: nn.Parameter, complete: Callable[[Tensor], Tensor | N
 
 @dataclass
 class GradientSum:
-    """The hook that sums a copied weight's gradient over its TP group."""
+    """The hook that sums a replicated weight's gradient over its TP group."""
 
     group: Group
     divisor: int
@@ -32,9 +31,10 @@ class GradientSum:
         return gradient if self.divisor == 1 else gradient / self.divisor
 
 
-group_sums = WeakTensorKeyDictionary()  # each copied weight's GradientSum
+GradientSums = dict[Tensor, GradientSum]  # by the replicated weight
 
 
-def sum_gradients_over(group: Group, parameter: nn.Parameter, divisor: int = 1) -> None:
-    group_sums[parameter] = GradientSum(group, divisor)
-    on_gradient(parameter, group_sums[parameter])
+def sum_gradient_over(group: Group, parameter: nn.Parameter, divisor: int = 1) -> GradientSum:
+    gradient_sum = GradientSum(group, divisor)
+    on_gradient(parameter, gradient_sum)
+    return gradient_sum

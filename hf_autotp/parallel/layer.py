@@ -1,4 +1,4 @@
-"""Makes a module a DeepSpeed AutoTP layer that follows `ShardSpec`s, and not the split that DeepSpeed would guess."""
+"""Makes a module a DeepSpeed AutoTP layer that follows `ShardSpec`s, and not the cut that DeepSpeed would guess."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from hf_autotp.sharding.spec import ShardSpec
 
 @dataclass(frozen=True)
 class Sharding:
-    """How one parameter is divided."""
+    """The way in which one parameter is sharded."""
 
     spec: ShardSpec
     group: Group
@@ -37,9 +37,9 @@ class Sharding:
 
 
 class ShardedLayer(TensorParallel_Layer):
-    """A module is converted in place, so it keeps its hooks and attributes, and is still of its own class."""
+    """A module with sharded weights. It is converted in place, so it keeps its hooks, its attributes and its class."""
 
-    unsplit_class: Any
+    original_class: type[nn.Module]
 
     def __init__(self, specs: Mapping[str, ShardSpec], group: Group) -> None:
         super().__init__(group.device_group, tp_meta=AutoTPMeta(training=True))
@@ -48,7 +48,10 @@ class ShardedLayer(TensorParallel_Layer):
 
     @classmethod
     def convert(cls, module: Any, specs: Mapping[str, ShardSpec], group: Group) -> Self:
-        """`specs` has the names of the parameters to cut. They have only their shapes until `Placer.fill`."""
+        """Converts a module, and shards the parameters named in `specs`.
+
+        They have only their shapes until `Placer.fill`.
+        """
         vars(module).update(vars(cls(specs, group)) | vars(module))
         kinds: Any = cls, type(module)
         module.__class__ = _joined_class(*kinds)
@@ -64,7 +67,7 @@ class ShardedLayer(TensorParallel_Layer):
         return ", ".join(f"{name}={tuple(_upstream.shape_of(getattr(self, name)))}" for name in self.shardings)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.unsplit_class.forward(self, *args, **kwargs)
+        return self.original_class.forward(self, *args, **kwargs)
 
     @torch.no_grad()
     def _cut(self, parameter: Any, sharding: Sharding) -> None:
@@ -99,11 +102,11 @@ class ShardedLayer(TensorParallel_Layer):
 
 
 @cache
-def _joined_class(kind: type, unsplit: type) -> type:
-    return type(kind)(kind.__name__, (kind, unsplit), {"unsplit_class": unsplit, "__module__": kind.__module__})
+def _joined_class(kind: type, original: type) -> type:
+    return type(kind)(kind.__name__, (kind, original), {"original_class": original, "__module__": kind.__module__})
 
 
 def shardings_of(model: nn.Module) -> dict[Tensor, Sharding]:
-    """Each split parameter of `model`."""
+    """Returns each sharded parameter of `model`, with its sharding."""
     layers = (module for module in model.modules() if isinstance(module, ShardedLayer))
     return {parameter: sharding for layer in layers for parameter, sharding in layer.sharded_parameters().items()}

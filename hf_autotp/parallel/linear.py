@@ -1,14 +1,16 @@
-"""Split linear layers. Those inside a block multiply locally, and the block's boundary does the communication."""
+"""Column-parallel and row-parallel linear layers. They multiply locally, and their block's hooks communicate."""
 
 from typing import Any, Self
 
-from torch import Tensor
-from torch.nn import functional  # ZeRO-3 replaces its `linear`, whose backward would keep gathered weights
+import torch
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from hf_autotp.mesh import Group
+from hf_autotp.parallel import matmul
 from hf_autotp.parallel.collectives import copy_to_tp_region, gather_from_tp_region
 from hf_autotp.parallel.layer import ShardedLayer
+from hf_autotp.sharding.parts import linear_specs
 from hf_autotp.sharding.spec import ShardSpec
 
 
@@ -19,17 +21,14 @@ class ShardedLinear(ShardedLayer):
     @classmethod
     def cut(cls, module: Any, spec: ShardSpec, group: Group) -> Self:
         module.spec, module.is_transposed = spec, isinstance(module, Conv1D)
-        specs = {"weight": spec.along(1 - spec.dim) if module.is_transposed else spec}
-        if spec.dim == 0 and module.bias is not None:
-            specs["bias"] = spec
-        return cls.convert(module, specs, group)
+        return cls.convert(module, linear_specs(module, spec), group)
 
     def _multiply(self, hidden: Tensor, bias: Tensor | None) -> Tensor:
-        return functional.linear(hidden, self.weight.T if self.is_transposed else self.weight, bias)
+        return matmul.linear(hidden, self.weight.T if self.is_transposed else self.weight, bias)
 
 
 class ColumnParallelLinear(ShardedLinear):
-    """[T, H] -> this rank's output features. A block's own input comes with its projections (see `all_gather_linear`)."""
+    """Maps [T, H] to this rank's output features. An input from `all_gather_linear` brings the result with it."""
 
     def forward(self, hidden: Tensor) -> Tensor:
         projection = getattr(hidden, "projections", {}).pop(self, None)
@@ -37,14 +36,14 @@ class ColumnParallelLinear(ShardedLinear):
 
 
 class RowParallelLinear(ShardedLinear):
-    """This rank's input features -> its term of the sum [T, H]."""
+    """Maps this rank's input features to its term of the sum [T, H]."""
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self._multiply(hidden, None if self.bias is None else on_first_rank(self.bias, self.group))
 
 
 class GatheredLinear(ShardedLinear):
-    """Whole inputs -> whole outputs, of which each rank computes its part."""
+    """Maps full inputs to full outputs, of which each rank computes its part."""
 
     def forward(self, hidden: Tensor) -> Tensor:
         part = self._multiply(copy_to_tp_region(hidden, self.group), self.bias)
@@ -52,5 +51,20 @@ class GatheredLinear(ShardedLinear):
 
 
 def on_first_rank(bias: Tensor, group: Group) -> Tensor:
-    """For a term of a sum. The others keep it in the graph, since all ranks take part in summing its gradient."""
+    """Returns a bias that counts once in the ranks' sum. It stays in each rank's graph, for its gradient's sum."""
     return bias if group.rank == 0 else bias * 0
+
+
+def lay_columns_side_by_side(model: nn.Module) -> None:
+    """Puts each block's column weights in one buffer, as ZeRO will put trained ones.
+
+    Frozen weights then share a matmul too, and round as trained ones do, which DPO's reference model relies on.
+    """
+    for block in model.modules():
+        layers = [getattr(child, "base_layer", child) for child in block.children()]
+        columns = [layer for layer in layers if isinstance(layer, ColumnParallelLinear) and not layer.is_transposed]
+        weights = [column.weight for column in columns]
+        if len({(weight.size(1), weight.dtype) for weight in weights}) == 1 and not matmul.are_adjacent(weights, 0):
+            parts = torch.cat([weight.detach() for weight in weights]).split([len(weight) for weight in weights])
+            for weight, part in zip(weights, parts, strict=True):
+                weight.data = part

@@ -3,7 +3,7 @@
     column:  shard [1, T/n, H] -> dropout -> A -> gather [T, r] -> B, cut by rows -> this rank's output features
     row:     this rank's input features -> dropout -> A, cut by columns -> B -> its term of the block's sum
 
-So each token has one dropout mask, as in one process, and no rank keeps the block's whole input for backward. The row
+So each token has one dropout mask, as in one process, and no rank keeps the block's full input for backward. The row
 needs nothing here: B is linear, so it may come before the sum. The uncut matrix gets its gradient summed like a norm.
 """
 
@@ -14,9 +14,11 @@ import torch
 from deepspeed.runtime.zero import register_external_parameter
 from torch import Tensor, nn
 
+from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import copy_to_tp_region
-from hf_autotp.parallel.matmul import Entry, all_gather_linear
+from hf_autotp.parallel.hooks import Hooks
+from hf_autotp.parallel.matmul import Gather, all_gather_linear
 from hf_autotp.parallel.vocabulary import VocabParallelLayer
 from hf_autotp.sharding.peft import layers_behind
 
@@ -24,15 +26,15 @@ from hf_autotp.sharding.peft import layers_behind
 class ShardedAdapters:
     """Hooks for one block. They must be added after its `BlockBoundary`."""
 
-    def __init__(self, block: nn.Module, adapters: list[Any], group: Group) -> None:
+    def __init__(self, block: nn.Module, adapters: list[Any], group: Group, hooks: Hooks) -> None:
         self.group, self.shape = group, torch.Size()
         self.shard: Tensor | None = None
-        block.register_forward_pre_hook(self.note_input)
-        block.register_forward_hook(self.forget_input, always_call=True)  # a checkpoint's replay ends by raising
+        hooks.before(block, self.note_input)
+        hooks.after(block, self.forget_input, always_call=True)  # a checkpoint's replay ends by raising
         for adapter in adapters:
             for name, down in adapter.lora_A.items():
-                adapter.lora_dropout[name].register_forward_pre_hook(self.take_shard)
-                down.register_forward_hook(self.gather)
+                hooks.before(adapter.lora_dropout[name], self.take_shard)
+                hooks.after(down, self.gather)
 
     def note_input(self, block: nn.Module, args: tuple[Any, ...]) -> None:
         self.shard, self.shape = args[0].shard, args[0].shape
@@ -42,15 +44,15 @@ class ShardedAdapters:
 
     def take_shard(self, dropout: nn.Module, args: tuple[Any, ...]) -> Tensor | None:
         if args[0].shape != self.shape:
-            raise ValueError("adapter_names does not work with autotp_size above 1. Choose one with set_adapter.")
+            raise RefusalError("adapter_names does not work with autotp_size above 1. Choose one with set_adapter.")
         return self.shard
 
     def gather(self, down: nn.Module, args: tuple[Any, ...], shard: Tensor) -> Tensor:
-        return all_gather_linear(shard, [], Entry((*self.shape[:-1], shard.size(-1)), self.group))
+        return all_gather_linear(shard, [], Gather((*self.shape[:-1], shard.size(-1)), self.group))
 
 
 def hand_over_rows(adapter: Any) -> None:
-    """PEFT would merge the rows into the weight and multiply by it. Now the split layers inside `adapter` do that."""
+    """Has the sharded layers inside `adapter` use its trained rows, which PEFT would merge into the full weight."""
     layers = [layer for layer in layers_behind(adapter.base_layer, 0) if isinstance(layer, VocabParallelLayer)]
     for layer in layers:
         layer.adapt = partial(_with_trained_rows, adapter, layer)
@@ -63,7 +65,7 @@ def hand_over_rows(adapter: Any) -> None:
 
 def _call_base(adapter: Any, inputs: Tensor, names: list[str]) -> Tensor:
     if names != adapter.active_adapters:
-        raise ValueError("adapter_names does not work with autotp_size above 1. Choose one with set_adapter.")
+        raise RefusalError("adapter_names does not work with autotp_size above 1. Choose one with set_adapter.")
     return adapter.base_layer(inputs)
 
 

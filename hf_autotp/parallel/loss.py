@@ -1,4 +1,4 @@
-"""Cross-entropy from hidden states and a head split by vocabulary, a chunk of tokens at a time.
+"""Computes cross-entropy from hidden states and a vocabulary-parallel head, a chunk of tokens at a time.
 
 DeepSpeed's version waits for the GPU several times a chunk and checks the layout with a collective at every call.
 This one never waits, and communicates once: two numbers a token, or seven with the statistics.
@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from hf_autotp.kernels.choice import kernels_for
 from hf_autotp.kernels.logit_transform import LogitTransform
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import all_gather, copy_to_tp_region
+from hf_autotp.parallel.matmul import input_gradient_of, output_of, weight_gradient_of
 
 
 class Statistics(NamedTuple):
-    """[T] each. Only the entropy has a gradient."""
+    """Figures about each token's distribution, [T] each. Only the entropy has a gradient."""
 
     entropy: Tensor
     log_sum_of_squares: Tensor  # of the probabilities
@@ -26,7 +26,10 @@ class Statistics(NamedTuple):
 
 
 def join_parts(parts: Tensor, log_shares: Tensor) -> Statistics:
-    """`parts` [n, 5, T] from the kernel `summary`; `log_shares` [n, T], of the probability on each rank."""
+    """Joins the ranks' `parts` [n, 5, T] from the kernel `summary`.
+
+    `log_shares` [n, T] is the log-probability on each.
+    """
     entropy, norm, logit_sum, largest, is_likeliest = parts.unbind(1)
     return Statistics(
         entropy=(log_shares.exp() * (entropy - log_shares)).sum(0),
@@ -41,17 +44,17 @@ KEPT_LOGITS = 2**29  # for backward, which computes the others again
 
 
 class Scoring(NamedTuple):
-    """What is wanted of the logits, in place of themselves."""
+    """A request for what the loss needs of the logits, in place of the logits themselves."""
 
     targets: Tensor  # [T]
     transform: LogitTransform
-    describes: bool = False  # whether the statistics are wanted too
+    with_statistics: bool = False
 
 
 def score_tokens(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, scoring: Scoring, group: Group
 ) -> tuple[Tensor, Statistics | None]:
-    """Minus the log-probability of each target: hidden [T, H], weight [V/n, H] -> [T] in fp32.
+    """Returns minus the log-probability of each target: hidden [T, H], weight [V/n, H] -> [T] in fp32.
 
     Targets count from this rank's first token.
     """
@@ -62,7 +65,7 @@ def score_tokens(
 
 
 def _chunks(tokens: int, vocabulary: int) -> list[slice]:
-    rows = 1 << max(1, CHUNK_LOGITS // vocabulary).bit_length() - 1  # a power of two fills the GPU's tiles
+    rows = 2 ** (max(1, CHUNK_LOGITS // vocabulary).bit_length() - 1)  # a power of two fills the GPU's tiles
     return [slice(start, start + rows) for start in range(0, tokens, rows)]
 
 
@@ -73,17 +76,17 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, scoring: Scoring, group: Group, keeps: bool
     ) -> tuple[Tensor, ...]:
-        targets, transform, describes = scoring
-        mine, ctx.kept = hidden.new_empty(7 if describes else 2, len(hidden), dtype=torch.float32), {}
+        targets, transform, with_statistics = scoring
+        mine, ctx.kept = hidden.new_empty(7 if with_statistics else 2, len(hidden), dtype=torch.float32), {}
         for chunk in _chunks(len(hidden), len(weight)):
-            logits = linear(hidden[chunk], weight, bias)
-            mine[:, chunk] = kernels_for(hidden.device).summary(logits, targets[chunk], transform, describes)
+            logits = output_of(hidden[chunk], weight, bias)
+            mine[:, chunk] = kernels_for(hidden.device).summary(logits, targets[chunk], transform, with_statistics)
             if keeps and (chunk.stop * len(weight) <= KEPT_LOGITS or chunk.stop >= len(hidden)):
                 ctx.kept[chunk.start] = logits
         parts = all_gather(mine, group)
         log_sums, target_logits = parts[:, 0], parts[:, 1]  # [n, T] each
         log_sum = log_sums.logsumexp(0)
-        statistics = join_parts(parts[:, 2:], log_sums - log_sum) if describes else ()
+        statistics = join_parts(parts[:, 2:], log_sums - log_sum) if with_statistics else ()
         ctx.save_for_backward(hidden, weight, bias, targets, log_sum, *statistics[:1])
         ctx.mark_non_differentiable(*statistics[1:])
         ctx.set_materialize_grads(False)  # the entropy is mostly only logged
@@ -96,21 +99,22 @@ class _CrossEntropy(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, log_sum, *entropy = ctx.saved_tensors
         by_token = [log_sum, torch.zeros_like(log_sum) if gradient is None else gradient]
-        by_token += [] if entropy_gradient is None else [*entropy, entropy_gradient]
+        if entropy_gradient is not None:
+            by_token += [*entropy, entropy_gradient]
         _, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         differentiate = kernels_for(hidden.device).logit_gradient
         hidden_gradient = torch.empty_like(hidden)
         weight_gradient = torch.zeros_like(weight) if needs_weight else None
         bias_gradient = torch.zeros_like(bias) if needs_bias else None
         for chunk in _chunks(len(hidden), len(weight)):
-            logits = ctx.kept.pop(chunk.start) if chunk.start in ctx.kept else linear(hidden[chunk], weight, bias)
+            logits = ctx.kept.pop(chunk.start) if chunk.start in ctx.kept else output_of(hidden[chunk], weight, bias)
             logit_gradient = differentiate(
                 logits, targets[chunk], ctx.transform, *(values[chunk] for values in by_token)
             )
             del logits
-            torch.mm(logit_gradient, weight, out=hidden_gradient[chunk])
+            input_gradient_of(logit_gradient, weight, out=hidden_gradient[chunk])
             if weight_gradient is not None:
-                weight_gradient.addmm_(logit_gradient.T, hidden[chunk])
+                weight_gradient_of(logit_gradient, hidden[chunk], add_to=weight_gradient)
             if bias_gradient is not None:
                 bias_gradient += logit_gradient.sum(0)
         return hidden_gradient, weight_gradient, bias_gradient, None, None, None

@@ -14,29 +14,30 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from transformers import Cache, masking_utils
 
 from hf_autotp import _upstream
+from hf_autotp._contract import Speedup, is_available
 from hf_autotp.overrides import temporarily
-from hf_autotp.parallel.stack import Call
+from hf_autotp.parallel.hooks import Call, Hooks
 from hf_autotp.sharding.families import is_stock
 
 _all_ones = WeakTensorKeyDictionary()  # such masks, each with the number of changes that it had had by then
 
 
 def note_padding(on_host: Any, on_device: Any) -> None:
-    """Of the two copies of a batch."""
+    """Notes on the device's copy of a batch whether the host's has padding."""
     mask = on_host.get("attention_mask") if isinstance(on_host, Mapping) else None
-    if isinstance(mask, Tensor) and mask.ndim == 2 and mask.all():
-        twin = on_device["attention_mask"]
-        if not twin.is_inference():  # whose changes are not counted
-            _all_ones[twin] = _upstream.version_of(twin)
+    if isinstance(mask, Tensor) and mask.ndim == 2 and mask.all() and is_available(Speedup.PLAIN_ROWS):
+        copy = on_device["attention_mask"]
+        if not copy.is_inference():  # whose changes are not counted
+            _all_ones[copy] = _upstream.version_of(copy)
 
 
 class PlainRows:
     """Hooks for a causal model that treats a mask of ones as no mask, and counts the positions unless given them."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, hooks: Hooks) -> None:
         self._unpacked = ExitStack()
-        model.register_forward_pre_hook(self.start, with_kwargs=True)
-        model.register_forward_hook(self.close, always_call=True)
+        hooks.before(model, self.start, with_kwargs=True)
+        hooks.after(model, self.close, always_call=True)
 
     @torch.compiler.disable
     def start(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:

@@ -1,9 +1,15 @@
-"""The way into a block: one autograd function gathers the tokens and applies all the column layers that read them.
+"""The one place that multiplies by a layer's weight, and that runs collectives beside those products.
 
-Separate linear layers would each keep the gathered input until backward, which would undo sequence parallelism, and
-their input gradients would be summed in extra passes. Here only the shard is kept, and it is gathered again.
-Layers whose weights are adjacent share one matmul, and in backward each collective runs beside a matmul.
-Queries and keys can get their rotary embedding here too, in place.
+T tokens over a TP group of n ranks; a weight is [O, I].
+
+| Function            | Forward                                      | Backward                                        |
+|---------------------|----------------------------------------------|-------------------------------------------------|
+| `linear`            | [T, I] -> [T, O]                             | autograd's                                      |
+| `all_gather_linear` | all-gather [T/n, H], column-parallel layers  | all-gather beside dX, reduce-scatter beside dW  |
+| `swiglu_mlp`        | the same, SwiGLU, row layer, reduce-scatter  | all-gather of dY, and then the same             |
+
+The last two keep only their shard of the input and gather it again in backward: separate layers would each keep the
+gathered input, which would undo sequence parallelism. Layers whose weights are adjacent in memory share one matmul.
 """
 
 from collections.abc import Sequence
@@ -12,45 +18,77 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.nn.functional import linear
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.functional import linear as torchs_linear
 
 from hf_autotp.kernels.choice import kernels_for
 from hf_autotp.mesh import Group
-from hf_autotp.parallel.adjacent import are_adjacent, joined, merged_view
 from hf_autotp.parallel.collectives import all_gather_tokens, reduce_scatter_tokens
-from hf_autotp.parallel.linear import ColumnParallelLinear
 
 
-class Entry(NamedTuple):
-    shape: Sequence[int]  # of the block's whole input
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Applies a layer under autograd."""
+    # Looked up at each call: ZeRO-3 replaces it with a function whose backward keeps no gathered weight.
+    return functional.linear(inputs, weight, bias)
+
+
+def output_of(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Returns Y = X W^T + b, for an autograd function of ours: [..., I] -> [..., O]."""
+    return torchs_linear(inputs, weight, bias)
+
+
+def input_gradient_of(
+    gradient: Tensor, weight: Tensor, add_to: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
+    """Returns dX = dY W, [T, O] -> [T, I]. It is added in place to `add_to`, or written to `out`, if one is given."""
+    return torch.mm(gradient, weight, out=out) if add_to is None else add_to.addmm_(gradient, weight)
+
+
+def weight_gradient_of(gradient: Tensor, inputs: Tensor, add_to: Tensor | None = None) -> Tensor:
+    """Returns dW = dY^T X, [T, O] and [T, I] -> [O, I]. It is added in place to `add_to` if that is given."""
+    return gradient.T.mm(inputs) if add_to is None else add_to.addmm_(gradient.T, inputs)
+
+
+def linear_reduce_scatter(inputs: Tensor, weight: Tensor, group: Group) -> Tensor:
+    """Applies a row-parallel weight, and returns this rank's tokens of the ranks' sum: [T, I/n] -> [1, T/n, O]."""
+    return reduce_scatter_tokens(output_of(inputs, weight), group)
+
+
+class Gather(NamedTuple):
+    """The way in which `all_gather_linear` gathers a block's input."""
+
+    shape: Sequence[int]  # of the full input
     group: Group
     keeps_full_input: bool = False  # for backward, in place of the shard
-    tables: tuple[Tensor, Tensor] | None = None  # cos and sin, to turn the first two columns' outputs by
+    rope: tuple[Tensor, Tensor] | None = None  # cos and sin, to rotate the first two layers' outputs by
 
 
 @torch.compiler.disable
-def all_gather_linear(shard: Tensor, columns: Sequence[ColumnParallelLinear], entry: Entry) -> Tensor:
-    """Shard [1, T/n, H] -> the block's whole input, carrying the shard and each column's output."""
+def all_gather_linear(shard: Tensor, columns: Sequence[nn.Module], gather: Gather) -> Tensor:
+    """Gathers a shard [1, T/n, H], and applies the column-parallel layers that read it.
+
+    Returns the full input. It carries the shard as `.shard`, and each layer's output in the dict `.projections`.
+    """
     parameters = [parameter for column in columns for parameter in (column.weight, column.bias)]
-    full, *projections = _AllGatherLinear.apply(shard, entry, *parameters)
+    full, *projections = _AllGatherLinear.apply(shard, gather, *parameters)
     full.shard, full.projections = shard, dict(zip(columns, projections, strict=True))
     return full
 
 
 class _AllGatherLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, shard: Tensor, entry: Entry, *parameters: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, shard: Tensor, gather: Gather, *parameters: Any) -> tuple[Tensor, ...]:
         weights, biases = parameters[::2], parameters[1::2]
-        full = all_gather_tokens(shard, entry.shape, entry.group)
-        ctx.entry, ctx.packs = entry, _packs(weights, biases)
-        ctx.save_for_backward(full if entry.keeps_full_input else shard, *weights)
+        full = all_gather_tokens(shard, gather.shape, gather.group)
+        ctx.gather, ctx.packs = gather, _packs(weights, biases)
+        ctx.save_for_backward(full if gather.keeps_full_input else shard, *weights)
         ctx.set_materialize_grads(False)  # `full` itself has a gradient only if something else reads it
         projections: list[Tensor] = []
         for pack in ctx.packs:
             layers, weight, sizes = pack
-            merged = linear(full, weight, None if biases[layers.start] is None else joined(biases[layers], 0))
-            _rotate(merged, pack, entry, backwards=False)
+            merged = output_of(full, weight, None if biases[layers.start] is None else _joined(biases[layers], 0))
+            _rotate(merged, pack, gather, backwards=False)
             # Autograd would forbid in-place changes to the results of a plain split.
             projections += merged.unsafe_split_with_sizes(sizes, -1) if len(sizes) > 1 else [merged]
         return full, *projections
@@ -59,29 +97,62 @@ class _AllGatherLinear(torch.autograd.Function):
     def backward(ctx: Any, full_gradient: Tensor | None, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         full, *_ = ctx.saved_tensors  # the weights are saved so that autograd notices a change of them
         needs_weight, needs_bias = ctx.needs_input_grad[2::2], ctx.needs_input_grad[3::2]
-        entry, width = ctx.entry, full.size(-1)
+        gather, width = ctx.gather, full.size(-1)
         with ExitStack() as overlap:
-            if any(needs_weight) and not entry.keeps_full_input:
-                full = all_gather_tokens(full, entry.shape, entry.group, overlap)
-            merged = [_merge_gradients(gradients[pack.layers], pack, entry) for pack in ctx.packs]
+            if any(needs_weight) and not gather.keeps_full_input:
+                full = all_gather_tokens(full, gather.shape, gather.group, overlap)
+            merged = [_merge_gradients(gradients[pack.layers], pack, gather) for pack in ctx.packs]
             total = None if full_gradient is None else full_gradient.reshape(-1, width).clone()  # [T, H]
             for pack, gradient in zip(ctx.packs, merged, strict=True):
-                total = gradient.mm(pack.weight) if total is None else total.addmm_(gradient, pack.weight)
+                total = input_gradient_of(gradient, pack.weight, add_to=total)
 
         weight_gradients: list[Tensor | None] = [None] * len(gradients)
         bias_gradients = weight_gradients.copy()
         with ExitStack() as overlap:
-            shard_gradient = None if total is None else reduce_scatter_tokens(total, entry.group, overlap)
+            shard_gradient = None if total is None else reduce_scatter_tokens(total, gather.group, overlap)
             for (layers, _, sizes), gradient in zip(ctx.packs, merged, strict=True):
                 if any(needs_weight[layers]):
-                    weight_gradients[layers] = gradient.T.mm(full.view(-1, width)).split_with_sizes(sizes)
+                    joined = weight_gradient_of(gradient, full.view(-1, width))
+                    weight_gradients[layers] = joined.split_with_sizes(sizes)
                 if any(needs_bias[layers]):
                     bias_gradients[layers] = gradient.sum(0).split_with_sizes(sizes)
         return shard_gradient, None, *chain(*zip(weight_gradients, bias_gradients, strict=True))
 
 
+class _SwiGluMlp(torch.autograd.Function):
+    """Runs an MLP with both its collectives as one node, which saves launches. `gate` and `up` must be adjacent.
+
+    It keeps the outputs of gate and up for backward, and computes their product again.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor, group: Group, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        ctx.group, ctx.shape = group, (shard.size(1) * group.size, shard.size(2))
+        columns = _merged_view((gate, up), 0)
+        halves = output_of(all_gather_tokens(shard, ctx.shape, group), columns).chunk(2, 1)  # [T, I/n] each
+        ctx.save_for_backward(shard, columns, down, *halves)
+        return linear_reduce_scatter(kernels_for(shard.device).swiglu(*halves), down, group)
+
+    @staticmethod
+    def backward(ctx: Any, shard_gradient: Tensor) -> tuple[Tensor | None, ...]:
+        shard, columns, down, *halves = ctx.saved_tensors
+        gradient = all_gather_tokens(shard_gradient, ctx.shape, ctx.group)
+        with ExitStack() as overlap:
+            full = all_gather_tokens(shard, ctx.shape, ctx.group, overlap)
+            both, product = kernels_for(shard.device).swiglu_backward(input_gradient_of(gradient, down), *halves)
+            down_gradient = weight_gradient_of(gradient, product)
+            del gradient, product
+            input_gradient = input_gradient_of(both, columns)
+        with ExitStack() as overlap:
+            shard_gradient = reduce_scatter_tokens(input_gradient, ctx.group, overlap)
+            return shard_gradient, None, *weight_gradient_of(both, full).chunk(2), down_gradient
+
+
+swiglu_mlp = torch.compiler.disable(_SwiGluMlp.apply)
+
+
 class _Pack(NamedTuple):
-    """Layers that share a matmul."""
+    """A run of layers that share a matmul."""
 
     layers: slice
     weight: Tensor
@@ -89,27 +160,49 @@ class _Pack(NamedTuple):
 
 
 def _packs(weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[_Pack]:
-    """One for all layers, or else one for each."""
+    """Returns one pack for all the layers if they can share a matmul, or else one for each."""
     sizes = [weight.size(0) for weight in weights]
     if len({bias is None for bias in biases}) == 1 and are_adjacent(weights, 0):
-        return [_Pack(slice(0, len(weights)), merged_view(weights, 0), sizes)]
+        return [_Pack(slice(0, len(weights)), _merged_view(weights, 0), sizes)]
     return [_Pack(slice(index, index + 1), weights[index], [size]) for index, size in enumerate(sizes)]
 
 
-def _merge_gradients(gradients: Sequence[Tensor | None], pack: _Pack, entry: Entry) -> Tensor:
-    """Of a pack's outputs -> [T, all their features]"""
+def _merge_gradients(gradients: Sequence[Tensor | None], pack: _Pack, gather: Gather) -> Tensor:
+    """Joins the gradients of a pack's outputs into [T, all their features]."""
     parts = [
-        pack.weight.new_zeros(*entry.shape[:-1], size) if gradient is None else gradient
+        pack.weight.new_zeros(*gather.shape[:-1], size) if gradient is None else gradient
         for gradient, size in zip(gradients, pack.sizes, strict=True)
     ]
     # The rotation needs a copy to work in: autograd may show the parts to others.
-    merged = (joined(parts, -1) if entry.tables is None else torch.cat(parts, -1).contiguous()).flatten(0, -2)
-    _rotate(merged, pack, entry, backwards=True)
+    merged = (_joined(parts, -1) if gather.rope is None else torch.cat(parts, -1).contiguous()).flatten(0, -2)
+    _rotate(merged, pack, gather, backwards=True)
     return merged if merged.dtype == pack.weight.dtype else merged.to(pack.weight.dtype)  # after autocast
 
 
-def _rotate(merged: Tensor, pack: _Pack, entry: Entry, backwards: bool) -> None:
-    """The queries and keys among a pack's outputs, in place."""
-    if entry.tables is not None and pack.layers.start < 2:
-        heads = sum(pack.sizes[: 2 - pack.layers.start]) // entry.tables[0].size(-1)
-        kernels_for(merged.device).rotate(merged, heads, *entry.tables, backwards)
+def _rotate(merged: Tensor, pack: _Pack, gather: Gather, backwards: bool) -> None:
+    """Applies RoPE in place to the queries and keys among a pack's outputs."""
+    if gather.rope is not None and pack.layers.start < 2:
+        heads = sum(pack.sizes[: 2 - pack.layers.start]) // gather.rope[0].size(-1)
+        kernels_for(merged.device).rotate(merged, heads, *gather.rope, backwards)
+
+
+def are_adjacent(parts: Sequence[Tensor], dim: int) -> bool:
+    """Tells whether the tensors lie side by side in one buffer, so that they can be joined without a copy."""
+    strides, storage, start = parts[0].stride(), parts[0].untyped_storage(), parts[0].storage_offset()
+    for part in parts:
+        if part.storage_offset() != start or part.stride() != strides or part.untyped_storage() is not storage:
+            return False
+        start += part.size(dim) * strides[dim]
+    return True
+
+
+def _merged_view(adjacent: Sequence[Tensor], dim: int) -> Tensor:
+    shape = list(adjacent[0].shape)
+    shape[dim] = sum(part.size(dim) for part in adjacent)
+    return adjacent[0].as_strided(shape, adjacent[0].stride())
+
+
+def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    return _merged_view(parts, dim) if are_adjacent(parts, dim) else torch.cat(list(parts), dim)

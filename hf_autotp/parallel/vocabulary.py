@@ -1,4 +1,4 @@
-"""The embedding and the head, each split by vocabulary. To their callers they give whole results."""
+"""Shards the embedding and the head by vocabulary. To their callers they give full results."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -25,7 +25,10 @@ _SAME_ROWS |= {"__getitem__", "narrow", "chunk", "split", "normalize", "mul", "d
 
 
 class VocabularyShard(Tensor):
-    """Its own layers, which know which tokens it has, use it inside `_upstream.disable_torch_function`."""
+    """One rank's rows of an embedding or a head, which refuse uses that would take them for the full matrix.
+
+    Its own layers, which know which tokens it has, use it inside `_upstream.disable_torch_function`.
+    """
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -87,10 +90,10 @@ class VocabParallelLayer(ShardedLayer):
 
 
 class VocabParallelEmbedding(VocabParallelLayer):
-    """Each rank looks up the tokens that it owns, and the group sums the results."""
+    """An embedding in which each rank looks up the tokens that it owns, and the group sums the results."""
 
     @classmethod
-    def cut(cls, module: Any, spec: ShardSpec, group: Group) -> Self:
+    def cut(cls, module: nn.Module, spec: ShardSpec, group: Group) -> Self:
         return cls.convert(module, {"weight": spec}, group)
 
     @torch.compiler.disable
@@ -105,7 +108,7 @@ class VocabParallelEmbedding(VocabParallelLayer):
 
 
 class VocabParallelHead(VocabParallelLayer, GatheredLinear):
-    """Gives whole logits, except inside `deferring_logits`, where it leaves the projection to `score_deferred`."""
+    """Gives full logits, except inside `deferring_logits`, where it leaves the projection to `score_deferred`."""
 
     defers = False
     deferred: Any = None
@@ -113,7 +116,7 @@ class VocabParallelHead(VocabParallelLayer, GatheredLinear):
 
     @torch.compiler.disable
     def forward(self, hidden: Tensor, scoring: Scoring | None = None) -> Any:
-        """Scoring is a call of the module too, so that ZeRO-3 gathers the weight."""
+        """Returns logits, or scores them. Scoring is a call of the module too, so that ZeRO-3 gathers the weight."""
         self.was_called = True
         if scoring is None and self.defers:
             self.deferred = hidden
@@ -126,7 +129,7 @@ class VocabParallelHead(VocabParallelLayer, GatheredLinear):
 
 
 def heads_in(slot: nn.Module) -> list[VocabParallelHead]:
-    """With PEFT's modules_to_save there is one for each adapter."""
+    """Returns a model's sharded heads. With PEFT's modules_to_save there is one for each adapter."""
     return [part for part in slot.modules() if isinstance(part, VocabParallelHead)]
 
 
@@ -139,15 +142,15 @@ def deferring_logits(heads: list[VocabParallelHead]) -> Iterator[None]:
 
 
 def score_deferred(heads: list[VocabParallelHead], scoring: Scoring) -> tuple[Tensor, Statistics | None]:
-    """Each target's loss, from the hidden states that the head which was called has kept."""
+    """Returns each target's loss, from the hidden states that the head which was called has kept."""
     head = next(head for head in heads if head.deferred is not None)
     hidden, head.deferred = head.deferred, None
     _require_in_vocabulary(scoring.targets, head.spec.total, "labels")
     return head(hidden, scoring)
 
 
-def refuse_bypass(heads: list[VocabParallelHead], model: nn.Module, args: Any, outputs: Any) -> None:
-    """A forward hook for the model: a fused loss that multiplies by a head's weight itself sees one rank's tokens."""
+def refuse_bypass(heads: list[VocabParallelHead], model: nn.Module, args: object, outputs: object) -> None:
+    """Refuses, as a forward hook, a fused loss that multiplies by a head's weight itself: it sees one rank's tokens."""
     if not any(head.was_called for head in heads):
         raise RuntimeError(
             f"{type(model).__name__}.forward did not call lm_head, whose weight holds only this rank's part of the "

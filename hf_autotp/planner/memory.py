@@ -34,23 +34,24 @@ class Memory(NamedTuple):
         return f"{self.total / GIB:.3g} GiB at its peak ({parts})"
 
 
-def peak_memory(shard_sizes: ShardSizes, workload: Workload, choice: Choice) -> Memory:
-    size, own, is_offloaded = workload.value_bytes, shard_sizes.trained / choice.dp_size, choice.offload != "none"
-    weights = size * shard_sizes.weights / (choice.dp_size if choice.zero_stage == 3 else 1) * (choice.offload != "all")
+def peak_memory(sizes: ShardSizes, workload: Workload, choice: Choice) -> Memory:
+    size, own, is_offloaded = workload.value_bytes, sizes.trained / choice.dp_size, choice.offload != "none"
+    holders = choice.dp_size if choice.zero_stage == 3 else 1
+    weights = 0 if choice.offload == "all" else size * sizes.weights / holders
     optimizer = 0 if is_offloaded else 3 * _FP32 * own  # the master weights and AdamW's two moments
     partition = 0 if is_offloaded else size * own
-    gradients = size * shard_sizes.trained if choice.holds_full_gradients else partition
+    gradients = size * sizes.trained if choice.holds_full_gradients else partition
     at_loss = gradients if choice.zero_stage == 3 or choice.accumulation > 1 else 0
     at_last_layer = at_loss if choice.holds_full_gradients else partition
     fresh = [
-        size * min(shard_sizes.largest, shard_sizes.trained),
-        size * shard_sizes.trained / len(shard_sizes.layers),
+        size * min(sizes.largest, sizes.trained),
+        size * sizes.trained / len(sizes.layers),
     ]  # head's, layer's
     at_last_layer += sum(fresh) if choice.holds_full_gradients else max(fresh)
-    bucket, reducing, stepping = _buffers(shard_sizes, workload, choice)
-    kept, in_use = _activations(shard_sizes, workload, choice)
+    bucket, reducing, stepping = _buffers(sizes, workload, choice)
+    kept, in_use = _activations(sizes, workload, choice)
     moments = (
-        Memory(weights, at_loss, optimizer, kept + in_use / 2, logit_bytes(shard_sizes, workload, choice), bucket),
+        Memory(weights, at_loss, optimizer, kept + in_use / 2, logit_bytes(sizes, workload, choice), bucket),
         Memory(weights, at_last_layer, optimizer, kept + in_use, 0, bucket),
         Memory(weights, gradients, optimizer, in_use, 0, reducing),
         Memory(weights, partition, optimizer, 0, 0, stepping),
@@ -58,15 +59,15 @@ def peak_memory(shard_sizes: ShardSizes, workload: Workload, choice: Choice) -> 
     return max(moments, key=sum)
 
 
-def host_bytes(shard_sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
-    """Of one rank."""
-    states = (4 * _FP32 + workload.value_bytes) * shard_sizes.trained * (choice.offload != "none")
-    weights = workload.value_bytes * shard_sizes.weights * (choice.offload == "all")
+def host_bytes(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
+    """Returns the bytes that one rank keeps on the host."""
+    states = 0 if choice.offload == "none" else (4 * _FP32 + workload.value_bytes) * sizes.trained
+    weights = workload.value_bytes * sizes.weights if choice.offload == "all" else 0
     return _PROCESS + (states + weights) / choice.dp_size
 
 
 def layer_bytes(layer: Layer, workload: Workload, choice: Choice) -> float:
-    """What it keeps for backward, when it is not checkpointed or has been replayed."""
+    """Returns the bytes that a layer keeps for backward, when it is not checkpointed or has been replayed."""
     spared = 0 if choice.checkpointing or choice.zero_stage == 3 else layer.spared
     return (
         workload.value_bytes
@@ -76,38 +77,39 @@ def layer_bytes(layer: Layer, workload: Workload, choice: Choice) -> float:
     )
 
 
-def logit_bytes(shard_sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
-    logits = choice.micro_batch * workload.seq_len * shard_sizes.vocabulary
-    if not shard_sizes.chunks_logits:
+def logit_bytes(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
+    logits = choice.micro_batch * workload.seq_len * sizes.vocabulary
+    if not sizes.chunked_loss:
         return _FULL_LOGIT * logits
-    return workload.value_bytes * min(logits / shard_sizes.tp_size, KEPT_LOGITS + CHUNK_LOGITS)
+    return workload.value_bytes * min(logits / sizes.tp_size, KEPT_LOGITS + CHUNK_LOGITS)
 
 
-def _buffers(shard_sizes: ShardSizes, workload: Workload, choice: Choice) -> tuple[float, float, float]:
-    """ZeRO's own: while the model runs, when the last gradients are reduced, and in the step."""
-    size, own = workload.value_bytes, shard_sizes.trained / choice.dp_size
+def _buffers(sizes: ShardSizes, workload: Workload, choice: Choice) -> tuple[float, float, float]:
+    """Returns ZeRO's own buffers: while the model runs, when the last gradients are reduced, and in the step."""
+    size, own = workload.value_bytes, sizes.trained / choice.dp_size
     if choice.zero_stage == 3:
         bucket = size * ZERO3_DEFAULTS["reduce_bucket_size"]
-        running = bucket + size * (ZERO3_DEFAULTS["stage3_max_live_parameters"] + shard_sizes.largest)
-        copies = _FP32 + size * (choice.offload == "none")
+        running = bucket + size * (ZERO3_DEFAULTS["stage3_max_live_parameters"] + sizes.largest)
+        copies = _FP32 + size if choice.offload == "none" else _FP32
         return (
             running,
-            running + size * min(shard_sizes.largest, shard_sizes.trained),
+            running + size * min(sizes.largest, sizes.trained),
             bucket + copies * min(own, _SUB_GROUP),
         )
     bucket, stepping = size * DEFAULTS["zero_optimization"]["reduce_bucket_size"], _FP32 * min(own, SLICE_ELEMENTS)
     if choice.holds_full_gradients:
-        return 0, (bucket + size * own * (not choice.scatters_gradients)) * (choice.dp_size > 1), stepping
-    return bucket, bucket + size * min(shard_sizes.largest, shard_sizes.trained), stepping
+        reducing = bucket if choice.scatters_gradients else bucket + size * own
+        return 0, reducing if choice.dp_size > 1 else 0, stepping
+    return bucket, bucket + size * min(sizes.largest, sizes.trained), stepping
 
 
-def _activations(shard_sizes: ShardSizes, workload: Workload, choice: Choice) -> tuple[float, float]:
-    """What all layers keep, and what the largest needs beyond that while its gradients are computed."""
+def _activations(sizes: ShardSizes, workload: Workload, choice: Choice) -> tuple[float, float]:
+    """Returns what all layers keep, and what the largest needs beyond that while its gradients are computed."""
     token_bytes = workload.value_bytes * choice.micro_batch * workload.seq_len
-    by_layer = [layer_bytes(layer, workload, choice) for layer in shard_sizes.layers]
-    # `passing` has the gradients of the whole inputs, which a replay keeps too.
-    inner = max(layer.kept - layer.spared + layer.scores * workload.seq_len for layer in shard_sizes.layers)
-    in_use = token_bytes * (inner / 2 + max(layer.passing for layer in shard_sizes.layers))
+    by_layer = [layer_bytes(layer, workload, choice) for layer in sizes.layers]
+    # `passing` has the gradients of the full inputs, which a replay keeps too.
+    inner = max(layer.kept - layer.spared + layer.scores * workload.seq_len for layer in sizes.layers)
+    in_use = token_bytes * (inner / 2 + max(layer.passing for layer in sizes.layers))
     if not choice.checkpointing:
         return sum(by_layer), in_use
-    return token_bytes * sum(layer.width * layer.token_part for layer in shard_sizes.layers), in_use + max(by_layer)
+    return token_bytes * sum(layer.width * layer.token_part for layer in sizes.layers), in_use + max(by_layer)

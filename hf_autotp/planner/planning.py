@@ -1,4 +1,4 @@
-"""`plan_layouts`."""
+"""Answers `plan_layouts`: builds a model's skeleton, estimates its layouts, and names remedies if none fits."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -6,18 +6,19 @@ from copy import deepcopy
 from dataclasses import replace
 from math import ceil, inf
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 from torch import nn
 
 from hf_autotp import _upstream
+from hf_autotp.errors import RefusalError
 from hf_autotp.planner.report import Report
 from hf_autotp.planner.search import best_of, divisors, estimates_of, sizes_by_tp
 from hf_autotp.planner.sizes import ShardSizes
 from hf_autotp.planner.terms import GIB, INTERCONNECTS, USUAL_LORA_RANK, Hardware, Workload
 from hf_autotp.sharding.model_configs import ModelSource, language_model_class
+from hf_autotp.sharding.peft import adapter_configs, without_adapters
 
 _DOUBLINGS = 10  # that a remedy may take
 
@@ -37,7 +38,7 @@ def plan_layouts(
     host_memory: float | None = None,
     trust_remote_code: bool = False,
 ) -> Report:
-    """Estimate every layout of a bf16 job with AdamW, and recommend one. It needs no weights and no GPU.
+    """Estimates every layout of a bf16 job with AdamW, and recommends one. It needs no weights and no GPU.
 
     Args:
         model: A Hub name, a folder, a config file or a config; or a model, with its adapters and frozen weights.
@@ -55,12 +56,12 @@ def plan_layouts(
     hardware = Hardware(gpus, gpu_memory, nodes, _bandwidth(interconnect), network, tflops, hosts)
     workload = Workload(seq_len, gpus if global_batch is None else global_batch)
     if isinstance(model, nn.Module) and lora_rank is not None:
-        raise ValueError("lora_rank needs a name or a config. A model is planned with the adapters that it has.")
+        raise RefusalError("lora_rank needs a name or a config. A model is planned with the adapters that it has.")
     skeleton = model if isinstance(model, nn.Module) else _skeleton(model, trust_remote_code)
     tp_sizes = divisors(hardware.gpus_per_node)
     all_sizes = sizes_by_tp(skeleton if lora_rank is None else _with_lora(skeleton, lora_rank), tp_sizes)
     if not (layouts := estimates_of(all_sizes, workload, hardware)):
-        raise ValueError(
+        raise RefusalError(
             f"global_batch is {workload.global_batch}, which the replicas of no layout can share evenly. "
             f"Give a multiple of {gpus // all_sizes[-1].tp_size}."
         )
@@ -68,20 +69,38 @@ def plan_layouts(
         return Report(workload, hardware, layouts, recommended, remedies=[])
     remedies = list(_remedies(all_sizes, workload, hardware))
     if lora_rank is None and skeleton is not model:
-        with suppress(ImportError, ValueError):  # PEFT is missing, or refuses the architecture
+        with suppress(ImportError, RefusalError):  # PEFT is missing, or refuses the architecture
             adapted = sizes_by_tp(_with_lora(skeleton, USUAL_LORA_RANK), tp_sizes)
-            remedies += [f"LoRA of rank {USUAL_LORA_RANK}"] * _fits(adapted, workload, hardware)
+            if _fits(adapted, workload, hardware):
+                remedies.append(f"LoRA of rank {USUAL_LORA_RANK}")
     return Report(workload, hardware, layouts, None, remedies)
+
+
+def skeleton_like(model: nn.Module) -> nn.Module:
+    """Returns a model on the meta device with this one's architecture, adapter and frozen weights, unsharded."""
+    core = without_adapters(model)
+    with torch.device("meta"), _upstream.without_zero_init():
+        skeleton = _upstream.from_config(type(core), deepcopy(core.config))
+        if adapters := adapter_configs(model):
+            import peft
+
+            return peft.get_peft_model(skeleton, deepcopy(adapters[0]))
+    frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
+    for name, weight in skeleton.named_parameters():
+        weight.requires_grad_(name not in frozen)
+    return skeleton
 
 
 def _bandwidth(interconnect: str | float) -> float:
     try:
         return INTERCONNECTS.get(str(interconnect).lower()) or float(interconnect)
     except ValueError:
-        raise ValueError(f"interconnect is {interconnect!r}. Give {', '.join(INTERCONNECTS)}, or GB/s.") from None
+        raise RefusalError(f"interconnect is {interconnect!r}. Give {', '.join(INTERCONNECTS)}, or GB/s.") from None
 
 
-def _skeleton(model: Any, trust_remote_code: bool) -> Any:
+def _skeleton(
+    model: str | Path | transformers.PreTrainedConfig, trust_remote_code: bool
+) -> transformers.PreTrainedModel:
     if isinstance(model, transformers.PreTrainedConfig):
         model_class, config = language_model_class(model), deepcopy(model)
     else:
@@ -89,23 +108,27 @@ def _skeleton(model: Any, trust_remote_code: bool) -> Any:
     try:
         with torch.device("meta"):
             return _upstream.from_config(model_class, config)
-    except (AttributeError, KeyError, TypeError) as error:  # an architecture's own code, on a config that lacks a part
-        raise ValueError(
+    except (AttributeError, KeyError, TypeError, ValueError) as error:  # its own code, on a config that lacks a part
+        raise RefusalError(
             f"transformers cannot build this {config.model_type} config ({error}). Give a released model's."
         ) from error
 
 
-def _with_lora(skeleton: Any, rank: int) -> Any:
+def _with_lora(skeleton: transformers.PreTrainedModel, rank: int) -> nn.Module:
     if not transformers.utils.is_peft_available():
         raise ImportError("Planning LoRA needs PEFT. Run: pip install 'hf_autotp[peft]'")
     if not rank > 0:
-        raise ValueError(f"lora_rank is {rank!r}. Give a whole number above 0.")
+        raise RefusalError(f"lora_rank is {rank!r}. Give a whole number above 0.")
     import peft
 
     has_fused_experts = any(weight.ndim == 3 and "experts" in name for name, weight in skeleton.named_parameters())
     dropout = 0 if has_fused_experts else 0.05  # PEFT has none for their adapters
-    with torch.device("meta"):
-        return peft.get_peft_model(skeleton, peft.LoraConfig(r=rank, target_modules="all-linear", lora_dropout=dropout))
+    config = peft.LoraConfig(r=rank, target_modules="all-linear", lora_dropout=dropout)
+    try:
+        with torch.device("meta"):
+            return peft.get_peft_model(skeleton, config)
+    except ValueError as error:  # PEFT's word for an architecture that it cannot adapt
+        raise RefusalError(error) from error
 
 
 def _fits(all_sizes: list[ShardSizes], workload: Workload, hardware: Hardware) -> bool:
@@ -113,7 +136,7 @@ def _fits(all_sizes: list[ShardSizes], workload: Workload, hardware: Hardware) -
 
 
 def _remedies(all_sizes: list[ShardSizes], workload: Workload, hardware: Hardware) -> Iterator[str]:
-    """Each is enough on its own."""
+    """Returns changes that would make the job fit. Each is enough on its own."""
     layouts = estimates_of(all_sizes, workload, hardware)
     least = min(each.memory.total for each in layouts if hardware.has_host_for(each.choice, each.host_bytes))
     yield f"GPUs of {ceil(Hardware.memory_for(least))} GiB"

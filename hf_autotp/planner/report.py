@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from hf_autotp.config.normalise import Config
+from hf_autotp.errors import RefusalError
 from hf_autotp.planner.search import Estimate
 from hf_autotp.planner.terms import Hardware, Workload
 
@@ -23,7 +24,7 @@ class Report:
         return {"tensor_parallel": {"autotp_size": choice.tp_size}, "zero_optimization": choice.zero_optimization()}
 
     def launch_command(self, script: str = "train.py", config_file: str | None = None) -> str:
-        """For a script that parses `TrainingArguments`. Without a file, the config stands in the command."""
+        """Returns the command for a script that parses `TrainingArguments`. Without a file, the config stands in it."""
         choice, nodes = self._chosen().choice, self.hardware.nodes
         launcher = f"torchrun --nproc_per_node {self.hardware.gpus_per_node}"
         if nodes > 1:
@@ -39,7 +40,7 @@ class Report:
         return f"{launcher} {shlex.join([script, *words])}"
 
     def as_dict(self) -> dict[str, Any]:
-        """For JSON. Memory and traffic are in bytes."""
+        """Returns the report for JSON. Memory and traffic are in bytes."""
         fits = self.recommended is not None
         return {
             "layouts": list(map(_as_dict, self.layouts)),
@@ -51,7 +52,7 @@ class Report:
 
     def _chosen(self) -> Estimate:
         if self.recommended is None:
-            raise ValueError(f"No layout fits. One would with {', or '.join(self.remedies)}.")
+            raise RefusalError(f"No layout fits. One would with {', or '.join(self.remedies)}.")
         return self.recommended
 
 

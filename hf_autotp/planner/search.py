@@ -3,15 +3,17 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
 
 from deepspeed.module_inject.autotp_config import AutoTPConfig
+from torch import nn
 
+from hf_autotp.errors import RefusalError
 from hf_autotp.planner.memory import Memory, host_bytes, peak_memory
 from hf_autotp.planner.sizes import ShardSizes, measure_shards
 from hf_autotp.planner.speed import compute_seconds
 from hf_autotp.planner.terms import Choice, Hardware, Workload
 from hf_autotp.planner.wire import Traffic, traffic
+from hf_autotp.sharding.plan import build_plan
 
 ZEROS = (1, "none"), (2, "none"), (3, "none"), (3, "optimizer"), (3, "all")  # stages, and what they offload
 _AS_FAST = 0.97  # of the fastest layout's speed: the estimates cannot tell such layouts apart
@@ -29,25 +31,25 @@ class Estimate:
     fits: bool
 
 
-def estimate(shard_sizes: ShardSizes, workload: Workload, choice: Choice, hardware: Hardware) -> Estimate:
+def estimate(sizes: ShardSizes, workload: Workload, choice: Choice, hardware: Hardware) -> Estimate:
     memory, host = (
-        peak_memory(shard_sizes, workload, choice),
-        hardware.gpus_per_node * host_bytes(shard_sizes, workload, choice),
+        peak_memory(sizes, workload, choice),
+        hardware.gpus_per_node * host_bytes(sizes, workload, choice),
     )
-    sent, compute = traffic(shard_sizes, workload, choice), compute_seconds(shard_sizes, workload, choice, hardware)
+    sent, compute = traffic(sizes, workload, choice), compute_seconds(sizes, workload, choice, hardware)
     wire = sent.seconds(hardware)
     tokens = choice.micro_batch * choice.accumulation * workload.seq_len / choice.tp_size
     fits = memory.total <= hardware.usable_bytes and hardware.has_host_for(choice, host)
     return Estimate(choice, memory, host, sent, compute, wire, tokens / (compute + wire), fits)
 
 
-def sizes_by_tp(model: Any, tp_sizes: Iterable[int], tp_specs: AutoTPConfig | None = None) -> list[ShardSizes]:
-    """For the sizes at which the model can be split. If there is none, it raises the reason."""
+def sizes_by_tp(model: nn.Module, tp_sizes: Iterable[int], tp_specs: AutoTPConfig | None = None) -> list[ShardSizes]:
+    """Returns the shards' sizes at each TP size that the model allows. If there is none, it raises the reason."""
     all_sizes, refusals = [], []
     for tp_size in tp_sizes:
         try:
-            all_sizes.append(measure_shards(model, tp_size, tp_specs))
-        except ValueError as refusal:
+            all_sizes.append(measure_shards(model, build_plan(model, tp_size, tp_specs)))
+        except RefusalError as refusal:
             refusals.append(refusal)
     if not all_sizes:
         raise refusals[0]
@@ -58,14 +60,14 @@ def estimates_of(
     all_sizes: Iterable[ShardSizes], workload: Workload, hardware: Hardware, zeros: Sequence[tuple[int, str]] = ZEROS
 ) -> list[Estimate]:
     return [
-        estimate(shard_sizes, workload, each, hardware)
-        for shard_sizes in all_sizes
-        for each in _choices(shard_sizes, workload, hardware, zeros)
+        estimate(sizes, workload, each, hardware)
+        for sizes in all_sizes
+        for each in _choices(sizes, workload, hardware, zeros)
     ]
 
 
 def best_of(estimates: Iterable[Estimate]) -> Estimate | None:
-    """Of the fastest that fit, the one that relies least on the assumed rates of links, and then the smallest."""
+    """Picks, of the fastest that fit, the one that relies least on assumed link rates, and then the smallest."""
     fitting = [each for each in estimates if each.fits]
     enough = _AS_FAST * max((each.tokens_per_second for each in fitting), default=0)
     return min((each for each in fitting if each.tokens_per_second >= enough), key=_reliance, default=None)
@@ -84,12 +86,12 @@ def divisors(number: int) -> list[int]:
 
 
 def _choices(
-    shard_sizes: ShardSizes, workload: Workload, hardware: Hardware, zeros: Sequence[tuple[int, str]]
+    sizes: ShardSizes, workload: Workload, hardware: Hardware, zeros: Sequence[tuple[int, str]]
 ) -> Iterator[Choice]:
-    dp_size = hardware.gpus // shard_sizes.tp_size
+    dp_size = hardware.gpus // sizes.tp_size
     if workload.global_batch % dp_size:
         return
-    rows, checkpointings = workload.global_batch // dp_size, [False, True][: 1 + shard_sizes.can_checkpoint]
+    rows, checkpointings = workload.global_batch // dp_size, [False, True] if sizes.can_checkpoint else [False]
     for (stage, offload), checkpointing, micro_batch in product(zeros, checkpointings, divisors(rows)):
         if dp_size > 1 or stage == zeros[0][0] or offload != "none":  # one replica has nothing to partition
-            yield Choice(shard_sizes.tp_size, dp_size, stage, micro_batch, rows // micro_batch, checkpointing, offload)
+            yield Choice(sizes.tp_size, dp_size, stage, micro_batch, rows // micro_batch, checkpointing, offload)

@@ -1,8 +1,11 @@
-"""What the planner is asked about: a job on some hardware, and a layout to run it in."""
+"""Defines what the planner is asked about: a workload on some hardware, and a layout to run it in."""
 
 from dataclasses import dataclass, fields
 from math import inf, isfinite
 from typing import Any
+
+from hf_autotp.config.reduction import zero2_reduces_once
+from hf_autotp.errors import RefusalError
 
 GIB = 2**30
 OFFLOADS = "none", "optimizer", "all"
@@ -34,9 +37,9 @@ class Hardware:
     def __post_init__(self) -> None:
         _require_positive(self)
         if self.gpus % self.nodes:
-            raise ValueError(f"gpus is {self.gpus}, which {self.nodes} nodes cannot share. Count those of all nodes.")
+            raise RefusalError(f"gpus is {self.gpus}, which {self.nodes} nodes cannot share. Count those of all nodes.")
         if not (isfinite(self.gpu_memory) and isfinite(self.tflops)):
-            raise ValueError("gpu_memory and tflops must be finite. Give those of one GPU.")
+            raise RefusalError("gpu_memory and tflops must be finite. Give those of one GPU.")
 
     @property
     def gpus_per_node(self) -> int:
@@ -56,7 +59,7 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Choice:
-    """A layout of the whole job."""
+    """A layout of a job."""
 
     tp_size: int
     dp_size: int
@@ -68,13 +71,17 @@ class Choice:
 
     @property
     def holds_full_gradients(self) -> bool:
-        """Until the step's last micro-batch, and so sends them once: see `engine/stepper.py`."""
-        can_hold = self.zero_stage == 2 and self.dp_size <= 2 and self.accumulation > 1 and self.offload == "none"
-        return self.zero_stage == 1 or can_hold
+        """Tells whether a rank keeps all its gradients until the step's last micro-batch, and so sends them once."""
+        if self.zero_stage == 2:
+            return self.accumulation > 1 and zero2_reduces_once(self.dp_size, is_offloaded=self.offload != "none")
+        return self.zero_stage == 1
 
     @property
     def scatters_gradients(self) -> bool:
-        """In slices and in place, where DeepSpeed would all-reduce copies of them: see `engine/lean_zero.py`."""
+        """Tells whether gradients are reduce-scattered in place, where DeepSpeed would all-reduce copies of them.
+
+        See `engine/sliced_zero.py`.
+        """
         return self.zero_stage == 1 and self.offload == "none"
 
     def zero_optimization(self) -> dict[str, Any]:
@@ -82,14 +89,21 @@ class Choice:
         return {"stage": self.zero_stage, **{key: {"device": "cpu"} for key in offloaded}}
 
     def __str__(self) -> str:
-        extras = [", checkpointing"] * self.checkpointing + [f", offload: {self.offload}"] * (self.offload != "none")
-        split = f"TP {self.tp_size} x DP {self.dp_size}" if self.tp_size > 1 else "no TP"
-        batch = f"micro-batch {self.micro_batch} x accumulation {self.accumulation}"
-        return f"{split}, ZeRO-{self.zero_stage}, {batch}{''.join(extras)}"
+        phrases = [
+            f"TP {self.tp_size} x DP {self.dp_size}" if self.tp_size > 1 else "no TP",
+            f"ZeRO-{self.zero_stage}",
+            f"micro-batch {self.micro_batch} x accumulation {self.accumulation}",
+        ]
+        if self.checkpointing:
+            phrases.append("checkpointing")
+        if self.offload != "none":
+            phrases.append(f"offload: {self.offload}")
+        return ", ".join(phrases)
 
 
-def _require_positive(settings: Any) -> None:
+def _require_positive(settings: Workload | Hardware) -> None:
     for field in fields(settings):
         value, is_count = getattr(settings, field.name), field.type is int
         if isinstance(value, bool) or not isinstance(value, int if is_count else int | float) or not value > 0:
-            raise ValueError(f"{field.name} is {value!r}. Give a {'whole ' * is_count}number above 0.")
+            kind = "whole number" if is_count else "number"
+            raise RefusalError(f"{field.name} is {value!r}. Give a {kind} above 0.")

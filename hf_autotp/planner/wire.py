@@ -1,4 +1,4 @@
-"""What a rank sends in a step, under ring algorithms. A gather or a scatter sends (n - 1) / n of the whole tensor."""
+"""Counts what a rank sends in a step, under ring algorithms. A gather or a scatter sends (n - 1) / n of the tensor."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from hf_autotp.planner.terms import Choice, Hardware, Workload
 
 _ALL_REDUCE = 2  # a scatter and a gather
 _AROUND_THE_LAYERS = 2 * _ALL_REDUCE  # after the embedding, and for the head's input in backward
-_SPLIT_AND_JOIN = 2
+_SCATTER_AND_GATHER = 2  # at the two ends of a sequence-parallel stack
 
 
 class Traffic(NamedTuple):
@@ -17,35 +17,39 @@ class Traffic(NamedTuple):
     dp: float
 
     def seconds(self, hardware: Hardware) -> float:
-        """A TP group stays inside a node. No overlap with compute is counted on."""
+        """Returns a step's time on the wire.
+
+        A TP group stays inside a node, and no overlap with compute is counted on.
+        """
         between_replicas = hardware.interconnect if hardware.nodes == 1 else hardware.network
         return (self.tp / hardware.interconnect + self.dp / between_replicas) / 1e9
 
 
-def traffic(shard_sizes: ShardSizes, workload: Workload, choice: Choice) -> Traffic:
+def traffic(sizes: ShardSizes, workload: Workload, choice: Choice) -> Traffic:
     tokens = choice.micro_batch * choice.accumulation * workload.seq_len
-    by_token = _sent_for_a_token(shard_sizes, choice) * (1 - 1 / choice.tp_size)
-    by_step = _sent_to_replicas(shard_sizes, choice) * (1 - 1 / choice.dp_size)
+    by_token = _sent_for_a_token(sizes, choice) * (1 - 1 / choice.tp_size)
+    by_step = _sent_to_replicas(sizes, choice) * (1 - 1 / choice.dp_size)
     return Traffic(workload.value_bytes * tokens * by_token, workload.value_bytes * by_step)
 
 
-def _sent_for_a_token(shard_sizes: ShardSizes, choice: Choice) -> float:
-    first = shard_sizes.layers[0]
-    values = first.width * (_AROUND_THE_LAYERS + _SPLIT_AND_JOIN * (first.token_part < 1))
-    for layer in shard_sizes.layers:
+def _sent_for_a_token(sizes: ShardSizes, choice: Choice) -> float:
+    first = sizes.layers[0]
+    values = first.width * _AROUND_THE_LAYERS
+    if first.token_part < 1:
+        values += first.width * _SCATTER_AND_GATHER
+    for layer in sizes.layers:
         passes = 2 * layer.blocks * 2  # both ends of each block, forward and backward
         if choice.checkpointing:  # a replay stops short of the last block's sum
             passes += 2 * layer.blocks - (1 if layer.token_part < 1 else _ALL_REDUCE)
-        elif layer.token_part < 1 and choice.zero_stage < 3 and not shard_sizes.is_adapted:
+        elif layer.token_part < 1 and choice.zero_stage < 3 and not sizes.is_adapted:
             passes += layer.blocks - layer.mixtures  # the input again, for the weights' gradients
         values += passes * layer.width
     return values
 
 
-def _sent_to_replicas(shard_sizes: ShardSizes, choice: Choice) -> float:
+def _sent_to_replicas(sizes: ShardSizes, choice: Choice) -> float:
     if choice.zero_stage == 3:  # gathered for forward and for backward
-        return choice.accumulation * (2 * shard_sizes.weights + shard_sizes.trained)
+        return choice.accumulation * (2 * sizes.weights + sizes.trained)
     reductions = 1 if choice.holds_full_gradients else choice.accumulation
-    return (
-        reductions * (1 if choice.scatters_gradients else _ALL_REDUCE) + 1
-    ) * shard_sizes.trained  # and the new weights are gathered
+    passes = reductions if choice.scatters_gradients else reductions * _ALL_REDUCE
+    return (passes + 1) * sizes.trained  # and the new weights are gathered

@@ -1,1 +1,1 @@
-"""What is split and how. Nothing here needs a process group or real weights."""
+"""Decides what is sharded and how. Nothing here needs a process group or real weights."""

@@ -1,4 +1,4 @@
-"""Splits an attention module by heads."""
+"""Shards an attention module by heads."""
 
 import re
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from hf_autotp._upstream import shape_of
-from hf_autotp.sharding.parts import Block, Parts
+from hf_autotp.sharding.parts import Attention, Candidate, Member
 from hf_autotp.sharding.spec import Heads, ShardSpec, split_heads
 from hf_autotp.sharding.styles import Style
 from hf_autotp.sharding.survey import Survey, features_of, is_linear
@@ -27,32 +27,37 @@ def is_attention(module: nn.Module) -> bool:
     return re.search("Attention|Attn|MLA$", type(module).__name__) is not None and "Layer" not in type(module).__name__
 
 
-def plan_attention(parts: Parts, survey: Survey, tp_size: int) -> Block | None:
-    """None if something in it may mix the heads."""
-    width = features_of(parts.row, dim=1)
-    if (counts := _count_heads(parts.owner, width)) is None:
+def plan_attention(candidate: Candidate, survey: Survey, tp_size: int) -> Attention | None:
+    """Returns the block sharded by heads, or None if something in it may mix them."""
+    width = features_of(candidate.row, dim=1)
+    if (counts := _count_heads(candidate.module, width)) is None:
         return None
     heads = split_heads(*counts, tp_size)
     features = heads.query.scaled(width // heads.query.total)
-    block = Block(parts.owner, {}, parts.row, features, [], list(parts.others.values()), heads)
-    block.settings = _settings(parts.owner, heads, features)
-    for column, style in parts.columns.items():
+    settings = _settings(candidate.module, heads, features)
+    block = Attention(
+        candidate.module, {}, candidate.row, features, [], list(candidate.others.values()), heads, settings
+    )
+    for column, style in candidate.columns.items():
         name = survey.names[column].rpartition(".")[2]
-        is_fused = len(parts.columns) == 1 and name != "q_proj"  # which reads an earlier layer's keys and values
+        is_fused = len(candidate.columns) == 1 and name != "q_proj"  # which reads an earlier layer's keys and values
         spec = _fused(heads, style, column, width) if is_fused else _single(heads, name, column)
         if spec is None:
             return None
         if is_fused and spec.has_duplicates:  # ZeRO's gradient norm counts a weight whole, or not at all
             block.regrouped[column], spec = spec, ShardSpec.even(spec.total, tp_size)
         block.columns[column] = spec
-        block.entries += [] if name in _AFTER_LATENT else [column]
-    are_known = [_admit(block, heads, name, member, survey) for name, member in parts.others.items()]
-    return block if parts.is_declared or all(are_known) else None
+        if name not in _AFTER_LATENT:
+            block.entries.append(column)
+    are_known = [_admit(block, name, member, survey) for name, member in candidate.others.items()]
+    return block if candidate.is_declared or all(are_known) else None
 
 
-def _count_heads(attention: Any, width: int) -> tuple[int, int] | None:
+def _count_heads(attention: nn.Module, width: int) -> tuple[int, int] | None:
     head_size = _first_number(attention, _HEAD_SIZE)
-    query = _first_number(attention, _QUERY_HEADS) or (head_size and width // head_size)
+    query = _first_number(attention, _QUERY_HEADS)
+    if head_size and not query:
+        query = width // head_size
     if not query or width % query:
         return None
     readers = _first_number(attention, ["num_key_value_groups"])
@@ -60,11 +65,11 @@ def _count_heads(attention: Any, width: int) -> tuple[int, int] | None:
     return (query, key_value) if key_value and query % key_value == 0 else None
 
 
-def _first_number(owner: Any, names: Iterable[str]) -> int | None:
-    return next((value for name in names if isinstance(value := getattr(owner, name, None), int)), None)
+def _first_number(module: nn.Module, names: Iterable[str]) -> int | None:
+    return next((value for name in names if isinstance(value := getattr(module, name, None), int)), None)
 
 
-def _settings(attention: Any, heads: Heads, features: ShardSpec) -> dict[str, tuple[int, ...]]:
+def _settings(attention: nn.Module, heads: Heads, features: ShardSpec) -> dict[str, tuple[int, ...]]:
     named = (_QUERY_HEADS, heads.query), (_KEY_VALUE_HEADS, heads.key_value), (_WIDTH, features)
     sizes = {name: each.sizes for names, each in named for name in names if vars(attention).get(name) == each.total}
     if hasattr(attention, "num_key_value_groups"):
@@ -84,22 +89,25 @@ def _fused(heads: Heads, style: Style, column: nn.Module, width: int) -> ShardSp
     return spec if spec.total == features_of(column, dim=0) else None
 
 
-def _admit(block: Block, heads: Heads, name: str, member: Any, survey: Survey) -> bool:
+def _admit(block: Attention, name: str, member: Member, survey: Survey) -> bool:
     """Notes how a further member meets the heads, and tells whether that is known."""
+    heads = block.heads
     if name == "sinks" or (name == "relative_attention_bias" and type(member) is nn.Embedding):
         block.head_tables.append(name)
-        return shape_of(getattr(member, "weight", member))[-1] == heads.query.total
+        table: Any = getattr(member, "weight", member)
+        return shape_of(table)[-1] == heads.query.total
     if not isinstance(member, nn.Module):
         return False
     if (style := survey.style(member)) is Style.LATENT:
-        block.entries += [member] if is_linear(member) else []
+        if is_linear(member):
+            block.entries.append(member)
         return True
     shapes = {tuple(shape_of(parameter)) for parameter in member.parameters()}
     if not _NORM.fullmatch(name):
         return style is Style.BY_HEAD or not (shapes or "Norm" in type(member).__name__)
-    head_size = _first_number(block.owner, _HEAD_SIZE[1:]) or block.features.total // heads.query.total
+    head_size = _first_number(block.module, _HEAD_SIZE[1:]) or block.features.total // heads.query.total
     across = (heads.query if name[0] == "q" else heads.key_value).scaled(head_size)
-    if shapes == {(across.total,)} != {(head_size,)}:
+    if shapes == {(across.total,)} and across.total != head_size:
         block.wide_norms[member] = across
         return True
     return shapes <= {(head_size,)} and not isinstance(member, nn.ModuleList)

@@ -1,25 +1,17 @@
-"""Splits a mixture's fused experts by features. Each rank's work is then the same, whatever the routing."""
+"""Shards a mixture's fused experts by features. Each rank's work is then the same, whatever the routing."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from hf_autotp._upstream import shape_of
+from hf_autotp.sharding.parts import Experts
 from hf_autotp.sharding.peft import parameter_adapters
 from hf_autotp.sharding.spec import ShardSpec
 
 
-@dataclass(frozen=True)
-class Experts:
-    slot: nn.Module  # which holds the module and its adapters
-    module: nn.Module
-    specs: dict[str, ShardSpec]  # by the parameters' names
-    factors: dict[nn.Module, ShardSpec]  # LoRA's matrices on the side that is cut
-
-
 def plan_experts(slot: Any, tp_size: int) -> Experts | None:
-    """None unless they have transformers' common form."""
+    """Returns the experts sharded by features, or None unless they have transformers' common form."""
     adapters = parameter_adapters(slot)
     experts = adapters[-1].base_layer if adapters else slot
     shapes = {name: shape_of(parameter) for name, parameter in experts.named_parameters()}
@@ -43,4 +35,4 @@ def plan_experts(slot: Any, tp_size: int) -> Experts | None:
             factors |= dict.fromkeys(adapter.lora_A.values(), features.along(1))
         else:
             return None
-    return Experts(slot, experts, {name: specs[name] for name in specs if name in shapes}, factors)
+    return Experts(experts, slot, {name: specs[name] for name in specs if name in shapes}, factors)

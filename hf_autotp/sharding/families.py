@@ -1,11 +1,14 @@
-"""What neither a model's structure nor its TP plan can tell."""
+"""Declares for each family of models what neither its structure nor its TP plan can tell."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
+from hf_autotp.errors import RefusalError
+from hf_autotp.sharding.capabilities import Capabilities
 from hf_autotp.sharding.styles import STYLES, Style
 
 WITHOUT_TP = "To train it with ZeRO alone, set autotp_size=1."
@@ -14,27 +17,27 @@ WITHOUT_TP = "To train it with ZeRO alone, set autotp_size=1."
 @dataclass(frozen=True)
 class Family:
     styles: Mapping[str, Style] = field(default_factory=dict)  # by the ends of the modules' names
-    sequence_parallel: bool = False  # whether its layers treat each token alone outside their blocks
-    is_proven: bool = False  # by our tests, so that it needs no comparison at start-up
-    fused_ops: bool = False  # its norm and rotary embedding
+    capabilities: Capabilities = field(default_factory=Capabilities)  # those that a stock model of it may get
     logit_cap: str | None = None  # the config's keys for what comes between the head and the loss
     logit_divisor: str | None = None
 
 
 def _gathered(*blocks: str) -> Family:
-    """For blocks that look usual, but cannot work on a part of their heads or features."""
+    """Declares blocks that look usual, but cannot work on a part of their heads or features."""
     return Family({f"{block}.*": Style.GATHERED for block in blocks})
 
 
-_PROVEN = Family(sequence_parallel=True, is_proven=True)
-_LLAMA = replace(_PROVEN, fused_ops=True)
-_GEMMA = replace(_PROVEN, logit_cap="final_logit_softcapping")
+_TESTED = Capabilities(sequence_parallel=True, chunked_loss=True, equal_gradients=True, skips_dry_run=True)
+_DECODER = Family(capabilities=_TESTED)
+_LLAMA = Family(capabilities=replace(_TESTED, fused_ops=True))
+_GEMMA = replace(_DECODER, logit_cap="final_logit_softcapping")
 
 FAMILIES = {
     **dict.fromkeys(["llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"], _LLAMA),
-    **dict.fromkeys(["deepseek_v3", "falcon", "glm4", "gpt_neox", "gpt_oss", "olmo2", "phi3", "t5"], _PROVEN),
+    **dict.fromkeys(["deepseek_v3", "falcon", "glm4", "gpt_neox", "gpt_oss", "olmo2", "phi3"], _DECODER),
     **dict.fromkeys(["gemma2", "gemma3_text"], _GEMMA),
     "granite": replace(_LLAMA, logit_divisor="logits_scaling"),
+    "t5": Family(capabilities=replace(_TESTED, chunked_loss=False)),
     "codegen": _gathered("attn"),  # packs its heads in four groups
     "gemma3n_text": _gathered("mlp"),  # keeps the features that stand out among all
     "mobilebert": Family({"predictions.decoder": Style.REPLICATED}),  # multiplies by the head's weight itself
@@ -47,7 +50,7 @@ _registered: dict[str, Family] = {}
 
 
 def register_family(model_type: str, plan: Mapping[str, str] | None = None, *, sequence_parallel: bool = False) -> None:
-    """Declare how an architecture is split, where its structure misleads. All ranks must call it.
+    """Declares how an architecture is sharded, where its structure misleads. All ranks must call it.
 
     The declaration is compared with one process at start-up, like a plan that was inferred.
 
@@ -63,19 +66,20 @@ def register_family(model_type: str, plan: Mapping[str, str] | None = None, *, s
         raise TypeError(f"plan is {plan!r:.60}. Give a dict from modules' names to styles.")
     for end, word in (plan or {}).items():
         if word not in STYLES:
-            raise ValueError(f"The plan gives {end} the style {word!r}. Use one of {', '.join(STYLES)}.")
-    _registered[model_type] = Family({end: STYLES[word] for end, word in (plan or {}).items()}, sequence_parallel)
+            raise RefusalError(f"The plan gives {end} the style {word!r}. Use one of {', '.join(STYLES)}.")
+    styles = {end: STYLES[word] for end, word in (plan or {}).items()}
+    _registered[model_type] = Family(styles, Capabilities(sequence_parallel=sequence_parallel))
 
 
-def family_of(model: Any) -> Family:
-    """Of a transformers model. Remote code may use a built-in type's name for another architecture."""
+def family_of(model: PreTrainedModel) -> Family:
+    """Returns a transformers model's family. Remote code may use a built-in type's name for another architecture."""
     if (model_type := model.config.model_type) in _registered:
         return _registered[model_type]
     return FAMILIES.get(model_type, Family()) if home_of(model).startswith("transformers.models.") else Family()
 
 
 def home_of(model: nn.Module) -> str:
-    """The Python module that defines the model's architecture, also for a user's subclass."""
+    """Returns the Python module that defines the model's architecture, also for a user's subclass."""
     if type(model).__module__.startswith("transformers_modules."):  # remote code
         return type(model).__module__
     homes = (kind.__module__ for kind in type(model).__mro__ if "forward" in vars(kind))
@@ -83,13 +87,16 @@ def home_of(model: nn.Module) -> str:
 
 
 def is_stock(module: nn.Module, kind: str) -> bool:
-    """Whether `module` is transformers' own class of this kind, with the forward that it was written with."""
+    """Tells whether `module` is transformers' own class of this kind, with the forward that it was written with."""
     is_own = type(module).__module__.startswith("transformers.models.") and type(module).__name__.endswith(kind)
     return is_own and is_unpatched(module.forward)
 
 
 def is_unpatched(function: Any) -> bool:
-    """Whether `function`, and all that it wraps, is as transformers left it. Names do not tell: wrappers copy them."""
+    """Tells whether `function`, and all that it wraps, is as transformers left it.
+
+    Names do not tell: wrappers copy them.
+    """
     # transformers has the `kernels` package wrap some of its functions, and turn others into callable objects.
     origin = function.__globals__["__name__"] if hasattr(function, "__globals__") else type(function).__module__
     wrapped = getattr(function, "__wrapped__", None)

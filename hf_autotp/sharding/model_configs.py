@@ -1,4 +1,4 @@
-"""The configs inside a config."""
+"""Loads a model's config by its name, and finds the configs inside one."""
 
 import runpy
 from collections.abc import Mapping, Sequence
@@ -7,17 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from hf_autotp.errors import RefusalError
 
-def parts_of(config: Any) -> list[Any]:
-    """The config itself, and all that it holds."""
+
+def parts_of(config: PreTrainedConfig) -> list[PreTrainedConfig]:
+    """Returns the config itself, and all that it holds."""
     inner = (value for value in vars(config).values() if isinstance(value, PreTrainedConfig))
     return [config, *(part for value in inner for part in parts_of(value))]
 
 
-def text_config_of(config: Any) -> Any:
+def text_config_of(config: PreTrainedConfig) -> PreTrainedConfig:
     try:
         return config.get_text_config()
     except ValueError:  # it has one for an encoder and another for a decoder
@@ -41,16 +43,19 @@ class ModelSource:
     settings: Mapping[str, Any] = field(default_factory=dict)  # in place of a model type's defaults
 
     def load(self) -> tuple[Any, Any]:
-        """Its class with a language-modelling head, and its config."""
+        """Returns the model's class with a language-modelling head, and its config."""
         for script in self.scripts:
             runpy.run_path(str(script))
-        if self.model in transformers.CONFIG_MAPPING and not Path(self.model).exists():
-            config = AutoConfig.for_model(self.model, **self.settings)
-        else:
-            config = AutoConfig.from_pretrained(self.model, trust_remote_code=self.trust_remote_code)
+        try:
+            if self.model in transformers.CONFIG_MAPPING and not Path(self.model).exists():
+                config = AutoConfig.for_model(self.model, **self.settings)
+            else:
+                config = AutoConfig.from_pretrained(self.model, trust_remote_code=self.trust_remote_code)
+        except ValueError as error:  # transformers' word for a config that it does not know
+            raise RefusalError(error) from error
         return self._class_for(config), config
 
-    def _class_for(self, config: Any) -> Any:
+    def _class_for(self, config: PreTrainedConfig) -> type[PreTrainedModel]:
         remote = getattr(config, "auto_map", {}) if self.trust_remote_code else {}
         if references := [remote[auto] for auto in _CLASSES if auto in remote]:
             folder = Path(self.model).parent if Path(self.model).is_file() else self.model
@@ -58,9 +63,9 @@ class ModelSource:
         return language_model_class(config)
 
 
-def language_model_class(config: Any) -> Any:
+def language_model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     mapped = (mapping[type(config)] for mapping in _CLASSES.values() if type(config) in mapping)
     # A vision-language model's causal class takes only the text part of its config.
     if not (classes := sorted(mapped, key=lambda kind: kind.config_class is not type(config))):
-        raise ValueError(f"a model of type {config.model_type} has no language-modelling head to train")
+        raise RefusalError(f"a model of type {config.model_type} has no language-modelling head to train")
     return next((kind for kind in classes if kind.__name__ in (config.architectures or ())), classes[0])

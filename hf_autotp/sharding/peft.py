@@ -1,9 +1,11 @@
-"""What PEFT has put around a model's layers, and which of that can be split. Nothing here imports PEFT."""
+"""Finds what PEFT has put around a model's layers, and which of that can be sharded. Nothing here imports PEFT."""
 
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
+from hf_autotp.errors import RefusalError
 from hf_autotp.sharding.families import WITHOUT_TP
 
 # LoRA's settings that change more than the two matrices, or whose layers are not those of the plan.
@@ -11,12 +13,12 @@ _UNSPLITTABLE = "lora_bias", "layer_replication", "megatron_config"
 
 
 def adapter_configs(model: nn.Module) -> list[Any]:
-    """Of a PeftModel, or of a transformers model that has had `add_adapter` called."""
+    """Returns the adapters' configs of a PeftModel, or of a transformers model that has had `add_adapter` called."""
     return list(getattr(model, "peft_config", {}).values())
 
 
-def without_adapters(model: Any) -> Any:
-    """The transformers model inside a PeftModel. Its layers keep their adapters."""
+def without_adapters(model: Any) -> PreTrainedModel:
+    """Returns the transformers model inside a PeftModel. Its layers keep their adapters."""
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
@@ -25,18 +27,21 @@ def is_lora(module: nn.Module) -> bool:
 
 
 def is_token_adapter(module: nn.Module) -> bool:
-    """It trains some rows of its base layer's weight, for `trainable_token_indices`."""
+    """Tells whether a module trains some rows of its base layer's weight, for `trainable_token_indices`."""
     return type(module).__name__ == "TrainableTokensLayer"
 
 
 def parameter_adapters(slot: Any) -> list[Any]:
-    """LoRA on a module's own parameters puts one wrapper for each around the module. The outermost comes first."""
+    """Returns the wrappers that LoRA puts around a module, one for each adapted parameter, the outermost first."""
     is_wrapper = (type(slot).__module__, type(slot).__name__) == ("peft.tuners.lora.layer", "ParamWrapper")
     return [slot, *parameter_adapters(slot.base_layer)] if is_wrapper else []
 
 
 def layers_behind(slot: Any, dim: int) -> list[Any]:
-    """The layers that must be cut alike when the one that stood in `slot` is cut along `dim`. That one comes first."""
+    """Returns the layers that must be cut alike when the one that stood in `slot` is cut along `dim`.
+
+    That one comes first.
+    """
     if is_lora(slot):
         return [slot.base_layer, *(slot.lora_B if dim == 0 else slot.lora_A).values()]
     if type(slot).__name__ == "ModulesToSaveWrapper":
@@ -67,13 +72,15 @@ def require_splittable_adapters(model: nn.Module) -> None:
 def require_partitionable_adapters(model: nn.Module) -> None:
     for config in adapter_configs(model):
         if config.is_prompt_learning:  # it runs a part of the model while it saves, on one rank alone
-            raise ValueError(f"PEFT's {config.peft_type.value} does not work under ZeRO-3. Use stage 1 or 2, or LoRA.")
+            raise RefusalError(
+                f"PEFT's {config.peft_type.value} does not work under ZeRO-3. Use stage 1 or 2, or LoRA."
+            )
 
 
-def _head_modules(model: Any) -> list[nn.Module]:
+def _head_modules(model: PreTrainedModel) -> list[nn.Module]:
     head = model.get_output_embeddings()
     return [] if head is None else list(head.modules())
 
 
-def _unsplittable(what: str, way_out: str) -> ValueError:
-    return ValueError(f"{what} cannot be split with autotp_size above 1. {way_out}. {WITHOUT_TP}")
+def _unsplittable(what: str, way_out: str) -> RefusalError:
+    return RefusalError(f"{what} cannot be split with autotp_size above 1. {way_out}. {WITHOUT_TP}")

@@ -1,4 +1,4 @@
-"""The one description of where a tensor's parts live. Cutting, export and checkpoints all read it."""
+"""Describes where a tensor's shards and a block's heads live. Cutting, export and checkpoints all read it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,26 +10,28 @@ import torch
 from deepspeed.checkpoint.affine import AffinePiece, ParamAffineMap
 from torch import Tensor
 
+from hf_autotp.errors import RefusalError
+
 _MATMUL_ALIGNMENT = 8  # tensor cores fall back to slow kernels on other widths, and grouped matmuls refuse them
 _SMALLEST_ALIGNED_SHARD = 256  # below this, even shares matter more than speed
 
 
 def even_spans(total: int, parts: int) -> tuple[range, ...]:
-    """Consecutive ranges that cover `total`, as equal as can be, the longer ones first."""
+    """Returns consecutive ranges that cover `total`, as equal as can be, the longer ones first."""
     size, longer = divmod(total, parts)
     edges = accumulate((size + (part < longer) for part in range(parts)), initial=0)
     return tuple(range(start, stop) for start, stop in pairwise(edges))
 
 
 class Segment(NamedTuple):
-    span: range  # in the whole tensor
+    span: range  # in the full tensor
     rank: int
     start: int  # in that rank's shard
 
 
 @dataclass(frozen=True)
 class ShardSpec:
-    """Rank `r` of a TP group holds the ranges `runs[r]` of dimension `dim`, one after the other.
+    """The sharding of one tensor: rank `r` holds the ranges `runs[r]` of dimension `dim`, one after the other.
 
     Two ranges are disjoint, or copies of each other. A rank has several only of a weight that fuses several layers.
     """
@@ -39,7 +41,7 @@ class ShardSpec:
 
     @classmethod
     def of(cls, spans: Iterable[range]) -> Self:
-        """One range of rows for each rank."""
+        """Returns the spec with one range of rows for each rank."""
         return cls(0, tuple((span,) for span in spans))
 
     @classmethod
@@ -49,7 +51,7 @@ class ShardSpec:
 
     @classmethod
     def packed(cls, *sections: "ShardSpec") -> Self:
-        """For a weight that is several weights, one below the other."""
+        """Returns the spec of a weight that is several weights, one below the other."""
         offsets = list(accumulate((section.total for section in sections), initial=0))
         runs = (
             tuple(range(at + span.start, at + span.stop) for at, run in zip(offsets, own, strict=False) for span in run)
@@ -59,12 +61,12 @@ class ShardSpec:
 
     @property
     def spans(self) -> tuple[range, ...]:
-        """Each rank's range, in a layout that gives it only one."""
+        """Returns each rank's range, in a spec that gives it only one."""
         return tuple(span for (span,) in self.runs)
 
     @cached_property
     def segments(self) -> tuple[Segment, ...]:
-        """The whole tensor in order, each part with the first rank that holds it."""
+        """Returns the full tensor's parts in order, each with the first rank that holds it."""
         firsts = {
             segment.span: segment for rank in reversed(range(len(self.runs))) for segment in self._segments_of(rank)
         }
@@ -83,11 +85,11 @@ class ShardSpec:
         return sum(self.sizes) > self.total
 
     def first_holder(self, rank: int) -> int:
-        """Of the shard that `rank` has."""
+        """Returns the first rank that holds the same shard as `rank`."""
         return self.runs.index(self.runs[rank])
 
     def scaled(self, width: int) -> Self:
-        """The same layout, when each unit (a head, say) is `width` features wide."""
+        """Returns the same spec for units (heads, say) that are each `width` features wide."""
         runs = (tuple(range(span.start * width, span.stop * width) for span in run) for run in self.runs)
         return type(self)(self.dim, tuple(runs))
 
@@ -103,7 +105,7 @@ class ShardSpec:
         return [full.narrow(self.dim, span.start, len(span)) for span in self.runs[rank]]
 
     def cut(self, full: Tensor, rank: int) -> Tensor:
-        """One rank's part. It is a view if that is one range."""
+        """Returns one rank's part. It is a view if that is one range."""
         first, *others = self.views(full, rank)
         return torch.cat([first, *others], self.dim) if others else first
 
@@ -111,7 +113,7 @@ class ShardSpec:
         return torch.cat([shards[rank].narrow(self.dim, at, len(span)) for span, rank, at in self.segments], self.dim)
 
     def affine_map(self, full_shape: Sequence[int]) -> ParamAffineMap:
-        """This layout in the terms of DeepSpeed's universal checkpoints."""
+        """Returns this spec in the terms of DeepSpeed's universal checkpoints."""
         full = torch.empty(full_shape, device="meta")
         shards = [full.new_empty(self.shape_with(full_shape, size)) for size in self.sizes]
 
@@ -147,7 +149,7 @@ class Heads:
         return self.query.sizes[rank] // self.key_value.sizes[rank]
 
     def grouped(self) -> ShardSpec:
-        """For a fused weight in which each key head and value head follow the query heads that read them."""
+        """Returns the spec of a fused weight in which each key and value head follow the query heads that read them."""
         readers = self.query.total // self.key_value.total
         if not self.key_value.has_duplicates:
             return self.key_value.scaled(readers + 2)
@@ -159,9 +161,12 @@ class Heads:
 
 
 def split_heads(query_heads: int, key_value_heads: int, tp_size: int) -> Heads:
-    """Deal out whole key-value heads. With more ranks than those, ranks copy one and share its query heads."""
+    """Divides the key-value heads among the ranks.
+
+    With more ranks than those, several replicate one and divide its query heads.
+    """
     if tp_size > query_heads:
-        raise ValueError(
+        raise RefusalError(
             f"autotp_size={tp_size} is more than the model's {query_heads} attention heads, so some ranks would have "
             f"none. Use an autotp_size of at most {query_heads}; the other ranks then add data parallelism."
         )

@@ -1,12 +1,12 @@
-"""The part that a layer plays in a split. The words are those of transformers' TP plans."""
+"""Names the role of a layer in a sharding. The words are those of transformers' TP plans."""
 
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from fnmatch import fnmatchcase
 from functools import cache
-from typing import Any
 
 from deepspeed.module_inject.autotp_config import AutoTPConfig
+from transformers import PreTrainedModel
 
 from hf_autotp.sharding.model_configs import text_config_of
 
@@ -15,11 +15,11 @@ class Style(Enum):
     COLUMN = auto()  # gives each rank its heads or features. If it fuses query, key and value, it does so head by head.
     PACKED = auto()  # a column of several sections: gate and up, or query, key and value
     ROW = auto()  # sums them up again
-    GATHERED = auto()  # has a split weight, but takes and gives whole activations, which suits any architecture
-    LATENT = auto()  # is copied, and feeds a block's columns
-    BY_HEAD = auto()  # is copied, and treats each head alone
-    REPLICATED = auto()  # is copied, with all that is inside it
-    EMBEDDING = auto()  # is split by its rows
+    GATHERED = auto()  # has a sharded weight, but takes and gives full activations, which suits any architecture
+    LATENT = auto()  # is replicated, and feeds a block's columns
+    BY_HEAD = auto()  # is replicated, and treats each head alone
+    REPLICATED = auto()  # is replicated, with all that is inside it
+    EMBEDDING = auto()  # is sharded by its rows
     STRUCTURAL = auto()  # says what the module's structure tells anyway
 
 
@@ -37,7 +37,7 @@ _WORDS = {
 STYLES = {word: style for style, words in _WORDS.items() for word in words.split()}
 
 _USUAL_NAMES = {
-    Style.REPLICATED: "gate router wg shared_expert_gate indexer",  # they make choices, often from their weights directly
+    Style.REPLICATED: "gate router wg shared_expert_gate indexer",  # they choose, often by reading their weights
     Style.COLUMN: """
         q_proj k_proj v_proj query key value q k v q_lin k_lin v_lin query_key_value q_b_proj kv_b_proj
         gate_proj up_proj fc1 fc_in c_fc dense_h_to_4h wi wi_0 wi_1 w1 w3 lin1 intermediate.dense
@@ -52,20 +52,23 @@ StyleRule = Callable[[str], Style | None]  # from a module's name
 
 
 def by_pattern(styles: Mapping[str, Style]) -> StyleRule:
-    """A pattern matches the end of a name, and the first match counts."""
+    """Gives styles by patterns, each of which matches the end of a name. The first match counts."""
     return cache(lambda name: next((styles[end] for end in styles if fnmatchcase(f".{name}", f"*.{end}")), None))
 
 
-def from_names_and_plan(model: Any) -> StyleRule:
-    """The usual names come first, because a plan may gather what we can split: a fused or a normalised projection."""
+def from_names_and_plan(model: PreTrainedModel) -> StyleRule:
+    """Gives styles by the usual names and then by the model's TP plan.
+
+    The names come first, because a plan may gather what we can shard: a fused or a normalised projection.
+    """
     configs = model.config, text_config_of(model.config)
     plans = [*(getattr(config, "base_model_tp_plan", None) or {} for config in configs), model.tp_plan or {}]
     planned = {end: STYLES[word] for plan in plans for end, word in plan.items() if word in STYLES}
-    return by_pattern(_USUAL | planned | _USUAL)
+    return by_pattern(_USUAL | {end: style for end, style in planned.items() if end not in _USUAL})
 
 
 def from_partition_config(tp_specs: AutoTPConfig, model_type: str, is_linear: Callable[[str], bool]) -> StyleRule:
-    """As under DeepSpeed, a linear layer that no spec matches stays whole."""
+    """Gives styles by DeepSpeed's specs. As under DeepSpeed, a linear layer that no spec matches is replicated."""
 
     def style_of(name: str) -> Style | None:
         if not is_linear(name):
@@ -74,6 +77,8 @@ def from_partition_config(tp_specs: AutoTPConfig, model_type: str, is_linear: Ca
         kind = "skip" if spec is None else spec.partition_type.value
         if spec is None or kind != "column":
             return Style.ROW if kind == "row" else Style.REPLICATED
-        return Style.GATHERED if spec.gather_output else Style.PACKED if spec.shape else Style.COLUMN
+        if spec.gather_output:
+            return Style.GATHERED
+        return Style.PACKED if spec.shape else Style.COLUMN
 
     return style_of

@@ -1,9 +1,8 @@
-"""What a model is made of: its stacks of layers, its towers, and the style of each module."""
+"""Finds what a model is made of: its stacks of layers, its towers, and the style of each module."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 from deepspeed.module_inject.autotp_config import AutoTPConfig
 from torch import nn
@@ -11,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hf_autotp._upstream import shape_of
+from hf_autotp.errors import RefusalError
 from hf_autotp.sharding.families import WITHOUT_TP, family_of, home_of
 from hf_autotp.sharding.model_configs import text_config_of
 from hf_autotp.sharding.peft import layers_behind, without_adapters
@@ -22,13 +22,15 @@ _KNOWN_CODE = ("torch.nn.", "transformers.", "peft.", "liger_kernel.")
 
 
 class Survey:
+    """The facts about a model's modules that are known before any is planned."""
+
     def __init__(self, model: nn.Module, tp_specs: AutoTPConfig | None) -> None:
         self.core = core = without_adapters(model)
         if not isinstance(core, PreTrainedModel):
-            raise ValueError(f"{type(core).__name__} cannot be split, for it is no transformers model. {WITHOUT_TP}")
-        self.names: dict[Any, str] = {module: name for name, module in model.named_modules()}
+            raise RefusalError(f"{type(core).__name__} cannot be split, for it is no transformers model. {WITHOUT_TP}")
+        self.names: dict[nn.Module, str] = {module: name for name, module in model.named_modules()}
         self.towers: list[nn.Module] = []
-        self.stacks: dict[Any, list[nn.Module]] = {}  # each innermost transformers model, with its layers
+        self.stacks: dict[PreTrainedModel, list[nn.Module]] = {}  # each innermost transformers model, with its layers
         towers = filter(_TOWER_CONFIG.search, core.config.sub_configs)
         self._tower_configs = {type(getattr(core.config, key, None)) for key in towers}
         self._tower_configs -= {type(None), type(core.config), type(text_config_of(core.config))}
@@ -50,26 +52,30 @@ class Survey:
         return self.declared_style(module) or self._inferred(self._inner_names[module])
 
     def is_foreign(self, module: nn.Module) -> bool:
-        """Whether it is a user's replacement for a part of transformers' own architecture. It may do anything."""
+        """Tells whether a module is a user's replacement for a part of transformers' architecture.
+
+        It may do anything.
+        """
         is_declared = any(map(self.declared_style, module.children()))
-        return self._is_stock and not type(module).__module__.startswith(_KNOWN_CODE) and not is_declared
+        is_known = type(module).__module__.startswith(_KNOWN_CODE) or is_plain_linear(module)
+        return self._is_stock and not is_known and not is_declared
 
     def is_familiar(self, module: nn.Module) -> bool:
         return not any(map(self.is_foreign, module.modules()))
 
     def is_shared(self, module: nn.Module) -> bool:
-        """A weight that is cut for one layer would be wrong for any other."""
+        """Tells whether another module holds the same weight, for which a cut that suits this one would be wrong."""
         return any(self._uses[parameter] > 1 for parameter in module.parameters())
 
     def _names_linear(self, name: str) -> bool:
         module = self.core.get_submodule(name)
         return is_linear(module) and module is not self.core.get_output_embeddings()  # which has keys of its own
 
-    def _find_layers(self, module: nn.Module, stack: Any) -> None:
+    def _find_layers(self, module: nn.Module, stack: PreTrainedModel) -> None:
         if type(getattr(module, "config", None)) in self._tower_configs:
             self.towers.append(module)
         elif isinstance(module, nn.ModuleList):
-            if any(is_linear(part) for layer in module.children() for part in _inside(layer)):
+            if any(isinstance(part, nn.Linear | Conv1D) for layer in module.children() for part in _inside(layer)):
                 self.stacks.setdefault(stack, []).extend(module.children())
         else:
             for child in module.children():
@@ -77,13 +83,26 @@ class Survey:
 
 
 def is_linear(slot: nn.Module) -> bool:
-    """Whether the layer that stood in `slot`, before PEFT wrapped it, only multiplies and adds. A subclass may not."""
-    kind = type(layers_behind(slot, 0)[0])
-    return kind in (nn.Linear, Conv1D) or kind.__qualname__ == "FalconLinear"
+    """Tells whether the layer that stood in `slot`, before PEFT wrapped it, only multiplies and adds."""
+    layer = layers_behind(slot, 0)[0]
+    return is_plain_linear(layer) or type(layer) is Conv1D or type(layer).__qualname__ == "FalconLinear"
+
+
+def is_plain_linear(layer: nn.Module) -> bool:
+    """Tells whether `layer` is an `nn.Linear`, or a subclass that runs its forward on a weight and a bias alone."""
+    kind = type(layer)
+    if kind is nn.Linear:
+        return True
+    # torch's own subclasses are lazy, parametrized, or read by their parent and never called.
+    if not issubclass(kind, nn.Linear) or kind.__module__.startswith("torch."):
+        return False
+    runs_plainly = kind.forward is nn.Linear.forward and kind.__call__ is nn.Linear.__call__
+    parameters = {name for name, _ in layer.named_parameters()}
+    return runs_plainly and parameters - {"bias"} == {"weight"} and not list(layer.children())
 
 
 def features_of(slot: nn.Module, dim: int) -> int:
-    """A layer's outputs at `dim` 0, and its inputs at 1."""
+    """Counts a layer's outputs at `dim` 0, and its inputs at 1."""
     layer = layers_behind(slot, dim)[0]
     return shape_of(layer.weight)[1 - dim if isinstance(layer, Conv1D) else dim]
 

@@ -1,37 +1,48 @@
-"""Splits the embedding and the head by vocabulary."""
+"""Shards the embedding and the head by vocabulary."""
 
 from contextlib import suppress
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from hf_autotp._upstream import shape_of
+from hf_autotp.errors import RefusalError
 from hf_autotp.sharding.families import WITHOUT_TP
 from hf_autotp.sharding.peft import layers_behind
 from hf_autotp.sharding.spec import ShardSpec
 from hf_autotp.sharding.styles import Style
-from hf_autotp.sharding.survey import Survey
+from hf_autotp.sharding.survey import Survey, is_plain_linear
 
 
 def plan_vocabulary(survey: Survey, tp_size: int) -> dict[nn.Module, ShardSpec]:
-    """A weight is split only if every module that holds it can be: an encoder and a decoder may each have one."""
+    """Returns the spec of each embedding and head.
+
+    A weight is sharded only if every module that holds it can be: an encoder and a decoder may each have one.
+    """
     specs: dict[nn.Module, ShardSpec] = {}
     tables = (module for module in survey.core.modules() if isinstance(module, nn.Embedding))
     for slot in (*_vocabulary_slots(survey.core), *(t for t in tables if survey.style(t) is Style.EMBEDDING)):
         if hasattr(slot, "lora_A"):
-            raise ValueError(
+            raise RefusalError(
                 f"LoRA on {survey.names[slot]} cannot be split, because that layer is cut by vocabulary. Move it from "
                 f"target_modules to modules_to_save. {WITHOUT_TP}"
             )
         weights = {getattr(layer, "weight", None) for layer in layers_behind(slot, dim=0)}
-        holders = [module for module in survey.names if not weights.isdisjoint(module.parameters(recurse=False))]
+        holders: list[Any] = [each for each in survey.names if not weights.isdisjoint(each.parameters(recurse=False))]
         if holders and all(_can_split(holder, tp_size) for holder in holders):
             specs |= dict.fromkeys(holders, ShardSpec.even(shape_of(holders[0].weight)[0], tp_size))
     kept = {module.weight for module in specs if survey.declared_style(module) is Style.REPLICATED}
     return {module: spec for module, spec in specs.items() if module.weight not in kept}
 
 
-def _vocabulary_slots(model: Any) -> list[nn.Module]:
+def heads_of_own_class(model: PreTrainedModel) -> list[nn.Linear]:
+    """Returns the heads that cannot be sharded because they do more than the `nn.Linear` that they are."""
+    layers = (layers_behind(slot, dim=0)[0] for slot in _vocabulary_slots(model))
+    return [layer for layer in layers if isinstance(layer, nn.Linear) and not is_plain_linear(layer)]
+
+
+def _vocabulary_slots(model: PreTrainedModel) -> list[nn.Module]:
     slots = []
     for find in (model.get_input_embeddings, model.get_output_embeddings):
         with suppress(NotImplementedError, AttributeError):
@@ -40,9 +51,12 @@ def _vocabulary_slots(model: Any) -> list[nn.Module]:
 
 
 def _can_split(module: Any, tp_size: int) -> bool:
-    """An embedding's subclass may scale the rows that it has looked up, but not with weights of its own."""
+    """Tells whether a module can be sharded by vocabulary.
+
+    An embedding's subclass may scale the rows that it has looked up, but not with weights of its own.
+    """
     if isinstance(module, nn.Embedding):
         is_plain = module.max_norm is None and not module.scale_grad_by_freq and len(list(module.parameters())) == 1
     else:
-        is_plain = type(module) is nn.Linear
+        is_plain = is_plain_linear(module)
     return is_plain and shape_of(module.weight)[0] >= tp_size

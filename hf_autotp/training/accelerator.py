@@ -13,27 +13,27 @@ from torch.utils.data import DataLoader
 from hf_autotp import _upstream
 from hf_autotp.data.loader import GroupLoader
 from hf_autotp.engine.optimizers import check_optimizer
-from hf_autotp.engine.stepper import Stepper
 from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import temporarily
 from hf_autotp.parallel.collectives import all_gather_uneven
+from hf_autotp.run.steps import Stepper
 from hf_autotp.weights.deferring import defer_under
 from hf_autotp.weights.gathering import full_state_dict, holders_of
 
 
 class MeshAccelerator(Accelerator):
     mesh: Mesh
-    loss_weight: Tensor | float = 1.0
+    _stepper: Stepper
 
     @classmethod
-    def adopt(cls, accelerator: Any, mesh: Mesh) -> None:
-        """Trainer offers no way to choose the class of its accelerator, so the one that it made is converted."""
+    def adopt(cls, accelerator: Accelerator, stepper: Stepper) -> None:
+        """Converts the accelerator that a trainer has made, since it offers no way to choose the class."""
         accelerator.__class__ = cls
-        accelerator.mesh, accelerator._stepper = mesh, Stepper()
+        accelerator.mesh, accelerator._stepper = stepper.mesh, stepper
         accelerator._own_states = [dict(state) for state in _upstream.accelerate_states()]
 
     def activate(self) -> None:
-        """Restore accelerate's process-wide state, which making other arguments or another trainer overwrites."""
+        """Restores accelerate's process-wide state, which making other arguments or another trainer overwrites."""
         for state, own in zip(_upstream.accelerate_states(), self._own_states, strict=True):
             state.clear()
             state.update(own)
@@ -52,23 +52,27 @@ class MeshAccelerator(Accelerator):
         for optimizer in objects:
             if isinstance(optimizer, torch.optim.Optimizer):
                 check_optimizer(optimizer)
-        # At every call accelerate would make a process group that is never freed, for loaders that we deal ourselves.
+        # At every call accelerate would make a process group that is never freed, for loaders that we dispatch.
         with temporarily(device_mesh, init_device_mesh=lambda *args, **kwargs: None):
             return super().prepare(*objects, **options)
 
-    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> GroupLoader:
+    def prepare_data_loader(self, data_loader: DataLoader[Any] | GroupLoader, *args: Any, **kwargs: Any) -> GroupLoader:
         if isinstance(data_loader, GroupLoader):
             return data_loader
         return GroupLoader(data_loader, self.mesh, self.dataloader_config)
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        # The engine would otherwise divide by the accumulation steps, which the weight has done.
-        options = {**kwargs, "scale_wrt_gas": False}
-        engine = self.deepspeed_engine_wrapped.engine
-        self._stepper.backward(engine, loss * self.loss_weight, self.sync_gradients, **options)
+        """Accumulates a micro-batch's weighted gradient, and steps after the last."""
+        engine, micro_batch = self.deepspeed_engine_wrapped.engine, self._stepper.micro_batch
+        with self._stepper.backward_pass(engine, self.sync_gradients):
+            # The engine would otherwise divide by the accumulation steps, which the weight has done.
+            options = kwargs | {"scale_wrt_gas": False}
+            engine.backward(loss if micro_batch is None else loss * micro_batch.weight, **options)
+        if self.sync_gradients:
+            engine.step()
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False, trim: bool = True) -> Any:
-        """Each replica's rows once, in the order of the data, without fillers. Shorter rows are padded with -100.
+        """Gathers each replica's rows once, in the data's order, without padding batches. Short rows get -100.
 
         The Trainer repeats a batch's loss for a full batch of rows, so with `trim` a short last batch is cut back.
         """

@@ -4,14 +4,15 @@ from dataclasses import dataclass, field
 
 import transformers
 
-from hf_autotp.training.engine_setup import accelerate_environment, install_config, is_undecided, start_engine_job
+from hf_autotp.errors import RefusalError
+from hf_autotp.run.arguments import accelerate_environment, job_of, put_in_force
 from hf_autotp.weights import DEFAULT_SHARD_SIZE
 from hf_autotp.weights.files import check_shard_size
 
 
 @dataclass
 class TrainingArguments(transformers.TrainingArguments):
-    """`transformers.TrainingArguments` with tensor parallelism.
+    """Extends `transformers.TrainingArguments` with tensor parallelism.
 
     With `autotp_size` or a DeepSpeed config, making them checks the config and joins the job's ranks, before any
     model is loaded. Afterwards `deepspeed` holds the config as it was understood, and `autotp_size` its TP size.
@@ -39,17 +40,17 @@ class TrainingArguments(transformers.TrainingArguments):
 
     def __post_init__(self) -> None:
         if self.autotp_seq_len is not None and not (isinstance(self.autotp_seq_len, int) and self.autotp_seq_len > 0):
-            raise ValueError(f"autotp_seq_len is {self.autotp_seq_len!r}. Give a whole number above 0.")
+            raise RefusalError(f"autotp_seq_len is {self.autotp_seq_len!r}. Give a whole number above 0.")
         check_shard_size(self.max_shard_size)
-        if (mesh := start_engine_job(self)) is None:
+        if (job := job_of(self)) is None:
             super().__post_init__()
             return
-        self.autotp_size = "auto" if is_undecided(self) else mesh.tp.size
+        self.autotp_size = "auto" if job.is_undecided else job.mesh.tp.size
         with accelerate_environment():
             super().__post_init__()
-        install_config(self, mesh)
+        put_in_force(job, self)
 
 
 @dataclass
 class Seq2SeqTrainingArguments(TrainingArguments, transformers.Seq2SeqTrainingArguments):
-    """`transformers.Seq2SeqTrainingArguments` with tensor parallelism."""
+    """Extends `transformers.Seq2SeqTrainingArguments` with tensor parallelism."""

@@ -1,163 +1,167 @@
 """Orders the end of a step: checkpoint, on_save, evaluation, their results added to the checkpoint, push, rotation."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+import transformers
 from accelerate.utils import DeepSpeedSchedulerWrapper
 from torch import nn
-from transformers import TrainerState
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
-from hf_autotp.checkpoint.manifest import Progress
-from hf_autotp.checkpoint.rng_states import gather_rng_states, write_rng_states
-from hf_autotp.checkpoint.store import Store
-from hf_autotp.checkpoint.writing import job_layout, writing_afterwards
-from hf_autotp.data.loader import LoaderState
 from hf_autotp.durable import save_pickle
 from hf_autotp.overrides import temporarily
-from hf_autotp.training.base import with_engine
-from hf_autotp.training.saving import Saving
+from hf_autotp.run.checkpointer import Position
+from hf_autotp.training.state import MeshTrainer, with_engine
+from hf_autotp.weights import DEFAULT_SHARD_SIZE
+from hf_autotp.weights.files import check_shard_size
+from hf_autotp.weights.saving import ModelSaver
 
 
-class Checkpointing(Saving):
-    control: Any
-    _loader_state: LoaderState
-    _steps_per_epoch: int | None  # None for a stream
-    _saved: dict[int, Path]  # by step: this run's checkpoints, and the one that it resumed from
-    _store: Store
-    _unpublished_step: int | None = None
-    _being_pushed: tuple[Path, ...] = ()
+class Checkpointing(MeshTrainer):
+    @with_engine
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Writes plain safetensors. All ranks must call it; when it returns on one, the files are complete."""
+        self.accelerator.activate()
+        saver = ModelSaver(
+            self.model,
+            self._autotp.mesh,
+            is_writer=self.args.should_save,
+            write_files=lambda folder, weights: self._save(str(folder), state_dict=weights),
+            max_shard_size=check_shard_size(getattr(self.args, "max_shard_size", DEFAULT_SHARD_SIZE)),
+            needs_all_weights=type(self)._save is not transformers.Trainer._save,
+        )
+        saver.save(Path(self.args.output_dir if output_dir is None else output_dir))
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     @with_engine
-    def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> dict[str, float]:
+    def _evaluate(
+        self, trial: object, ignore_keys_for_eval: list[str] | None, skip_scheduler: bool = False
+    ) -> dict[str, float]:
         if self.args.save_strategy != "best" and not skip_scheduler:  # which marks the evaluation before training
-            self._save_what_is_due(trial)
+            _save_what_is_due(self, trial)
         return super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
 
-    def _save_what_is_due(self, trial: Any) -> None:
-        if self.control.should_save:
-            self._save_checkpoint(self.model_wrapped, trial)
-            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
-        elif self.args.save_strategy == "epoch" and self._epoch_is_ending():
-            # The epoch's own save follows, and replaces this one: on_epoch_end may yet change the weights.
-            self._save_checkpoint(self.model_wrapped, trial)
-            self._unpublished_step = None
-
-    def _epoch_is_ending(self) -> bool:
-        is_cut_short = self.control.should_epoch_stop or self.control.should_training_stop
-        return self.state.global_step not in self._saved and (self._loader_state.batches == 0 or is_cut_short)
-
     @with_engine
-    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        super()._maybe_log_save_evaluate(*args, **kwargs)
-        step, self._unpublished_step = self._unpublished_step, None
-        if step is None:
-            return
-        self._mesh.barrier_without_timeout("complete a checkpoint")
-        if step == self.state.global_step:  # not if a callback has saved before the step
-            self._store.amend(self._saved[step], self._run_state_writer(), self._progress())
-        self._publish(self._saved[step])
-
-    @with_engine
-    def _determine_best_metric(self, *args: Any, **kwargs: Any) -> bool:
+    def _determine_best_metric(self, *args: object, **kwargs: object) -> bool:
         is_new_best = super()._determine_best_metric(*args, **kwargs)
-        self._note_best_checkpoint(self._saved)
+        note_best_checkpoint(self.state, self._autotp.saved)
         return is_new_best
 
-    def _note_best_checkpoint(self, checkpoints: dict[int, Path]) -> None:
-        if self.state.best_global_step in checkpoints:
-            self.state.best_model_checkpoint = str(checkpoints[self.state.best_global_step])
-
     @with_engine
-    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        self._mesh.barrier_without_timeout("save a checkpoint")
-        step, write_files = self.state.global_step, super()._save_checkpoint
-        self._store = Store(Path(self._get_output_dir(trial)), self._mesh)
-        self._note_best_checkpoint({step: self._store.folder / f"checkpoint-{step}"})
-        write_run_state = self._run_state_writer()
+    def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
+        run, step, write_files = self._autotp, self.state.global_step, super()._save_checkpoint
+        folder = Path(self._get_output_dir(trial))
+        note_best_checkpoint(self.state, {step: folder / f"checkpoint-{step}"})
+        _renew_callback_states(self)  # transformers fails on a callback that the resumed state lacks
 
-        def write(folder: Path) -> None:
+        def write(checkpoint: Path) -> None:
+            own_folder = str(checkpoint.parent)
             with (
-                temporarily(self, _get_output_dir=lambda trial: str(folder), _push_from_checkpoint=lambda path: None),
-                temporarily(self.state, best_model_checkpoint=self.state.best_model_checkpoint),  # or it names `folder`
+                temporarily(self, _get_output_dir=lambda trial: own_folder, _push_from_checkpoint=lambda path: None),
+                temporarily(self.state, best_model_checkpoint=self.state.best_model_checkpoint),  # or it names that
             ):
                 write_files(model, trial)
-            if self._store.is_leader:
-                write_run_state(folder / f"checkpoint-{step}")
 
-        self._saved[step] = self._store.save(write, job_layout(self.model_wrapped, self._mesh), self._progress())
-        self._unpublished_step = step
+        write_state = partial(_write_state, self)
+        run.saved[step] = run.checkpointer.save(self.model_wrapped, folder, _position(self), write, write_state)
+        run.unpublished_step = step
 
     @with_engine
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        with writing_afterwards(self.model_wrapped, self._store, self._mesh):
+        with self._autotp.checkpointer.writing_shards(self.model_wrapped):
             super()._save_optimizer_and_scheduler(output_dir)
 
-    def _run_state_writer(self) -> Callable[[Path], None]:
-        """Writes what an evaluation can change. Each disk needs it, with or without save_on_each_node."""
-        stateful = [c for c in (*self.callback_handler.callbacks, self.control) if isinstance(c, ExportableState)]
-        callback_states = partial(TrainerState, stateful_callbacks=stateful)
-        random_states = gather_rng_states(self._loader_state, self._mesh)
-        # transformers fails on a callback that the resumed state lacks.
-        self.state.stateful_callbacks = callback_states().stateful_callbacks
 
-        def write(folder: Path) -> None:
-            write_rng_states(random_states, folder)
-            self.state.stateful_callbacks = callback_states().stateful_callbacks  # it appends to those with one class
-            self.state.save_to_json(folder / TRAINER_STATE_NAME)
-            if not (self.args.save_only_model or isinstance(self.lr_scheduler, DeepSpeedSchedulerWrapper)):
-                save_pickle(self.lr_scheduler.state_dict(), folder / SCHEDULER_NAME)
+def publish_checkpoint(trainer: MeshTrainer) -> None:
+    """Amends, pushes and rotates, if the step that has just ended was saved."""
+    run, present_step = trainer._autotp, trainer.state.global_step
+    step, run.unpublished_step = run.unpublished_step, None
+    if step is None:
+        return
+    checkpoint = run.saved[step]
+    run.mesh.barrier_without_timeout("complete a checkpoint")
+    if step == present_step:  # not if a callback has saved before the step
+        _renew_callback_states(trainer)
+        run.checkpointer.amend(trainer.model_wrapped, checkpoint, _position(trainer), partial(_write_state, trainer))
+    if trainer.args.push_to_hub:
+        run.being_pushed = run.mesh.broadcast(partial(_push, trainer, checkpoint))
+    if (limit := trainer.args.save_total_limit or 0) > 0:
+        run.checkpointer.rotate(limit, present_step, [checkpoint, *_best(trainer.state), *run.being_pushed])
 
-        return write
 
-    def _progress(self) -> Progress:
-        epoch, batches = self._loader_state.epoch, self._loader_state.batches
-        if batches and self.control.should_epoch_stop:
-            epoch, batches = epoch + 1, 0
-        return Progress(
-            step=self.state.global_step,
-            epoch=epoch,
-            steps_in_epoch=batches // self.args.gradient_accumulation_steps,
-            steps_per_epoch=self._steps_per_epoch,
-            global_batch=self.get_total_train_batch_size(self.args),
-            learning_rates=[float(group["lr"]) for group in self.model_wrapped.optimizer.param_groups],
-        )
+def rotate_at_the_end(trainer: MeshTrainer) -> None:
+    run, limit = trainer._autotp, trainer.args.save_total_limit or 0
+    if limit > 0 and run.saved:
+        best = _best(trainer.state)
+        # With a limit of 1, transformers has left only the best checkpoint, but not on every disk.
+        last = [] if best and limit == 1 else [run.saved[max(run.saved)]]
+        run.mesh.barrier("end training")
+        run.checkpointer.rotate(limit, trainer.state.global_step, [*best, *last])
 
-    def _publish(self, checkpoint: Path) -> None:
-        if self.args.push_to_hub:
-            self._being_pushed = self._mesh.broadcast(lambda: self._push(checkpoint))
-        if (limit := self.args.save_total_limit or 0) > 0:
-            self._store.rotate(limit, self.state.global_step, [checkpoint, *self._best, *self._being_pushed])
 
-    @property
-    def _best(self) -> list[Path]:
-        return [Path(self.state.best_model_checkpoint)] if self.state.best_model_checkpoint else []
+def wait_for_pushes(trainer: MeshTrainer) -> None:
+    if trainer.args.push_to_hub:
+        trainer._finish_current_push()
+        trainer._autotp.mesh.barrier_without_timeout("wait for a push")
 
-    def _push(self, checkpoint: Path) -> tuple[Path, ...]:
-        """Gives the checkpoints that uploads in the background may still read."""
-        is_busy = self.push_in_progress is not None and not self.push_in_progress.is_done()
-        self._push_from_checkpoint(str(checkpoint))
-        if self.args.hub_strategy not in ("checkpoint", "all_checkpoints"):
-            return ()
-        if not is_busy:
-            return (checkpoint,)
-        return (*self._being_pushed, checkpoint) if self.args.hub_always_push else self._being_pushed
 
-    @with_engine
-    def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> Any:
-        self._wait_for_pushes()
-        output = super()._finalize_training(trial, *args, **kwargs)
-        if (limit := self.args.save_total_limit or 0) > 0 and self._saved:
-            # With a limit of 1, transformers has left only the best checkpoint, but not on every disk.
-            last = [] if self._best and limit == 1 else [self._saved[max(self._saved)]]
-            self._mesh.barrier("end training")
-            self._store.rotate(limit, self.state.global_step, [*self._best, *last])
-        return output
+def note_best_checkpoint(state: transformers.TrainerState, checkpoints: dict[int, Path]) -> None:
+    if state.best_global_step in checkpoints:
+        state.best_model_checkpoint = str(checkpoints[state.best_global_step])
 
-    def _wait_for_pushes(self) -> None:
-        if self.args.push_to_hub:
-            self._finish_current_push()
-            self._mesh.barrier_without_timeout("wait for a push")
+
+def _best(state: transformers.TrainerState) -> list[Path]:
+    return [Path(state.best_model_checkpoint)] if state.best_model_checkpoint else []
+
+
+def _save_what_is_due(trainer: MeshTrainer, trial: object) -> None:
+    if trainer.control.should_save:
+        trainer._save_checkpoint(trainer.model_wrapped, trial)
+        trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+    elif trainer.args.save_strategy == "epoch" and _epoch_is_ending(trainer):
+        # The epoch's own save follows, and replaces this one: on_epoch_end may yet change the weights.
+        trainer._save_checkpoint(trainer.model_wrapped, trial)
+        trainer._autotp.unpublished_step = None
+
+
+def _epoch_is_ending(trainer: MeshTrainer) -> bool:
+    run, control = trainer._autotp, trainer.control
+    is_cut_short = control.should_epoch_stop or control.should_training_stop
+    return trainer.state.global_step not in run.saved and (run.loader_state.batches == 0 or is_cut_short)
+
+
+def _position(trainer: MeshTrainer) -> Position:
+    loader_state = trainer._autotp.loader_state
+    if loader_state.batches and trainer.control.should_epoch_stop:
+        loader_state = replace(loader_state, epoch=loader_state.epoch + 1, batches=0)
+    return Position(trainer.state.global_step, loader_state, trainer._autotp.batching)
+
+
+def _renew_callback_states(trainer: MeshTrainer) -> None:
+    callbacks = [*trainer.callback_handler.callbacks, trainer.control]
+    stateful = [callback for callback in callbacks if isinstance(callback, ExportableState)]
+    trainer.state.stateful_callbacks = transformers.TrainerState(stateful_callbacks=stateful).stateful_callbacks
+
+
+def _write_state(trainer: MeshTrainer, folder: Path) -> None:
+    """Writes what an evaluation can change. Each disk needs it, with or without save_on_each_node."""
+    _renew_callback_states(trainer)  # transformers' own save appends to those of callbacks with one class
+    trainer.state.save_to_json(folder / TRAINER_STATE_NAME)
+    if not (trainer.args.save_only_model or isinstance(trainer.lr_scheduler, DeepSpeedSchedulerWrapper)):
+        save_pickle(trainer.lr_scheduler.state_dict(), folder / SCHEDULER_NAME)
+    trainer._autotp.write_files(folder)
+
+
+def _push(trainer: MeshTrainer, checkpoint: Path) -> tuple[Path, ...]:
+    """Starts a push, and returns the checkpoints that uploads in the background may still read."""
+    is_busy = trainer.push_in_progress is not None and not trainer.push_in_progress.is_done()
+    trainer._push_from_checkpoint(str(checkpoint))
+    if trainer.args.hub_strategy not in ("checkpoint", "all_checkpoints"):
+        return ()
+    if not is_busy:
+        return (checkpoint,)
+    earlier = trainer._autotp.being_pushed
+    return (*earlier, checkpoint) if trainer.args.hub_always_push else earlier

@@ -1,28 +1,28 @@
 """Evaluation at any time: it needs no engine, gives each row once, and computes logits only if they are read."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import transformers
 from torch import nn
+from torch.utils.data import DataLoader
 from transformers.trainer_utils import has_length
 
+from hf_autotp.engine.sharded_model import loss_only
 from hf_autotp.overrides import temporarily
-from hf_autotp.parallel.causal_loss import loss_only
 from hf_autotp.rng import first_ranks_rng
-from hf_autotp.training.base import MeshTrainer, with_engine
+from hf_autotp.training.state import MeshTrainer, with_engine
 
 
 class Evaluation(MeshTrainer):
-    gather_function: Any
-    _filters_eval_losses: bool
-    _drops_logits = False
+    gather_function: Callable[..., Any]
 
     @with_engine
-    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+    def evaluation_loop(self, dataloader: DataLoader[Any], *args: Any, **kwargs: Any) -> Any:
         self.accelerator.activate()
-        self._mesh.barrier("evaluate")
+        self._autotp.mesh.barrier("evaluate")
         loader = self.accelerator.prepare_data_loader(dataloader)
         self.gather_function = partial(
             self.accelerator.gather_for_metrics,
@@ -35,33 +35,33 @@ class Evaluation(MeshTrainer):
             temporarily(self.accelerator, _models=[self.model]),
             # Padding waits for the gather, so that preprocess_logits_for_metrics sees each batch as one process does.
             temporarily(self.accelerator, pad_across_processes=lambda tensors, **_: tensors),
-            temporarily(self.args, logging_nan_inf_filter=self._filters_eval_losses),
+            temporarily(self.args, logging_nan_inf_filter=self._autotp.filters_eval_losses),
         ):
             output = super().evaluation_loop(loader, *args, **kwargs)
         if has_length(getattr(loader, "dataset", None)):
             return output
-        return output._replace(num_samples=sum(self._mesh.dp.all_gather(loader.rows_seen)))
+        return output._replace(num_samples=sum(self._autotp.mesh.dp.all_gather(loader.rows_seen)))
 
     @with_engine
     def prediction_step(
-        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+        self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
         # A subclass's compute_loss comes before ours, and may read the outputs that it asks for.
         is_ours = type(self).compute_loss is Evaluation.compute_loss
-        self._mesh.tp.barrier("evaluate a batch")
+        self._autotp.mesh.tp.barrier("evaluate a batch")
         with (
-            temporarily(self, _drops_logits=prediction_loss_only and is_ours),
-            first_ranks_rng(self._mesh.device, self._mesh.tp),
+            temporarily(self._autotp, drops_logits=prediction_loss_only and is_ours),
+            first_ranks_rng(self._autotp.mesh.device, self._autotp.mesh.tp),
         ):
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
     @with_engine
     def compute_loss(
-        self, model: nn.Module, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, *args: Any, **kwargs: Any
     ) -> Any:
         compute_loss = super().compute_loss
         logits_are_read = (
-            (return_outputs and not self._drops_logits)
+            (return_outputs and not self._autotp.drops_logits)
             or inputs.get("labels") is None
             or self.label_smoother is not None
             or self.compute_loss_func is not None

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from hf_autotp.training.engine_setup import install_config, start_engine_job
+from transformers import TrainingArguments
+
+from hf_autotp.run.arguments import job_of, put_in_force
 from hf_autotp.weights.deferring import deferring
 
 
 @contextmanager
-def loading_shard_by_shard(args: Any) -> Iterator[None]:
-    """TRL loads a named model, and DPO's reference, with its own options. Inside, no weight is read for that."""
-    if args is None or (mesh := start_engine_job(args)) is None:
+def loading_shard_by_shard(args: TrainingArguments | None) -> Iterator[None]:
+    """Keeps TRL from reading any weight when it loads a named model, or DPO's reference, with its own options."""
+    if args is None or (job := job_of(args)) is None:
         yield
         return
-    install_config(args, mesh)  # TRL asks the arguments for the ZeRO stage, and for the first rank
+    put_in_force(job, args)  # TRL asks the arguments for the ZeRO stage, and for the first rank
     with deferring():
         yield

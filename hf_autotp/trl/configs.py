@@ -9,13 +9,13 @@ from hf_autotp.training.arguments import TrainingArguments
 
 @dataclass
 class SFTConfig(trl.SFTConfig, TrainingArguments):
-    """`trl.SFTConfig` with tensor parallelism."""
+    """Extends `trl.SFTConfig` with tensor parallelism."""
 
     refuses_stock_trainers = True
 
 
 @dataclass
 class DPOConfig(trl.DPOConfig, TrainingArguments):
-    """`trl.DPOConfig` with tensor parallelism."""
+    """Extends `trl.DPOConfig` with tensor parallelism."""
 
     refuses_stock_trainers = True

@@ -1,4 +1,4 @@
-"""TRL scores tokens from the head's weight, without calling the head. A split head is asked to score them itself."""
+"""Has a sharded head score tokens for TRL, which would score them from the head's weight without calling it."""
 
 from collections.abc import Collection
 from contextlib import nullcontext
@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 from trl.trainer.utils import add_fused_lm_head
 
+from hf_autotp.errors import RefusalError
 from hf_autotp.kernels.logit_transform import LogitTransform
 from hf_autotp.parallel.loss import Scoring
 from hf_autotp.parallel.vocabulary import deferring_logits, heads_in, score_deferred
@@ -17,13 +19,13 @@ from hf_autotp.sharding.peft import layers_behind
 from hf_autotp.trl import _upstream
 
 
-def add_scoring_head(model: Any, **options: Any) -> None:
-    """In place of TRL's `add_fused_lm_head`."""
+def add_scoring_head(model: PreTrainedModel, **options: Any) -> None:
+    """Stands in for TRL's `add_fused_lm_head`."""
     add_fused_lm_head(model, **options)
     slot = model.get_output_embeddings()
     if hasattr(slot, "token_adapter"):  # PEFT's wrapper for trained tokens
         if is_deepspeed_zero3_enabled() and not heads_in(slot):
-            raise ValueError(
+            raise RefusalError(
                 "Under ZeRO-3 TRL cannot score with a head that has trainable_token_indices, as a tied one has after "
                 "tokens are added. Use ZeRO stage 1 or 2, or set autotp_size above 1."
             )
@@ -48,11 +50,13 @@ def _score(
 ) -> tuple[Tensor | None, ...]:
     """Takes and gives what TRL's `ChunkedLogProbFunction` does. `slot` is the head, or PEFT's wrapper of it."""
     if temperature != 1 or any(ids is not None for ids in token_sets):
-        raise ValueError("A split head takes no temperature, support_ids or score_ids. Set autotp_size=1 to use them.")
+        raise RefusalError(
+            "A split head takes no temperature, support_ids or score_ids. Set autotp_size=1 to use them."
+        )
     heads = heads_in(slot)
     with deferring_logits(heads):
         slot(hidden)
-    scoring = Scoring(targets, LogitTransform(1 / scale, cap), describes=set(wanted) != {"log_probs"})
+    scoring = Scoring(targets, LogitTransform(1 / scale, cap), with_statistics=set(wanted) != {"log_probs"})
     losses, statistics = score_deferred(heads, scoring)
     if statistics is None:
         return -losses, None, None, None, None, None

@@ -13,6 +13,7 @@ from datasets.fingerprint import Hasher
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
 from hf_autotp.data.loader import GroupLoader
@@ -33,7 +34,10 @@ def score_pairs(loader: GroupLoader, score: Callable[[Any], tuple[Tensor, Tensor
 
 
 def with_cached_columns(dataset: Dataset, compute: Callable[[], Columns], sources: Any, mesh: Mesh) -> Dataset:
-    """The columns depend on the rows and on `sources`. Only the first rank uses the cache: nodes may share no disk."""
+    """Adds columns that depend on the rows and on `sources`.
+
+    Only the first rank uses the cache: nodes may share no disk.
+    """
     cache = None
     if mesh.rank == 0 and dataset.cache_files:
         key = Hasher.hash((_upstream.fingerprint_of(dataset), sources))
@@ -46,8 +50,8 @@ def with_cached_columns(dataset: Dataset, compute: Callable[[], Columns], source
     return concatenate_datasets([dataset, added], axis=1)
 
 
-def weights_digest(model: Any, mesh: Mesh) -> str:
-    """Of all ranks' shards, and of the settings that say what is done with them."""
+def weights_digest(model: PreTrainedModel, mesh: Mesh) -> str:
+    """Returns a digest of all ranks' shards, and of the settings that say what is done with them."""
     scales = [module.scaling for module in model.modules() if is_lora(module)]
     digest = xxhash.xxh3_128(f"{model.config.to_json_string()}{scales}".encode())
     for parameter in model.parameters():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from deepspeed.runtime.zero import GatheredParameters
 from torch import nn
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_autotp.weights.gathering import own_shard
 
@@ -15,7 +15,9 @@ class SyncReferenceCallback(TrainerCallback):
     def __init__(self, reference: nn.Module) -> None:
         self.reference = reference
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         if state.global_step >= args.ref_model_sync_steps and state.is_world_process_zero:
             warnings.warn(
                 "sync_ref_model is set, but checkpoints do not hold the reference, so this run resumes with the "
@@ -24,7 +26,9 @@ class SyncReferenceCallback(TrainerCallback):
             )
 
     @torch.no_grad()
-    def on_step_end(self, args: Any, state: Any, control: Any, model: nn.Module, **kwargs: Any) -> None:
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: nn.Module, **kwargs: Any
+    ) -> None:
         if state.global_step % args.ref_model_sync_steps == 0:
             for old, new in zip(self.reference.parameters(), model.parameters(), strict=True):
                 with GatheredParameters(old, modifier_rank=0):  # of the DP group

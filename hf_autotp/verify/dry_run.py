@@ -1,11 +1,10 @@
-"""Before an unproven architecture is split, a miniature of it is split and compared with the whole miniature."""
+"""Shards a tiny copy of an untested architecture, and compares it with the full copy, before the model is sharded."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,49 +12,61 @@ from deepspeed.module_inject.autotp_config import AutoTPConfig
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hf_autotp.mesh import Group, Mesh
+from hf_autotp.errors import RefusalError
+from hf_autotp.mesh import Group, Mesh, tp_groups
 from hf_autotp.parallel.apply import apply_plan
+from hf_autotp.parallel.causal_loss import chunked_loss
 from hf_autotp.parallel.layer import shardings_of
+from hf_autotp.sharding.capabilities import TESTED_TRANSFORMERS
 from hf_autotp.sharding.families import WITHOUT_TP, home_of
+from hf_autotp.sharding.parts import Block, Experts
 from hf_autotp.sharding.peft import without_adapters
 from hf_autotp.sharding.plan import Plan, build_plan
-from hf_autotp.verify.tiny_model import ShrinkingError, build_tiny_model, sample_loss
+from hf_autotp.verify.tiny_model import ShrinkingError, build_tiny_model, sample_inputs, sample_loss
 
 TOLERANCE = 1e-3
 _ROUNDING = 1e-5  # of the largest gradient, for the weights whose true gradient is zero
+_LOGIT_SCALE = 100
 _TIMEOUT = timedelta(minutes=2)  # for which ranks wait for one that has failed in the middle of a pass
 
 
 def dry_run(model: nn.Module, plan: Plan, mesh: Mesh, tp_specs: AutoTPConfig | None) -> None:
-    """All ranks must call it, and all raise if the miniature's split differs. It runs on the host."""
+    """Shards a tiny copy of `model` on the host, and raises on all ranks if its results differ from the full copy's."""
     core = without_adapters(model)
 
     def compare(group: Group) -> None:
         try:
             tiny_model = _tiny_copy_of(core, plan, group.size)
-            small_plan = build_plan(tiny_model, group.size, tp_specs)
-            if lacking := _kinds(plan) - _kinds(small_plan):
+            tiny_plan = build_plan(tiny_model, group.size, tp_specs)
+            if lacking := _kinds(plan) - _kinds(tiny_plan):
                 raise ShrinkingError(f"Its shrunken copy has no split {min(lacking)}")
         except ShrinkingError as error:
-            raise ValueError(
+            raise RefusalError(
                 f"{error}, so its split cannot be tried. To go on untried, set autotp_check=False"
             ) from None
-        if (difference := _difference(tiny_model, small_plan, group)) is not None:
-            raise ValueError(
+        full_model = deepcopy(tiny_model)  # a recurrent model keeps state from a pass
+        if (difference := _difference(tiny_model, full_model, tiny_plan, group)) is not None:
+            raise RefusalError(
                 f"In a shrunken copy, {difference}. Correct its plan with hf_autotp.register_family: the style "
                 "'colwise_gather_output' suits any linear layer, and 'replicate' any module"
             )
+        if tiny_plan.capabilities.chunked_loss and not _has_same_own_loss(tiny_model, full_model, tiny_plan):
+            raise RefusalError(
+                "In a shrunken copy, the loss without whole logits differs from the model's own. Run: pip install "
+                f"transformers=={TESTED_TRANSFORMERS[-1]}, or have it gather its logits by calling "
+                f"hf_autotp.register_family({core.config.model_type!r}, sequence_parallel=True)"
+            )
 
     mesh.barrier(f"try the split of a {type(core).__name__}")
-    with _host_group(mesh) as group:
+    with _cpu_group(mesh) as group:
         mesh.run_on_all(
             lambda: compare(group),
-            lambda reason: ValueError(f"The split of {type(core).__name__} is not proven. {reason}. {WITHOUT_TP}"),
+            lambda reason: RefusalError(f"The split of {type(core).__name__} is not proven. {reason}. {WITHOUT_TP}"),
         )
 
 
 def worst_difference(ours: Mapping[str, Tensor], true: Mapping[str, Tensor]) -> tuple[str, float] | None:
-    """The name whose tensor is furthest off, with its relative error; None if all are within the tolerance."""
+    """Returns the name whose tensor is furthest off, with its relative error, or None if all are within tolerance."""
     floor = _ROUNDING * max(float(tensor.norm()) for tensor in true.values())
     errors = {
         name: float(((ours[name] - tensor).norm() / (tensor.norm() + floor / TOLERANCE)).nan_to_num(torch.inf))
@@ -65,8 +76,11 @@ def worst_difference(ours: Mapping[str, Tensor], true: Mapping[str, Tensor]) -> 
     return (name, errors[name]) if errors[name] > TOLERANCE else None
 
 
-def _tiny_copy_of(model: Any, plan: Plan, tp_size: int) -> Any:
-    """A subclass may need more than a config, and a head other inputs than ours. Then what is inside will do."""
+def _tiny_copy_of(model: PreTrainedModel, plan: Plan, tp_size: int) -> PreTrainedModel:
+    """Returns a tiny copy of the model, or else of what is inside it.
+
+    A subclass may need more than a config, and a head other inputs than ours.
+    """
     inner = model.base_model, *(stack.model for stack in plan.stacks)
     parts = [part for part in (model, *inner) if isinstance(part, PreTrainedModel)]
     configs = {kind: part.config for part in parts for kind in (type(part), _class_at_home(part))}
@@ -84,19 +98,20 @@ def _class_at_home(model: nn.Module) -> type:
 
 
 def _kinds(plan: Plan) -> set[str]:
-    owners = [block.owner for stack in plan.stacks for block in stack.blocks]
-    owners += [experts.module for stack in plan.stacks for experts in stack.experts]
-    return {type(owner).__name__ for owner in owners if not type(owner).__module__.startswith("liger_kernel.")}
+    """Returns the class names of the blocks and the experts that a plan shards."""
+    kinds = {type(part.module) for part in plan.parts if isinstance(part, Block | Experts)}
+    return {kind.__name__ for kind in kinds if not kind.__module__.startswith("liger_kernel.")}
 
 
-def _difference(model: Any, plan: Plan, group: Group) -> str | None:
+def _difference(model: PreTrainedModel, full_model: PreTrainedModel, plan: Plan, group: Group) -> str | None:
+    """Shards `model`, and describes how its loss or gradients then differ from those of `full_model`."""
     weights = {parameter: parameter.data for parameter in model.parameters()}
-    true_loss, true_gradients = _loss_and_gradients(deepcopy(model))  # a recurrent model keeps state from a pass
+    true_loss, true_gradients = _loss_and_gradients(full_model)
     apply_plan(model, plan, group)
     shardings = shardings_of(model)
     for parameter, sharding in shardings.items():
         parameter.data = sharding.spec.cut(weights[parameter], group.rank).clone()
-    group.barrier("run the split miniature")
+    group.barrier("run the sharded tiny model")
     try:
         loss, gradients = _loss_and_gradients(model)
     except Exception as error:  # an architecture's own code, on shards that it does not expect
@@ -109,8 +124,19 @@ def _difference(model: Any, plan: Plan, group: Group) -> str | None:
     return None if abs(loss - true_loss) <= TOLERANCE * true_loss else f"the loss is {loss:.4f}, not {true_loss:.4f}"
 
 
+@torch.no_grad()
+def _has_same_own_loss(model: PreTrainedModel, full_model: PreTrainedModel, plan: Plan) -> bool:
+    """Compares the chunked loss with the model's own, on logits that are large enough to show a cap."""
+    for each in (model, full_model):
+        each.get_output_embeddings().weight.mul_(_LOGIT_SCALE)
+    inputs = sample_inputs(model)
+    with chunked_loss(model, plan):
+        loss = model(**inputs, labels=inputs["input_ids"]).loss
+    return bool(loss.isclose(full_model(**inputs, labels=inputs["input_ids"]).loss, rtol=TOLERANCE))
+
+
 @torch.enable_grad()
-def _loss_and_gradients(model: Any) -> tuple[float, dict[str, Tensor]]:
+def _loss_and_gradients(model: PreTrainedModel) -> tuple[float, dict[str, Tensor]]:
     model.eval().zero_grad()
     loss = sample_loss(model)
     loss.backward()
@@ -127,10 +153,9 @@ def _failing_module(model: nn.Module, error: Exception) -> str:
 
 
 @contextmanager
-def _host_group(mesh: Mesh) -> Iterator[Group]:
-    """The TP group with channels of its own, which a failure may leave in any state."""
-    everyone, size = range(dist.get_world_size()), mesh.tp.size
-    members = [list(everyone[first : first + size]) for first in everyone[::size]]
+def _cpu_group(mesh: Mesh) -> Iterator[Group]:
+    """Returns the TP group with channels of its own, which a failure may leave in any state."""
+    members = [list(ranks) for ranks in tp_groups(mesh.tp.size)]
     channel, _ = dist.new_subgroups_by_enumeration(members, _TIMEOUT, "gloo")
     try:
         yield replace(mesh.tp, device_group=channel, cpu_group=channel)

@@ -1,6 +1,6 @@
-"""The config of a small model of the same architecture, on which a split can be tried.
+"""Makes the config of a tiny model of the same architecture, on which a sharding can be tried.
 
-It keeps what a split depends on: the kinds of layer, the grouping of heads, and whether the ranks' shares are even.
+It keeps what a sharding depends on: the kinds of layer, the grouping of heads, and whether the ranks' shards are even.
 """
 
 import re
@@ -10,6 +10,8 @@ from copy import deepcopy
 from itertools import product
 from math import ceil
 from typing import Any
+
+from transformers import PreTrainedConfig
 
 from hf_autotp.sharding.model_configs import parts_of, text_config_of
 
@@ -36,8 +38,8 @@ _LIMITS = {
 }
 
 
-def shrunken_configs(config: Any, tp_size: int) -> Iterator[Any]:
-    """From the smallest to the most cautious, since a config may tie its sizes together in ways of its own."""
+def shrunken_configs(config: PreTrainedConfig, tp_size: int) -> Iterator[PreTrainedConfig]:
+    """Yields configs from the smallest to the most cautious, since one may tie its sizes together in its own way."""
     choices = _first_of_each_kind, _first_layers, _all_layers
     for head_divisor, choose_layers in (*product((4, 1), choices), (None, _first_of_each_kind)):
         small = deepcopy(config)
@@ -55,8 +57,8 @@ def shrunken_configs(config: Any, tp_size: int) -> Iterator[Any]:
 
 
 @contextmanager
-def _layers_settings_as_list(config: Any) -> Iterator[None]:
-    """Inside, the settings in which single layers differ are one more list that has an entry for each layer."""
+def _layers_settings_as_list(config: PreTrainedConfig) -> Iterator[None]:
+    """Shows the settings in which single layers differ as one more list that has an entry for each layer."""
     given = {int(layer): own for layer, own in (config.to_dict().get("per_layer_config") or {}).items()}
     config.per_layer_config = None
     config.own_settings = [given.get(layer, {}) for layer in range(config.num_hidden_layers)] if given else []
@@ -65,12 +67,12 @@ def _layers_settings_as_list(config: Any) -> Iterator[None]:
         config.per_layer_config = given
 
 
-def _numbers(config: Any, pattern: str) -> dict[str, Any]:
+def _numbers(config: PreTrainedConfig, pattern: str) -> dict[str, Any]:
     found = ((key, value) for key, value in vars(config).items() if re.fullmatch(pattern, key))
     return {key: value for key, value in found if isinstance(value, int | float) and value > 0}
 
 
-def _limit(config: Any, limits: Mapping[str, int]) -> None:
+def _limit(config: PreTrainedConfig, limits: Mapping[str, int]) -> None:
     for pattern, most in limits.items():
         vars(config).update({key: min(value, type(value)(most)) for key, value in _numbers(config, pattern).items()})
 
@@ -80,7 +82,7 @@ def _first_of_each_kind(kinds: list[str]) -> list[int]:
 
 
 def _first_layers(kinds: list[str]) -> list[int]:
-    """For a config that refers to layers by their numbers. Through all of a deep model, rounding would grow."""
+    """Keeps the first layers of a config that refers to them by number. Through a deep model, rounding would grow."""
     return _all_layers(kinds)[:12]
 
 
@@ -88,7 +90,7 @@ def _all_layers(kinds: list[str]) -> list[int]:
     return list(range(len(kinds)))
 
 
-def _shorten(config: Any, choose_layers: Callable[[list[str]], list[int]]) -> None:
+def _shorten(config: PreTrainedConfig, choose_layers: Callable[[list[str]], list[int]]) -> None:
     sequences = {name: each for name, each in vars(config).items() if isinstance(each, list | tuple)}
     for key, count in _numbers(config, _LAYERS).items():
         of_numbers = {name: each for name, each in sequences.items() if _lists_layer_numbers(name, each, count)}
@@ -103,13 +105,16 @@ def _shorten(config: Any, choose_layers: Callable[[list[str]], list[int]]) -> No
 
 
 def _lists_layer_numbers(name: str, values: Sequence[Any], count: int) -> bool:
-    """As against a value for each layer."""
+    """Tells a list of layer numbers from one that has a value for each layer."""
     is_named_so = re.search("layers$|layer_(ids|indices)$|_idxs$", name) is not None
     return is_named_so and list(values) == [layer for layer in range(count) if layer in values]
 
 
-def _narrow(config: Any, tp_size: int, head_divisor: int, widths: dict[int, int]) -> None:
-    """`widths` gathers each old hidden size with its new one, for the keys that must equal one."""
+def _narrow(config: PreTrainedConfig, tp_size: int, head_divisor: int, widths: dict[int, int]) -> None:
+    """Makes a config's widths small.
+
+    `widths` gathers each old hidden size with its new one, for the keys that must equal one.
+    """
     changes: dict[str, Any] = {}
     if isinstance(width := getattr(config, "hidden_size", None), int):
         changes, new_width = _smaller_heads(config, width, tp_size, head_divisor)
@@ -128,8 +133,8 @@ def _narrow(config: Any, tp_size: int, head_divisor: int, widths: dict[int, int]
     ]
 
 
-def _smaller_heads(config: Any, width: int, tp_size: int, divisor: int) -> tuple[dict[str, int], int]:
-    """The changed keys, and the hidden size that goes with them."""
+def _smaller_heads(config: PreTrainedConfig, width: int, tp_size: int, divisor: int) -> tuple[dict[str, int], int]:
+    """Returns the changed keys, and the hidden size that goes with them."""
     counts, key_value_counts = _numbers(config, _HEADS), _numbers(config, _KEY_VALUE_HEADS)
     sizes = _numbers(config, _HEAD_SIZES)
     if not (query := max(counts.values(), default=0)):
@@ -149,18 +154,25 @@ def _fewer_heads(query: int, key_value: int, tp_size: int) -> tuple[int, int]:
     return new_key_value * min(query // key_value, readers), new_key_value
 
 
-def _state_space_heads(config: Any, width: int) -> dict[str, int]:
-    """Together they are as wide as the expanded hidden size, unless the config gives them a width of their own."""
-    counts = _numbers(config, r"mamba_n_heads|n_mamba_heads" + "|num_heads" * hasattr(config, "expand"))
+def _state_space_heads(config: PreTrainedConfig, width: int) -> dict[str, int]:
+    """Resizes a state-space layer's heads.
+
+    Together they are as wide as the expanded hidden size, unless the config gives them a width of their own.
+    """
+    counts = _numbers(config, r"mamba_n_heads|n_mamba_heads")
+    if hasattr(config, "expand"):  # a pure state-space model, whose only heads these are
+        counts |= _numbers(config, "num_heads")
     expansions = _numbers(config, r"(mamba_)?expand")
     if not (counts and expansions) or _numbers(config, "mamba_d_ssm"):
         return {}
     heads = 2 * max(_numbers(config, r"(mamba_)?n_?groups").values(), default=1)
-    sizes = _numbers(config, r"mamba_d_head|mamba_headdim" + "|head_dim" * ("num_heads" in counts))
+    sizes = _numbers(config, r"mamba_d_head|mamba_headdim")
+    if "num_heads" in counts:
+        sizes |= _numbers(config, "head_dim")
     return dict.fromkeys(counts, heads) | dict.fromkeys(sizes, width * max(expansions.values()) // heads)
 
 
-def _fewer_features(config: Any, scale: float, tp_size: int) -> dict[str, Any]:
+def _fewer_features(config: PreTrainedConfig, scale: float, tp_size: int) -> dict[str, Any]:
     def fewer(size: Any) -> Any:
         if isinstance(size, list):
             return list(map(fewer, size))
@@ -169,7 +181,7 @@ def _fewer_features(config: Any, scale: float, tp_size: int) -> dict[str, Any]:
     return {key: fewer(size) for key, size in vars(config).items() if re.fullmatch(_FEATURES, key)}
 
 
-def _set_vocabulary(config: Any) -> None:
+def _set_vocabulary(config: PreTrainedConfig) -> None:
     vars(config).update(dict.fromkeys(_numbers(config, "vocab_size"), VOCABULARY))
     spares = range(PLAIN_TOKENS.stop, VOCABULARY)
     for offset, key in enumerate(sorted(key for key in vars(config) if re.search("_(token_ids?|index)$", key))):

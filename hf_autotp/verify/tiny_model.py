@@ -1,4 +1,4 @@
-"""Builds a shrunken model with weights and a batch that would show a wrong split."""
+"""Builds a tiny model, with weights and a batch that would show a wrong sharding."""
 
 import warnings
 from collections.abc import Iterator
@@ -11,9 +11,11 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_autotp import _upstream
 from hf_autotp.deferred import HOST
+from hf_autotp.errors import RefusalError
 from hf_autotp.rng import fork_rng
 from hf_autotp.verify.shrink_config import PLAIN_TOKENS, shrunken_configs
 
@@ -21,12 +23,12 @@ _MOST_PARAMETERS = 250_000_000
 _ROWS, _LENGTH = 3, 13  # no usual TP size divides the tokens
 
 
-class ShrinkingError(ValueError):
-    pass
+class ShrinkingError(RefusalError):
+    """The error for a model that has no tiny copy which keeps all its kinds of module and runs on the host."""
 
 
-def build_tiny_model(model_class: Any, config: Any, tp_size: int) -> Any:
-    """In fp32 on the host, and the same in every process. It has each kind of module that the full model has."""
+def build_tiny_model(model_class: type[PreTrainedModel], config: PreTrainedConfig, tp_size: int) -> PreTrainedModel:
+    """Builds a tiny copy in fp32 on the host, the same in every process, with each of the model's kinds of module."""
     with _quietly(), fork_rng(HOST, 0), _upstream.without_zero_init():
         try:
             anatomy = _anatomy(_build(model_class, deepcopy(config), "meta"))
@@ -44,7 +46,7 @@ def build_tiny_model(model_class: Any, config: Any, tp_size: int) -> Any:
             raise ShrinkingError(f"A model of type {config.model_type} cannot be shrunk ({reason})") from error
 
 
-def sample_inputs(model: Any, seed: int = 0) -> dict[str, Tensor]:
+def sample_inputs(model: PreTrainedModel, seed: int = 0) -> dict[str, Tensor]:
     config, name = model.config, model.main_input_name
     with fork_rng(HOST, seed), HOST:
         ids = torch.randint(PLAIN_TOKENS.start, PLAIN_TOKENS.stop, (_ROWS, _LENGTH))
@@ -58,8 +60,8 @@ def sample_inputs(model: Any, seed: int = 0) -> dict[str, Tensor]:
     return inputs | ({"decoder_input_ids": ids[:, 2:].flip(1)} if config.is_encoder_decoder else {})
 
 
-def sample_loss(model: Any) -> Tensor:
-    """It takes the first output that is not a loss for logits, so that it suits any head or none."""
+def sample_loss(model: PreTrainedModel) -> Tensor:
+    """Returns a loss that suits any head or none, by taking the first output that is not a loss for logits."""
     with fork_rng(HOST, 0):
         outputs = model(**sample_inputs(model), return_dict=True)
         tensors = [output for output in outputs.values() if isinstance(output, Tensor)]
@@ -69,15 +71,15 @@ def sample_loss(model: Any) -> Tensor:
     return cross_entropy(scores, targets) + sum(tensor for tensor in tensors if not tensor.ndim)
 
 
-def _build(model_class: Any, config: Any, device: Any) -> Any:
-    """Without kernels that need a GPU."""
+def _build(model_class: type[PreTrainedModel], config: PreTrainedConfig, device: torch.device | str) -> PreTrainedModel:
+    """Builds a model without kernels that need a GPU."""
     choices = {"attn_implementation": "eager", "experts_implementation": "eager"}
     with torch.device(device):
         return _upstream.from_config(model_class, config, dtype=torch.float32, **choices)
 
 
 def _anatomy(model: nn.Module) -> set[tuple[str, ...]]:
-    """Each kind of module that has weights, with the names of its children other than numbers."""
+    """Returns each kind of module that has weights, with the names of its children other than numbers."""
     modules = (module for module in model.modules() if next(module.parameters(), None) is not None)
     return {(type(m).__name__, *(name for name, _ in m.named_children() if not name[-1].isdigit())) for m in modules}
 
@@ -90,7 +92,7 @@ def _require_likeness(skeleton: Any, anatomy: set[tuple[str, ...]]) -> None:
 
 
 @torch.no_grad()
-def _with_telling_weights(model: Any) -> Any:
+def _with_telling_weights(model: PreTrainedModel) -> PreTrainedModel:
     for parameter in model.parameters():
         if parameter.ndim < 2 or not parameter.any():  # zeros and ones would hide a wrong cut
             parameter += (0.1 if parameter.ndim < 2 else 0.02) * torch.randn_like(parameter)
@@ -101,7 +103,7 @@ def _with_telling_weights(model: Any) -> Any:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """A user could make nothing of messages about a model that is not theirs."""
+    """Holds back messages, of which a user could make nothing, since the model is not theirs."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
-from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_zero3_enabled
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, deepspeed_config, is_deepspeed_zero3_enabled
 
 from hf_autotp import _upstream
 from hf_autotp.deferred import Deferred, Values, values_of
@@ -33,8 +33,8 @@ def deferring() -> Iterator[None]:
         _callers.pop()
 
 
-def defer_under(config: Any) -> None:
-    """Defer for as long as this HfDeepSpeedConfig is the one in force."""
+def defer_under(config: HfDeepSpeedConfig) -> None:
+    """Defers the reading of weights for as long as this HfDeepSpeedConfig is the one in force."""
     _wrap_loader()
     _our_configs.add(config)
 
@@ -50,15 +50,15 @@ def _wrap_loader() -> None:
     )
 
 
-def _read(read: Callable[..., Tensor], stored: Any, device: Any = None, dtype: torch.dtype | None = None) -> Tensor:
+def _read(read: Callable[..., Tensor], tensor: Any, device: Any = None, dtype: torch.dtype | None = None) -> Tensor:
     if not _defers() or str(device or "cpu") != "cpu":
-        return read(stored, device, dtype)
-    mapped = stored[...]  # which reads nothing yet, from safetensors or from a .bin file
+        return read(tensor, device, dtype)
+    mapped = tensor[...]  # which reads nothing yet, from safetensors or from a .bin file
     return Deferred.of(mapped.shape, Values(lambda: mapped, dtype or mapped.dtype))
 
 
 def _convert(convert: Callable[..., Any], converter: Any, name: str, **context: Any) -> dict[str, Any]:
-    """A weight that is put together from several (fused experts, say) is converted when it is read."""
+    """Has a weight that is put together from several (fused experts, say) converted when it is read."""
     if not _defers() or context.get("hf_quantizer") is not None:
         return convert(converter, name, **context)
     converter.collected_tensors = converter.materialize_tensors()

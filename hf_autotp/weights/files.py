@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers.utils.logging import set_tqdm_hook
 
 from hf_autotp.durable import files_in, move, sync
+from hf_autotp.errors import RefusalError
 
 WEIGHTS_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
@@ -24,18 +25,20 @@ _LENGTH_BYTES = 8  # a file starts with the length of its header
 
 
 def check_shard_size(size: int | str) -> int | str:
-    """A limit as `save_pretrained` takes it: a number of bytes, or a text such as "5GB"."""
+    """Refuses a limit that `save_pretrained` would not take: a number of bytes, or a text such as "5GB"."""
     if re.fullmatch(r"0*[1-9]\d*", str(size)):
         return int(size)
     if (match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*[KMGT]B", str(size), re.I)) and float(match[1]) > 0:
         return size
-    raise ValueError(f'max_shard_size is {size!r}. Give a number of bytes, or a size in KB, MB, GB or TB: "5GB".')
+    raise RefusalError(f'max_shard_size is {size!r}. Give a number of bytes, or a size in KB, MB, GB or TB: "5GB".')
 
 
 def write_weights(
     folder: Path, outline: Mapping[str, Tensor], tensors: Iterable[tuple[str, Tensor]], max_shard_size: int | str
 ) -> None:
-    """`outline` gives each tensor's shape and type beforehand; `tensors` brings the values, in any order.
+    """Writes a model's weight files.
+
+    `outline` gives each tensor's shape and type beforehand; `tensors` brings the values, in any order.
 
     A tensor may come in pieces, each with the next of its rows.
     """

@@ -1,10 +1,9 @@
-"""Puts the weights of a split or partitioned model together again."""
+"""Puts the weights of a sharded or partitioned model together again."""
 
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,16 +23,16 @@ Splits = Mapping[Tensor, Sharding]
 
 
 def holders_of(model: nn.Module, mesh: Mesh) -> Group | Mesh:
-    """The ranks that it takes to put the weights together."""
+    """Returns the ranks that it takes to put the weights together."""
     return mesh if has_partitions(model) else mesh.tp
 
 
 def full_state_dict(
     model: nn.Module, mesh: Mesh, keep: bool, names: Collection[str] | None = None
 ) -> dict[str, Tensor]:
-    """The whole weights, on the host of each rank that wants to `keep` them. All their holders must call it.
+    """Returns the full weights, on the host of each rank that wants to `keep` them. All their holders must call it.
 
-    A device holds one whole tensor at a time. Tied weights stay one tensor, so that they are written once. If `names`
+    A device holds one full tensor at a time. Tied weights stay one tensor, so that they are written once. If `names`
     are given, the other weights are on the meta device.
     """
     if not any(holders_of(model, mesh).all_gather(keep)):
@@ -50,8 +49,8 @@ def full_state_dict(
     return state if keep else {}
 
 
-def adapter_names(model: Any) -> set[str] | None:
-    """The weights that PEFT would store for LoRA adapters. None for any other model, which may need all of them."""
+def adapter_names(model: PreTrainedModel) -> set[str] | None:
+    """Names the weights that PEFT would store for LoRA adapters. Any other model may need all, and gives None."""
     if not (configs := adapter_configs(model)) or any(config.peft_type != "LORA" for config in configs):
         return None
     from peft import get_peft_model_state_dict
@@ -65,7 +64,7 @@ def adapter_names(model: Any) -> set[str] | None:
 
 
 def can_stream(model: nn.Module) -> bool:
-    """Whether the model's files are what transformers' own `save_pretrained` makes of a plain state dict."""
+    """Tells whether the model's files are what transformers' own `save_pretrained` makes of a plain state dict."""
     return (
         getattr(type(model), "save_pretrained", None) is PreTrainedModel.save_pretrained
         and getattr(model, "hf_quantizer", None) is None
@@ -76,14 +75,14 @@ def can_stream(model: nn.Module) -> bool:
 class FullWeights:
     """The tensors that `save_pretrained` would write. Each is gathered when its turn comes, and then let go."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self._shardings = shardings_of(model)
         self._shards = model.state_dict(keep_vars=True)
         self._form = StoredForm(model, _upstream.stored_weights(model, _outline(model)))
         self.outline = self._form.outline
 
     def gather(self) -> Iterator[tuple[str, Tensor]]:
-        """A large tensor may come as several runs of its rows. All holders must run through it."""
+        """Yields the tensors, a large one as several runs of its rows. All holders must run through it."""
         for names in self._form.batches:
             for weights in self._read(names):
                 yield from self._form.convert(weights).items()
@@ -101,7 +100,7 @@ def full_shape_of(tensor: Tensor, shardings: Splits) -> tuple[int, ...]:
 
 
 def _outline(model: nn.Module) -> dict[str, Tensor]:
-    """The whole model's state dict, on the meta device."""
+    """Returns the full model's state dict, on the meta device."""
     shardings, tensors = shardings_of(model), model.state_dict(keep_vars=True)
     likes = {t: torch.empty(full_shape_of(t, shardings), dtype=t.dtype, device="meta") for t in tensors.values()}
     return {name: likes[tensor] for name, tensor in tensors.items()}

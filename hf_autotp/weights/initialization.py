@@ -11,12 +11,13 @@ from transformers import PreTrainedModel
 
 from hf_autotp import _upstream, launch
 from hf_autotp.deferred import HOST, Deferred, Values
+from hf_autotp.errors import RefusalError
 from hf_autotp.overrides import temporarily
 from hf_autotp.rng import draw_key, fork_rng
 
 
 def with_random_weights(skeleton: PreTrainedModel) -> PreTrainedModel:
-    """A copy of a model on the meta device. Its values follow from torch's seed, whatever the layout."""
+    """Returns a copy of a model on the meta device. Its values follow from torch's seed, whatever the layout."""
     seed = draw_key()
     stand_ins: dict[int, Tensor] = {}  # as deepcopy's memo, which keeps tied weights tied
     for index, (name, parameter) in enumerate(skeleton.named_parameters()):
@@ -41,7 +42,7 @@ def _draw(skeleton: PreTrainedModel, name: str, key: tuple[int, ...]) -> Tensor:
         for model, module in reversed(list(zip(models, modules, strict=True))):
             _upstream.initialise_weights(model, module)
     if tensor.numel() and tensor.max().isnan():
-        raise ValueError(
+        raise RefusalError(
             f"{type(skeleton).__name__}._init_weights leaves {name} unset, so it cannot be drawn on its own. Build "
             "the model with from_config instead."
         )

@@ -7,10 +7,11 @@ from typing import Any, TypeAlias
 
 import torch
 import transformers
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
 from hf_autotp import _upstream
+from hf_autotp.errors import RefusalError
 from hf_autotp.weights.deferring import deferring
 from hf_autotp.weights.files import without_progress_bars
 from hf_autotp.weights.initialization import with_random_weights
@@ -29,12 +30,15 @@ _CLASSES_BY_PEFT_TASK = {
 Name: TypeAlias = str | Path | PreTrainedConfig
 
 
-class BaseModelError(ValueError):
-    """The model that an adapter was trained on is not the one at hand."""
+class BaseModelError(RefusalError):
+    """The error for a model that is not the one that an adapter was trained on."""
 
 
 def load_deferred(name: Name, model_class: Any = None, **options: Any) -> Any:
-    """`options` are those of `from_pretrained`, or for a config those of `from_config`."""
+    """Loads a model without reading its weights.
+
+    `options` are those of `from_pretrained`, or for a config those of `from_config`.
+    """
     if isinstance(name, PreTrainedConfig):
         with deferring(), torch.device("meta"):
             skeleton = _upstream.from_config(model_class or _choose_class(name, options), name, **options)
@@ -50,7 +54,7 @@ def load_deferred(name: Name, model_class: Any = None, **options: Any) -> Any:
 
 
 def load_with_adapter(adapter: str | Path, base: str | None, model_class: Any = None, **options: Any) -> Any:
-    """A trainable PeftModel. Its base has the vocabulary and the labels that the adapter was trained with."""
+    """Returns a trainable PeftModel, whose base has the vocabulary and the labels that the adapter was trained with."""
     import peft
 
     hub_options = _only(options, *_HUB_OPTIONS)
@@ -78,8 +82,8 @@ def load_with_adapter(adapter: str | Path, base: str | None, model_class: Any = 
     return adapted
 
 
-def _vocabulary_size(base: Any, rows: dict[str, int], config: Any) -> int:
-    """The adapter's: that of an embedding or a head among its weights, or else enough for the tokens that it trains."""
+def _vocabulary_size(base: PreTrainedModel, rows: dict[str, int], config: Any) -> int:
+    """Returns the size of an embedding or a head among an adapter's weights, or else enough for its trained tokens."""
     embedding, head = base.get_input_embeddings(), base.get_output_embeddings()
     layers = [embedding, head] if getattr(head, "out_features", None) == embedding.num_embeddings else [embedding]
     slots = [name for name, module in base.named_modules() if module in layers]
@@ -90,15 +94,18 @@ def _vocabulary_size(base: Any, rows: dict[str, int], config: Any) -> int:
 
 
 def _require_matched(model: Any, report: Any) -> None:
-    """PEFT's strict check rejects its own files: for a resized embedding's spare copy, or a tied head's tokens."""
+    """Refuses adapter weights that do not match the model.
+
+    PEFT's strict check rejects its own files: for a resized embedding's spare copy, or a tied head's tokens.
+    """
     tied = tuple(f"{name}." for name, module in model.named_modules() if getattr(module, "tied_adapter", None))
     unexpected = [key for key in report.unexpected_keys if ".modules_to_save." not in key and not key.startswith(tied)]
     if unmatched := [*report.missing_keys, *unexpected]:
         raise RuntimeError(f"only one of the two has {unmatched[0]}")
 
 
-def _choose_class(config: Any, options: dict[str, Any]) -> Any:
-    """The class that the model was saved from; a classifier if labels are asked for; or else a language model."""
+def _choose_class(config: PreTrainedConfig, options: dict[str, Any]) -> Any:
+    """Picks the class that the model was saved from; a classifier if labels are asked for; or else a language model."""
     architecture = (config.architectures or [""])[0]
     if _only(options, *_LABEL_OPTIONS) and "Classification" not in architecture:
         return transformers.AutoModelForSequenceClassification

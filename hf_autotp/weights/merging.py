@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_autotp.deferred import Deferred, Values
+from hf_autotp.errors import RefusalError
 from hf_autotp.weights.files import without_progress_bars, write_weights
 from hf_autotp.weights.gathering import FullWeights
 from hf_autotp.weights.loading import BaseModelError, load_with_adapter
@@ -17,11 +18,11 @@ from hf_autotp.weights.loading import BaseModelError, load_with_adapter
 def write_merged(
     adapter: Path, base: str | None, out: Path, dtype: torch.dtype | None, max_shard_size: int | str
 ) -> None:
-    """By default in the type that the base is stored in."""
+    """Writes a base model with its adapter merged in, by default in the type that the base is stored in."""
     try:
         adapted = load_with_adapter(adapter, base, dtype=dtype or "auto")
     except BaseModelError as error:
-        raise ValueError(f"{error}. Name the right one with --base") from error
+        raise RefusalError(f"{error}. Name the right one with --base") from error
     model = _merged(adapted)
     with without_progress_bars("Writing model shards"):
         model.save_pretrained(out, state_dict={})  # the configs
@@ -30,12 +31,12 @@ def write_merged(
 
 
 def _merged(model: Any) -> Any:
-    """Like `merge_and_unload`, but each layer is merged when it is read."""
+    """Merges like `merge_and_unload`, but each layer when it is read."""
     from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
     from peft.utils import ModulesToSaveWrapper
 
     if not isinstance(model.base_model, BaseTuner) or model.active_peft_config.is_prompt_learning:
-        raise ValueError(f"PEFT's {model.peft_type.value} changes no weights, so there is nothing to merge")
+        raise RefusalError(f"PEFT's {model.peft_type.value} changes no weights, so there is nothing to merge")
     for name, module in list(model.named_modules()):
         if isinstance(module, ModulesToSaveWrapper):  # `unload` would keep its untrained original
             model.set_submodule(name, module.modules_to_save[model.active_adapter])
@@ -60,7 +61,10 @@ def _defer_merge(layer: Any) -> None:
 
 
 def _merge(unmerged: Any, name: str) -> Tensor:
-    """In fp32, so that the sum is rounded once. Adapters on several parameters of a module are nested."""
+    """Merges one layer in fp32, so that the sum is rounded once.
+
+    Adapters on several parameters of a module are nested.
+    """
     layer = deepcopy(unmerged).float()
     base = layer.get_base_layer()
     while layer is not base:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import temporarily
@@ -17,7 +17,7 @@ from hf_autotp.weights.gathering import FullWeights, adapter_names, can_stream, 
 
 @dataclass
 class ModelSaver:
-    model: Any
+    model: PreTrainedModel
     mesh: Mesh
     is_writer: bool
     write_files: Callable[[Path, dict[str, Tensor]], None]  # through `save_pretrained`, with the weights that it gets
@@ -25,7 +25,7 @@ class ModelSaver:
     needs_all_weights: bool = False  # whether `write_files` does
 
     def save(self, folder: Path) -> None:
-        """All ranks must call it. When it returns on one, the files are complete."""
+        """Saves the full model. All ranks must call it. When it returns on one, the files are complete."""
         self.mesh.barrier("save the model")
         streams = can_stream(self.model) and not self.needs_all_weights
         self.mesh.run_on_all(

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from hf_autotp import _upstream
@@ -22,13 +23,13 @@ class WeightReader(NamedTuple):
 
 
 class StoredForm:
-    """`outline` has a model's weights by their modules' names."""
+    """The names and shapes that a model's weights have in its files. `outline` has them by their modules' names."""
 
-    def __init__(self, model: Any, outline: Mapping[str, Tensor]) -> None:
+    def __init__(self, model: PreTrainedModel, outline: Mapping[str, Tensor]) -> None:
         self._model = model
         # A weight stored in parts or merged with others (experts, say) is converted together with its layer.
         self.is_by_layer = _upstream.converts_weights(model)
-        # Each conversion walks the whole model, so one of everything finds out whether any is needed.
+        # Each conversion walks the full model, so one of everything finds out whether any is needed.
         stored = revert_weight_conversion(model, dict(outline))
         self._is_as_held = not self.is_by_layer and all(stored.get(name) is like for name, like in outline.items())
         self.batches = [tuple(names) for _, names in groupby(outline, _layer_of if self.is_by_layer else None)]
@@ -41,7 +42,7 @@ class StoredForm:
 
 
 def in_stored_form(source: WeightReader, config_file: Path) -> WeightReader:
-    """As `save_pretrained` would write it, if the config is that of one of transformers' own classes."""
+    """Converts weights as `save_pretrained` would, if the config is that of one of transformers' own classes."""
     if (model := _skeleton(config_file)) is None or not source.outline.keys() <= model.state_dict().keys():
         return source
     form = StoredForm(model, source.outline)

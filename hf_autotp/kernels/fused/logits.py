@@ -1,4 +1,4 @@
-"""What the loss needs of a chunk of logits, and their gradient, with no fp32 copy of them."""
+"""Computes what the loss needs of a chunk of logits, and their gradient, with no fp32 copy of them."""
 
 import torch
 import triton
@@ -10,10 +10,10 @@ from hf_autotp.kernels.logit_transform import LogitTransform
 _BLOCK = 4096  # logits that a program holds at a time
 
 
-def summary(logits: Tensor, targets: Tensor, transform: LogitTransform, describes: bool) -> Tensor:
+def summary(logits: Tensor, targets: Tensor, transform: LogitTransform, with_statistics: bool) -> Tensor:
     tokens, width = logits.shape
-    result = logits.new_empty(tokens, 7 if describes else 2, dtype=torch.float32)
-    _summarise[tokens,](logits, targets.contiguous(), result, width, *transform, describes, _BLOCK, num_warps=16)
+    result = logits.new_empty(tokens, 7 if with_statistics else 2, dtype=torch.float32)
+    _summarise[tokens,](logits, targets.contiguous(), result, width, *transform, with_statistics, _BLOCK, num_warps=16)
     return result.T
 
 
@@ -43,12 +43,16 @@ def _summarise(
     width: tl.constexpr,
     divisor: tl.constexpr,
     cap: tl.constexpr,
-    describes: tl.constexpr,
+    with_statistics: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """One program reads a token's logits twice: for the largest, and then, from the cache, for the sums."""
+    """Reads one token's logits twice: for the largest, and then, from the cache, for the sums."""
     token, lane = tl.program_id(0).to(tl.int64), tl.arange(0, block)
-    row, result, target = logits + token * width, results + token * (7 if describes else 2), tl.load(targets + token)
+    row, result, target = (
+        logits + token * width,
+        results + token * (7 if with_statistics else 2),
+        tl.load(targets + token),
+    )
     peaks, places = tl.full([block], float("-inf"), tl.float32), lane
     for start in range(0, width, block):
         inside = start + lane < width
@@ -64,14 +68,14 @@ def _summarise(
         logit = _load_transformed(row + start + lane, inside, divisor, cap)
         odds = tl.where(inside, tl.exp(logit - largest), 0)
         odds_sum += odds
-        if describes:
+        if with_statistics:
             square_sum += odds * odds
             weighted_sum += odds * (logit - largest)
             logit_sum += logit
     total = tl.sum(odds_sum)
     tl.store(result, tl.log(total) + largest)
     tl.store(result + 1, _load_transformed(row + target, (target >= 0) & (target < width), divisor, cap))
-    if describes:
+    if with_statistics:
         tl.store(result + 2, tl.log(total) - tl.sum(weighted_sum) / total)
         tl.store(result + 3, tl.sqrt(tl.sum(square_sum)) / total)
         tl.store(result + 4, tl.sum(logit_sum))

@@ -33,7 +33,7 @@ def _rotate(
     padded_half: tl.constexpr,
     backwards: tl.constexpr,
 ) -> None:
-    """One program turns all heads of one token."""
+    """Rotates all heads of one token."""
     token = tl.program_id(0).to(tl.int64)
     head, feature = tl.arange(0, padded_heads)[:, None], tl.arange(0, padded_half)[None, :]
     in_half, entry = feature < half, token % table_length * 2 * half + feature

@@ -1,0 +1,163 @@
+"""Defines the job, which every front resolves once and then has shard its model."""
+
+import warnings
+from collections.abc import Collection
+from copy import deepcopy
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from hf_autotp._upstream import shape_of
+from hf_autotp.config.normalise import Config
+from hf_autotp.config.resolve import lookup, resolve_config
+from hf_autotp.config.tp_specs import users_tp_specs
+from hf_autotp.engine.distribute import distribute, require_distributable
+from hf_autotp.engine.sharded_model import Placement, ShardedModel, record_of, records_in
+from hf_autotp.errors import RefusalError
+from hf_autotp.log import logger
+from hf_autotp.mesh import Mesh
+from hf_autotp.overrides import LeftOutOfCopies
+from hf_autotp.parallel.layer import shardings_of
+from hf_autotp.sharding.plan import Plan, build_plan
+from hf_autotp.verify.dry_run import dry_run
+from hf_autotp.weights.gathering import count_parameters
+
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+MICRO_BATCH, ACCUMULATION = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+
+
+@dataclass(frozen=True)
+class Job(LeftOutOfCopies):
+    """A DeepSpeed config with the ranks that carry it out.
+
+    All ranks must call its methods. Its batch sizes and its dtype are known once it has been `completed`.
+    """
+
+    config: Config
+    mesh: Mesh
+    is_undecided: bool = False  # whether the planner is yet to choose the layout. Until then, the mesh has no TP.
+
+    @property
+    def dtype(self) -> torch.dtype:
+        enabled = (dtype for name, dtype in HALF_TYPES.items() if self.config[name]["enabled"])
+        return next(enabled, torch.float32)
+
+    @property
+    def zero_stage(self) -> int:
+        return self.config["zero_optimization"]["stage"]
+
+    @property
+    def micro_batch(self) -> int:
+        return self.config[MICRO_BATCH]
+
+    @property
+    def accumulation(self) -> int:
+        return self.config[ACCUMULATION]
+
+    @property
+    def global_batch(self) -> int:
+        return self.micro_batch * self.accumulation * self.mesh.dp.size
+
+    def completed(
+        self,
+        micro_batch: int,
+        accumulation: int,
+        precision_flags: Collection[str],
+        model_dtype: torch.dtype | None,
+        micro_batch_name: str = MICRO_BATCH,
+    ) -> "Job":
+        """Returns the job with the settings that only a front knows. `micro_batch_name` is the user's word for it."""
+        config = deepcopy(self.config)
+        if self.is_undecided:  # our defaults depend on the layout, so they were left out
+            config = resolve_config(config, 1, self.mesh.size) or config
+        for key, value in ((MICRO_BATCH, micro_batch), (ACCUMULATION, accumulation)):
+            if config[key] == "auto":
+                config[key] = value
+        _settle_global_batch(config, micro_batch, accumulation, self.mesh, micro_batch_name)
+        _settle_precision(config, precision_flags, model_dtype)
+        _settle_engine_choices(config)
+        return Job(config, self.mesh)
+
+    def plan(self, model: nn.Module) -> Plan | None:
+        """Returns how `model` is to be sharded, or None if the job has no TP or the model is sharded already."""
+        if self.mesh.tp.size == 1 or shardings_of(model):
+            return None
+        return build_plan(model, self.mesh.tp.size, users_tp_specs(self.config))
+
+    def distribute(self, model: nn.Module, plan: Plan | None, checks: bool = True) -> ShardedModel:
+        """Gives each rank its part of `model`, after a dry run if it `checks`. A refused model is left as it was."""
+        require_distributable(model, self.config)
+        if not shardings_of(model):
+            self.mesh.barrier(f"place a model of {sum(shape_of(p).numel() for p in model.parameters()):,} parameters")
+        if checks and plan is not None and not plan.capabilities.skips_dry_run and not self.mesh.tp.is_simulated:
+            dry_run(model, plan, self.mesh, users_tp_specs(self.config))
+        return distribute(model, plan, self.mesh, self.dtype, self.config)
+
+    def prepare_for_engine(self, model: nn.Module) -> ShardedModel:
+        """Readies a distributed model for a new engine.
+
+        Meanwhile, the script may have changed its settings, or given the model to another trainer.
+        """
+        sharded = record_of(model)
+        if sharded is None or sharded.module is not model or sharded.placement != Placement.of(self.dtype, self.config):
+            sharded = self.distribute(model, self.plan(model))
+        for record in records_in(model):
+            record.release_engine()
+        return sharded
+
+    def log_summary(self, sharded: ShardedModel) -> None:
+        if self.mesh.rank > 0:
+            return
+        tp, dp, counts = self.mesh.tp.size, self.mesh.dp.size, count_parameters(sharded.module, self.mesh.tp.size)
+        parts = [f"{held / counts.total:.1%}" for held in counts.by_rank]
+        holding = f"each rank holds {parts[0]}" if len(set(parts)) == 1 else f"the ranks hold {', '.join(parts)}"
+        dtype = str(self.dtype).removeprefix("torch.")
+        lines = [
+            f"hf_autotp: TP {tp} x DP {dp}, ZeRO-{self.zero_stage}, {dtype} on {self.mesh.device.type}",
+            f"global batch {self.global_batch} = micro-batch {self.micro_batch} x accumulation {self.accumulation} "
+            f"x DP {dp}",
+            f"{counts.total:,} parameters, of which {holding}",
+            *(sharded.plan.remarks if sharded.plan else ()),
+        ]
+        logger.info("\n  ".join(lines))
+
+
+def _settle_global_batch(
+    config: Config, micro_batch: int, accumulation: int, mesh: Mesh, micro_batch_name: str
+) -> None:
+    """Checks train_batch_size against the true one, and does not pass it on: DeepSpeed wants it times the TP size."""
+    given, config["train_batch_size"] = config["train_batch_size"], "auto"
+    true_size = micro_batch * accumulation * mesh.dp.size
+    if given in ("auto", true_size):
+        return
+    explanation = (
+        f"train_batch_size is {given} in the DeepSpeed config, but a step has {true_size} rows: "
+        f"{micro_batch_name} {micro_batch} x gradient_accumulation_steps {accumulation} x {mesh.dp.size} "
+        'data-parallel replicas. Set it to "auto", and choose the batch with those two settings.'
+    )
+    if given != true_size * mesh.tp.size:  # the only number that stock DeepSpeed accepts, so configs have it
+        raise RefusalError(explanation)
+    warnings.warn(explanation, stacklevel=2)
+
+
+def _settle_precision(config: Config, flags: Collection[str], model_dtype: torch.dtype | None) -> None:
+    """Enables what the flags or the config ask for. Otherwise a 16-bit model keeps its type, as in one process."""
+    enabled = {name: lookup(config, f"{name}.enabled") for name in HALF_TYPES}
+    asked = [name for name in HALF_TYPES if enabled[name] or name in flags]
+    if len(asked) > 1:
+        raise RefusalError("Both bf16 and fp16 are set, between the arguments and the DeepSpeed config. Keep one.")
+    if asked and enabled[name := asked[0]] is False:
+        raise RefusalError(f'{name} is set, but {name}.enabled is false in the DeepSpeed config. Make that "auto".')
+    kept = [name for name, dtype in HALF_TYPES.items() if dtype == model_dtype and enabled[name] is None]
+    for name in HALF_TYPES:
+        config.setdefault(name, {})["enabled"] = name in (asked or kept)
+
+
+def _settle_engine_choices(config: Config) -> None:
+    # accelerate would swap any optimizer for CPU Adam under offload, SGD too.
+    config["zero_force_ds_cpu_optimizer"] = False
+    config["zero_allow_untested_optimizer"] = True  # we test it ourselves
+    # These choose among DeepSpeed's ways to write and read shards, and our checkpoints have one format.
+    config.pop("checkpoint", None)
+    config["zero_optimization"].pop("elastic_checkpoint", None)

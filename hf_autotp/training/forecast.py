@@ -1,0 +1,106 @@
+"""Warns of a run that is not expected to fit, and explains one that did not."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import TrainingArguments
+
+from hf_autotp.config.tp_specs import users_tp_specs
+from hf_autotp.log import logger
+from hf_autotp.planner.planning import skeleton_like
+from hf_autotp.planner.search import Estimate, best_of, divisors, estimate, estimates_of, sizes_by_tp
+from hf_autotp.planner.sizes import ShardSizes, measure_shards
+from hf_autotp.planner.terms import GIB, Hardware
+from hf_autotp.run.job import Job
+from hf_autotp.sharding.plan import Plan, build_plan
+from hf_autotp.training.auto_layout import choice_of, hardware_at_hand, longest_row, workload_of
+
+_SMALLER = 0.85  # than the estimate of a layout that has run out of memory, which was evidently too low
+
+
+class Forecast:
+    """Says nothing of a model that the planner cannot describe, or that it has not studied."""
+
+    _job: Job
+    _args: TrainingArguments
+    _model: nn.Module
+    _sizes: ShardSizes | None = None
+    _seq_len = 1  # until more is known, only the weights and their states count
+
+    def study(self, job: Job, args: TrainingArguments, model: nn.Module, plan: Plan | None, rows: object) -> None:
+        """Measures a model that is about to be distributed by `plan`, and warns if it is not expected to fit."""
+        if plan is None and job.mesh.tp.size > 1:  # an earlier trainer has sharded it
+            return
+        self._job, self._args, self._model = job, args, model
+        with _as_advice():
+            self._sizes = self._with_liger(measure_shards(model, plan or build_plan(model, 1)))
+            self._seq_len = longest_row(args, rows) or 1
+        if job.mesh.rank == 0 and self._sizes is not None and not self._fits(self._sizes):
+            warnings.warn(f"This run is not expected to fit. {self._advice(self._sizes)}", stacklevel=2)
+
+    def note_batch(self, batch: Mapping[str, Any]) -> None:
+        if self._sizes is not None and hasattr(batch, "get") and isinstance(tokens := batch.get("input_ids"), Tensor):
+            self._seq_len = max(self._seq_len, tokens.numel() // self._job.micro_batch)
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Adds the estimate, and the next layout to try, to an out-of-memory error."""
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            if self._sizes is not None:
+                error.add_note(f"hf_autotp: {self._advice(self._sizes)}")
+            raise
+
+    def follow(self, job: Job) -> None:
+        """Takes on the settings that a script has changed since `study`."""
+        self._job = job
+
+    @property
+    def _hardware(self) -> Hardware:
+        return hardware_at_hand(self._job.mesh)
+
+    def _with_liger(self, sizes: ShardSizes) -> ShardSizes:
+        return replace(sizes, chunked_loss=True) if self._args.use_liger_kernel and sizes.tp_size == 1 else sizes
+
+    def _estimate(self, sizes: ShardSizes) -> Estimate:
+        return estimate(sizes, workload_of(self._job, self._seq_len), choice_of(self._job, self._args), self._hardware)
+
+    def _fits(self, sizes: ShardSizes) -> bool:
+        return self._estimate(sizes).memory.total <= self._hardware.usable_bytes
+
+    def _advice(self, sizes: ShardSizes) -> str:
+        present, hardware = self._estimate(sizes), self._hardware
+        layouts = estimates_of([sizes, *self._at_other_tp_sizes()], workload_of(self._job, self._seq_len), hardware)
+        smaller = best_of(each for each in layouts if each.memory.total <= _SMALLER * present.memory.total)
+        rows = f" and rows of {self._seq_len:,} tokens" if self._seq_len > 1 else ""
+        way_out = "No smaller layout fits: `hf-autotp plan` says what would."
+        if smaller is not None:
+            way_out = f"Next, try {smaller.choice} ({smaller.memory.total / GIB:.3g} GiB)."
+        return (
+            f"With AdamW{rows}, {present.choice} needs about {present.memory}; a device of {hardware.gpu_memory:.3g} "
+            f"GiB has room for {hardware.usable_bytes / GIB:.3g}. {way_out}"
+        )
+
+    def _at_other_tp_sizes(self) -> list[ShardSizes]:
+        """Plans a skeleton of the model, which may be sharded by now. A run that fits never comes here."""
+        others = [size for size in divisors(self._hardware.gpus_per_node) if size != self._job.mesh.tp.size]
+        all_sizes = []
+        if others:
+            with _as_advice():
+                all_sizes = sizes_by_tp(skeleton_like(self._model), others, users_tp_specs(self._job.config))
+        return list(map(self._with_liger, all_sizes))
+
+
+@contextmanager
+def _as_advice() -> Iterator[None]:
+    """Keeps any failure of the planner from stopping a run."""
+    try:
+        yield
+    except Exception:
+        logger.debug("hf_autotp: the planner cannot describe this model.", exc_info=True)

@@ -1,0 +1,98 @@
+"""The one object in which `AutoTPMixin` keeps its state, and the switch that turns its overrides on."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property, wraps
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch
+import transformers
+from torch.optim.lr_scheduler import LRScheduler
+
+from hf_autotp.checkpoint.integrity import Checkpoint
+from hf_autotp.data.loader import LoaderState
+from hf_autotp.mesh import Mesh
+from hf_autotp.run.checkpointer import Batching, Checkpointer
+from hf_autotp.run.job import Job
+from hf_autotp.run.steps import CountTargets, MicroBatch, Stepper
+from hf_autotp.training.forecast import Forecast
+from hf_autotp.weights.gathering import ParameterCounts
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class RunState:
+    """The state in `trainer._autotp`. The mixin may stand before anyone's trainer, so it puts no other name on one."""
+
+    # From the constructor:
+    is_plannable = True  # whether the planner can describe this trainer's models
+    given_rows: object = None  # the training data, which transformers stores only after the model is sharded
+    uses_engine = False
+
+    # From `start`, if DeepSpeed is asked for:
+    job: Job
+    stepper: Stepper
+    checkpointer: Checkpointer
+    forecast: Forecast
+    counts: ParameterCounts
+    filters_eval_losses: bool  # the user's logging_nan_inf_filter
+
+    # From `train`:
+    has_trained = False
+    given_optimizer: torch.optim.Optimizer | None = None
+    given_scheduler: LRScheduler | None = None
+    batching: Batching
+    count_targets: CountTargets
+    loader_state: LoaderState
+    resumed: Checkpoint | None = None
+    owed: transformers.TrainerControl | None = None  # what an unbroken run would do between that and the next step
+    saved: dict[int, Path]  # by step: this run's checkpoints, and the one that it resumed from
+    unpublished_step: int | None = None  # of a checkpoint that is yet to be amended, pushed and rotated
+    being_pushed: tuple[Path, ...] = ()
+
+    # Within a step or an evaluation:
+    upcoming: Iterator[MicroBatch] = iter(())
+    is_padding = False  # whether the last micro-batch was
+    drops_logits = False
+
+    def start(self, job: Job) -> None:
+        if not self.uses_engine:  # a hyperparameter search comes here again, inside `train`
+            self.stepper, self.checkpointer, self.forecast = Stepper(job.mesh), Checkpointer(job.mesh), Forecast()
+        self.uses_engine, self.job = True, job
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.job.mesh
+
+    def write_files(self, checkpoint: Path) -> None:
+        """Adds files to a checkpoint, for a front that keeps more than transformers does."""
+
+    def read_files(self, checkpoint: Path) -> None:
+        """Reads them back. All ranks call it."""
+
+
+class MeshTrainer(transformers.Trainer):
+    """The base of the mixin's parts, each of which overrides one side of `Trainer`."""
+
+    @cached_property
+    def _autotp(self) -> RunState:
+        return RunState()
+
+
+class _EngineOverride:
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self.method = method
+
+    def __set_name__(self, owner: type[MeshTrainer], name: str) -> None:
+        @wraps(self.method)
+        def dispatch(trainer: MeshTrainer, *args: Any, **kwargs: Any) -> Any:
+            if trainer._autotp.uses_engine:
+                return self.method(trainer, *args, **kwargs)
+            return getattr(super(owner, trainer), name)(*args, **kwargs)
+
+        setattr(owner, name, dispatch)
+
+
+def with_engine(method: Method) -> Method:
+    """Marks an override that applies only when DeepSpeed was asked for. Otherwise the inherited method runs."""
+    return cast(Method, _EngineOverride(method))

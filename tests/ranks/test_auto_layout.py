@@ -1,0 +1,105 @@
+"""`autotp_size="auto"`, the warning before a run that will not fit, and the note on one that did not."""
+
+import warnings
+from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+import trl_cases
+from cases import Case, Stream, assert_same_run, finish, make_model, make_rows, make_trainer, on, train, zero
+from datasets import Dataset
+from processes import Ranks
+
+import hf_autotp
+from hf_autotp.planner.search import estimates_of, sizes_by_tp
+from hf_autotp.planner.terms import Hardware, Workload
+
+AUTO = {"autotp_size": "auto"}
+
+
+def with_memory(size):
+    return patch("hf_autotp.training.auto_layout.device_bytes", return_value=size)
+
+
+def train_as_planned(case, folder, memory):
+    """The batch is given as for no TP."""
+    with with_memory(memory):
+        trainer = make_trainer(case, folder, 1)
+    return finish(trainer, folder), trainer.args.autotp_size, trainer.args.deepspeed["zero_optimization"]["stage"]
+
+
+def test_auto_splits_only_when_it_must_and_equals_one_process(tmp_path):
+    model = partial(make_model, "qwen3")
+    case = Case(model, lambda: Dataset.from_list(make_rows()), engine=AUTO | zero(1), micro_batch=2)
+    reference = train(Case(model), tmp_path / "one")
+    layouts = estimates_of(sizes_by_tp(model(), [1]), Workload(11, 8, 4), Hardware(2, 80), [(1, "none")])
+    too_little = 2 * min(each.memory.total for each in layouts) - 1  # half of a tiny device is usable
+    for memory, expected in ((too_little, 2), (2**36, None)):
+        with Ranks(2) as ranks:
+            runs, sizes, stages = zip(*ranks.run(train_as_planned, case, tmp_path / str(memory), memory), strict=True)
+        assert sizes[0] == sizes[1] == (expected or sizes[0])
+        assert stages == (1, 1)
+        assert_same_run(runs, reference, model())
+
+
+def auto_sft(model, folder):
+    job = replace(trl_cases.JOBS["SFT"], engine=AUTO)
+    return trl_cases.train(job, model, folder, 1)
+
+
+def test_auto_for_sft_by_name_equals_trl(tp2, tmp_path):
+    model = trl_cases.store(tmp_path / "model")
+    runs = tp2.run(auto_sft, model, tmp_path / "ranks")
+    assert_same_run(runs, trl_cases.train(trl_cases.JOBS["SFT"], model, tmp_path / "one"), make_model())
+
+
+REFUSED = {
+    "Set autotp_seq_len": Case(data=lambda: Stream(make_rows()), arguments={"max_steps": 2}, engine=AUTO),
+    "not model_init": Case(engine=AUTO, options=lambda model: {"model": None, "model_init": make_model}),
+    "but 2 in the DeepSpeed config": Case(engine=AUTO | {"deepspeed": {"tensor_parallel": {"autotp_size": 2}}}),
+    "autotp_seq_len is -1": Case(engine=AUTO | {"autotp_seq_len": -1}),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_auto_cannot_plan_is_refused_on_every_rank(tp2, message, tmp_path):
+    assert all(message in error for error in tp2.errors(make_trainer, REFUSED[message], tmp_path, 1))
+
+
+def test_a_loop_refuses_auto():
+    with pytest.raises(ValueError, match=r"needs a Trainer.*hf-autotp plan"):
+        hf_autotp.initialize(model=make_model(), autotp_size="auto")
+
+
+def warnings_while_making(folder, memory):
+    with with_memory(memory), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        make_trainer(Case(data=partial(make_rows, 8, (500,)), micro_batch=8), folder, 2)
+    return [str(each.message) for each in caught if "fit" in str(each.message)]
+
+
+def test_the_first_rank_warns_of_a_run_that_will_not_fit(tp2, tmp_path):
+    assert tp2.run(warnings_while_making, tmp_path, 2**30) == [[], []]
+    (warning,), silent = tp2.run(warnings_while_making, tmp_path, 2**22)
+    assert not silent
+    assert "rows of 500 tokens, TP 2 x DP 1, ZeRO-1, micro-batch 8 x accumulation 1 needs about" in warning
+    assert "Next, try TP 2 x DP 1, ZeRO-1, micro-batch" in warning
+
+
+def notes_on_running_out(folder):
+    def run_out():
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    case = Case(data=lambda: Stream(make_rows(8, (300,))), arguments={"max_steps": 1}, micro_batch=8)
+    trainer = make_trainer(case, folder, 2)
+    trainer.add_callback(on("on_step_end", run_out))
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        trainer.train()
+    return caught.value.__notes__
+
+
+def test_running_out_of_memory_ends_with_the_breakdown_and_the_next_layout(tp2, tmp_path):
+    for (note,) in tp2.run(notes_on_running_out, tmp_path):
+        assert all(word in note for word in ("rows of 300 tokens", "(weights ", "activations ", "Next, try "))

@@ -1,0 +1,226 @@
+"""The planner's figures against those of GPU runs and of real ranks, and its advice."""
+
+import json
+import re
+import shlex
+from functools import partial
+
+import pytest
+import transformers
+from cases import Case, lora_model, make_model, make_rows, make_trainer, on, zero, zero3
+from commands import ROOT, output_of, plan, start, torchrun
+from models import MODELS
+from predictions import MEASURED, predict
+from shapes import MODELS as SHAPES
+from wire_counter import WireCounter
+
+from hf_autotp import plan_layouts
+from hf_autotp.planner.search import best_of, total_memory
+from hf_autotp.planner.sizes import measure_shards
+from hf_autotp.planner.terms import GIB, Workload
+from hf_autotp.planner.wire import traffic
+from hf_autotp.sharding.plan import build_plan
+from hf_autotp.training.auto_layout import choice_of
+
+QWEN = transformers.AutoConfig.for_model(**SHAPES["Qwen2.5-7B"])
+NODE = {"gpus": 8, "gpu_memory": 80, "seq_len": 4096}
+FLAGS = ["--gpus", 8, "--gpu-memory", 80, "--seq-len", 4096]
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    QWEN.save_pretrained(folder := tmp_path_factory.mktemp("qwen"))
+    return folder
+
+
+@pytest.mark.parametrize("record", MEASURED, ids=lambda record: record["model"])
+def test_memory_and_traffic_are_within_a_tenth_of_a_gpu_run(record):
+    predicted = predict(record)
+    assert predicted.memory.total / GIB == pytest.approx(record["peak_gib"], rel=0.1)
+    if "sent_gib" in record:
+        assert sum(predicted.traffic) / GIB == pytest.approx(record["sent_gib"], rel=0.1)
+
+
+def test_of_one_jobs_measured_layouts_the_fastest_is_picked():
+    records = [each for each in MEASURED if (each["model"], each["lora"]) == ("Qwen2.5-7B", False)]
+    estimates = list(map(predict, records))
+    speeds = [record["tokens_per_second"] for record in records]
+    assert speeds[estimates.index(best_of(estimates))] >= 0.9 * max(speeds) > min(speeds)
+
+
+def shard_sizes(model, tp):
+    return measure_shards(model, build_plan(model, tp))
+
+
+def counted_and_predicted_bytes(case, folder, tp):
+    trainer, counter = make_trainer(case, folder, tp), WireCounter("cpu")
+    trainer.add_callback(on("on_step_begin", counter.__enter__, 1))
+    trainer.add_callback(on("on_step_end", lambda: counter.__exit__(None, None, None), 2))
+    trainer.train()
+    choice = choice_of(trainer._autotp.job, trainer.args)
+    return counter.sent, sum(traffic(shard_sizes(case.model(), tp), Workload(32, 8, value_bytes=4), choice))
+
+
+WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 16, "num_hidden_layers": 3}
+WIRED = {
+    "ZeRO-1": (partial(make_model, "qwen3", **WIDE), {}),
+    "ZeRO-2": (partial(make_model, "qwen3", **WIDE), zero(2)),
+    "ZeRO-3": (partial(make_model, "qwen3", **WIDE), zero3(stage3_prefetch_bucket_size=0)),
+    "checkpointing": (partial(make_model, "qwen3", **WIDE), {"activation_checkpointing": True}),
+    "LoRA": (lora_model, {}),
+    "experts": (partial(make_model, "mixtral", **WIDE), {}),
+    "whole activations": (partial(make_model, "gpt2", n_embd=96), {"autotp_check": False}),
+}
+
+
+@pytest.mark.parametrize("name", WIRED)
+@pytest.mark.covering("ZeRO-1", "ZeRO-3", "LoRA")
+def test_predicted_traffic_is_what_real_ranks_send(tp2xdp2, name, tmp_path):
+    model, engine = WIRED[name]
+    case = Case(model, partial(make_rows, 16, (32,)), engine=engine, micro_batch=2)
+    counted, predicted = tp2xdp2.run(counted_and_predicted_bytes, case, tmp_path, 2)[0]
+    assert predicted == pytest.approx(counted, rel=0.1)
+
+
+def held_weights(name, folder):
+    return sum(weight.numel() for weight in make_trainer(Case(partial(make_model, name)), folder, 2).model.parameters())
+
+
+@pytest.mark.parametrize("name", ["smol", "gpt_neox", "qwen3_moe", "deepseek_v3", "flan-t5"])
+def test_a_shares_weights_are_those_of_the_largest_rank(tp2, name, tmp_path):
+    assert shard_sizes(make_model(name), 2).weights == pytest.approx(
+        max(tp2.run(held_weights, name, tmp_path)), rel=0.01
+    )
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_kind_of_model_is_planned_and_tp_shrinks_its_weights(name):
+    model = make_model(name, "ImageTextToText" if name == "llava" else None)
+    layouts = plan_layouts(model, gpus=2, gpu_memory=24, seq_len=16).layouts
+    weights = {each.choice.tp_size: each.memory.weights for each in layouts if each.choice.zero_stage == 1}
+    assert weights[1] / 2 <= weights[2] < weights[1]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_kind_of_model_is_planned_with_lora(name):
+    config = transformers.AutoConfig.for_model(**MODELS[name])
+    plain, adapted = (
+        plan_layouts(config, gpus=2, gpu_memory=24, seq_len=16, lora_rank=rank).layouts[0] for rank in (None, 1)
+    )
+    assert 0 < adapted.memory.optimizer < plain.memory.optimizer / 2
+
+
+@pytest.mark.parametrize(("model_type", "lora_helps"), [("mixtral", True), ("mamba2", False)])
+def test_lora_is_a_remedy_where_peft_can_adapt_the_model(model_type, lora_helps):
+    report = plan_layouts(model_type, gpus=4, gpu_memory=40 if lora_helps else 8, seq_len=512, host_memory=16)
+    assert report.remedies
+    assert ("LoRA of rank 16" in report.remedies) == lora_helps
+
+
+def test_tp_shrinks_the_weights_and_not_the_optimizer():
+    memory = {
+        each.choice.tp_size: each.memory for each in plan_layouts(QWEN, **NODE).layouts if each.choice.zero_stage == 1
+    }
+    assert memory[4].optimizer == pytest.approx(memory[1].optimizer, rel=1e-3)
+    assert memory[4].weights == pytest.approx(memory[1].weights / 4, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "has_tp"),
+    [
+        ({"interconnect": "pcie", "global_batch": 128}, False),
+        ({"global_batch": 2}, True),
+        ({"gpu_memory": 40}, True),
+    ],
+    ids=["a slow link", "few rows", "little memory"],
+)
+def test_the_recommendation_follows_the_job_and_the_hardware(changes, has_tp):
+    best = plan_layouts(QWEN, **NODE | changes).recommended
+    assert (best.choice.tp_size > 1) == has_tp
+    assert best.memory.total < (NODE | changes)["gpu_memory"] * GIB
+
+
+def test_a_model_with_room_to_spare_gets_no_tp_for_the_sake_of_memory():
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+    # Rows this short leave every layout waiting for the host, so their speeds tie whatever its rate is.
+    report = plan_layouts(transformers.LlamaConfig(vocab_size=49152, **sizes), **NODE | {"seq_len": 512})
+    fastest = max(each.tokens_per_second for each in report.layouts)
+    as_fast = [each for each in report.layouts if each.tokens_per_second > 0.97 * fastest]
+    assert min(as_fast, key=total_memory).choice.tp_size > 1
+    assert report.recommended.choice.tp_size == 1
+
+
+def test_a_config_that_transformers_cannot_build_is_explained():
+    with pytest.raises(ValueError, match=r"cannot build this emu3 config.*released model's"):
+        plan_layouts(transformers.AutoConfig.for_model("emu3"), **NODE)
+
+
+def test_a_tp_group_stays_inside_a_node():
+    report = plan_layouts(QWEN, **NODE, nodes=4)
+    assert {each.choice.tp_size for each in report.layouts} == {1, 2}
+    assert "--nproc_per_node 2 --nnodes 4" in report.launch_command()
+
+
+def test_each_remedy_makes_something_fit():
+    small = {"gpus": 2, "gpu_memory": 24, "seq_len": 4096, "host_memory": 32}
+    report = plan_layouts(QWEN, **small)
+    assert report.recommended is None
+    with pytest.raises(ValueError, match="No layout fits"):
+        report.deepspeed_config()
+    memory, host, (nodes, batch), rank = (
+        [int(number) for number in re.findall(r"\d+", remedy)] for remedy in report.remedies
+    )
+    more_nodes = {"nodes": nodes, "gpus": 2 * nodes, "global_batch": batch}
+    for change in ({"gpu_memory": memory[0]}, {"host_memory": host[0]}, more_nodes, {"lora_rank": rank[0]}):
+        assert plan_layouts(QWEN, **small | change).recommended, change
+    assert plan_layouts(QWEN, **small | {"gpu_memory": memory[0] - 1}).recommended is None
+
+
+def test_the_table_and_the_json_agree(qwen):
+    answer, table = json.loads(plan(qwen, *FLAGS, "--lora", "--json")), plan(qwen, *FLAGS, "--lora")
+    best = answer["recommended"]
+    assert best in answer["layouts"]
+    assert re.search(
+        rf"^\* +{best['tp_size']} +{best['zero_stage']} .* {best['memory']['total'] / GIB:.1f} w+", table, re.M
+    )
+    assert answer["launch_command"] in table
+    assert best["memory"]["optimizer"] < 0.1 * best["memory"]["weights"]
+
+
+def test_the_command_says_what_would_fit_and_writes_nothing(qwen, tmp_path):
+    flags = ["--gpus", 1, "--gpu-memory", 24, "--seq-len", 4096, "--host-memory", 32, "--write", tmp_path / "ds.json"]
+    assert re.search("No layout fits.*GPUs of.*LoRA", plan(qwen, *flags, code=1), re.DOTALL)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--gpus", 0], "gpus is 0"),
+        (["--gpu-memory", "nan"], "gpu_memory is nan"),
+        (["--nodes", 3], "3 nodes cannot share"),
+        (["--interconnect", "wifi"], "Give nvlink, pcie, or GB/s"),
+        (["--nodes", 4, "--global-batch", 3], "Give a multiple of 4"),
+        (["--lora-rank", 0], "lora_rank is 0"),
+    ],
+)
+def test_bad_options_are_named(qwen, flags, message):
+    assert message in plan(qwen, *FLAGS, *flags, code=2)
+
+
+@pytest.mark.full
+def test_the_printed_command_runs_with_the_written_config(tmp_path):
+    make_model("smol").config.save_pretrained(tmp_path)
+    flags = ["--gpus", 2, "--gpu-memory", 24, "--seq-len", 11, "--global-batch", 3, "--write", tmp_path / "ds.json"]
+    launcher, _, ranks, script, *arguments = shlex.split(plan(tmp_path, *flags).splitlines()[-1])
+    assert (launcher, script) == ("torchrun", "train.py")
+    output = output_of(
+        start([*torchrun(ranks), ROOT / "tests/support/launched.py", *arguments, "--output_dir", tmp_path])
+    )
+    assert "TP 2 x DP 1" in output
+    assert "global batch 3 " in output
+
+
+def test_help_imports_no_torch():
+    script = "import sys; sys.modules['torch'] = None; from hf_autotp.cli import app; app(['plan', '--help'])"
+    assert "--gpu-memory" in output_of(start(["python", "-c", script], NO_COLOR=1))

@@ -1,0 +1,128 @@
+"""The lean optimizer step gives what DeepSpeed's own gives, and the sums that are put off are made once."""
+
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+from cases import (
+    Case,
+    assert_follows,
+    assert_same_run,
+    finish,
+    make_model,
+    make_rows,
+    make_trainer,
+    on,
+    rank,
+    train,
+    zero,
+)
+
+from hf_autotp import _upstream
+from hf_autotp.engine import sliced_zero
+from hf_autotp.engine.sliced_zero import SlicedZero
+from hf_autotp.parallel import gradients
+
+
+def train_in_slices(case, folder):
+    """A slice ends inside most weights."""
+    trainer = make_trainer(case, folder, 2)
+    with patch.object(sliced_zero, "SLICE_ELEMENTS", 777):
+        run = finish(trainer, folder)
+    assert type(trainer.model_wrapped.optimizer) is SlicedZero
+    return run
+
+
+def train_with_deepspeeds_step(case, folder):
+    with patch.object(SlicedZero, "adopt"):
+        return train(case, folder, 2)
+
+
+def with_momentum(model):
+    return {"optimizers": (torch.optim.SGD(model.parameters(), 0.3, momentum=0.9, dampening=0.5), None)}
+
+
+ADAMW = {"learning_rate": 1e-2, "weight_decay": 0.1, "adam_epsilon": 1e-4}
+OPTIMIZERS = {
+    "fused AdamW": {"arguments": {"optim": "adamw_torch_fused", **ADAMW}},
+    "AdamW, unclipped": {"arguments": {"optim": "adamw_torch", "max_grad_norm": 0, **ADAMW}},
+    "SGD with momentum": {"options": with_momentum},
+}
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize(("layout", "stage"), [("tp2", 1), ("tp2", 2), ("tp2xdp2", 1), ("tp2xdp2", 2)])
+@pytest.mark.covering
+def test_a_step_in_slices_equals_deepspeeds(layouts, layout, stage, optimizer, tmp_path):
+    case = Case(partial(make_model, "qwen3"), engine=zero(stage), micro_batch=2, **OPTIMIZERS[optimizer])
+    runs = layouts[layout].run(train_in_slices, case, tmp_path / "lean")
+    reference = layouts[layout].run(train_with_deepspeeds_step, case, tmp_path / "stock")[0]
+    assert_same_run(runs, reference, case.model())
+
+
+BF16_STATES = {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
+
+
+def test_a_fused_step_clips_for_master_weights_in_bf16(tp2, tmp_path):
+    engine = {"bf16": True, "deepspeed": {**zero(1)["deepspeed"], "bf16": BF16_STATES}}
+    case = Case(engine=engine, micro_batch=8, **OPTIMIZERS["fused AdamW"])
+    run = tp2.run(train_in_slices, case, tmp_path / "lean")[0]
+    assert_follows(run, tp2.run(train_with_deepspeeds_step, case, tmp_path / "stock")[0], torch.bfloat16)
+
+
+def with_unused_weight():
+    model = make_model()
+    model.model.spare = torch.nn.Linear(5, 3)
+    return model
+
+
+@pytest.mark.parametrize("settings", [{}, {"round_robin_gradients": True}, {"parameter_alignment": True}], ids=str)
+def test_replicas_average_each_layout_of_the_flat_buffer_like_one_process(tp2xdp2, settings, tmp_path):
+    case = Case(with_unused_weight, engine=zero(1, **settings), micro_batch=2)
+    runs = tp2xdp2.run(train_in_slices, case, tmp_path / "ranks")
+    assert_same_run(runs, train(case, tmp_path / "one"), case.model())
+
+
+def types_sent_to_replicas(folder, settings):
+    engine = {"deepspeed": {**zero(1)["deepspeed"], **settings}, "bf16": True}
+    with patch.object(_upstream, "reduce_scatter_into", wraps=_upstream.reduce_scatter_into) as scatter:
+        make_trainer(Case(data=partial(make_rows, 8), engine=engine, micro_batch=4), folder, 2).train()
+    return {call.args[1].dtype for call in scatter.call_args_list}
+
+
+@pytest.mark.parametrize(
+    ("settings", "dtype"), [({}, torch.bfloat16), ({"communication_data_type": "fp32"}, torch.float32)]
+)
+def test_zero_1_scatters_gradients_in_the_type_asked_for(tp2xdp2, settings, dtype, tmp_path):
+    assert tp2xdp2.run(types_sent_to_replicas, tmp_path, settings) == [{dtype}] * 4
+
+
+def steps_with_one_infinite_gradient(folder, stage):
+    trainer = make_trainer(Case(engine=zero(stage), micro_batch=2), folder, 2)
+    weight, sums = trainer.model.lm_head.weight, []
+    weight.register_hook(lambda gradient: gradient / 0 if rank() == 3 and trainer.state.global_step == 1 else gradient)
+    trainer.add_callback(
+        on("on_step_end", lambda: sums.append(sum(p.sum().item() for p in trainer.model.parameters())))
+    )
+    trainer.train()
+    return sums
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_one_ranks_infinite_gradient_skips_the_step_on_all(tp2xdp2, stage, tmp_path):
+    for first, second, third in tp2xdp2.run(steps_with_one_infinite_gradient, tmp_path, stage):
+        assert first == second != third
+        assert third == pytest.approx(first, rel=0.5)
+
+
+def sums_in_backward(folder, stage):
+    trainer = make_trainer(Case(data=partial(make_rows, 8), engine=zero(stage)), folder, 2)
+    with patch.object(gradients, "all_reduce", wraps=gradients.all_reduce) as reduce:
+        trainer.train()
+    return reduce.call_count
+
+
+def test_zero_1_sums_copied_weights_gradients_after_backward(tp2, tmp_path):
+    assert tp2.run(sums_in_backward, tmp_path, 1) == [0, 0]
+    assert min(tp2.run(sums_in_backward, tmp_path, 2)) > 0

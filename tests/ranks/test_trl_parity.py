@@ -1,0 +1,30 @@
+"""SFT and DPO beside TRL's own trainers in one process."""
+
+from dataclasses import replace
+
+import pytest
+from cases import zero, zero3
+from trl_cases import JOBS, assert_equals_trl, lora
+
+LAYOUTS = {"tp2": ("tp2", zero(1)), "tp2xdp2": ("tp2xdp2", zero(2)), "zero3": ("tp2xdp2", zero3())}
+
+
+@pytest.mark.parametrize("tuning", ["full", "lora"])
+@pytest.mark.parametrize("family", ["llama", "smol"], ids=["untied", "tied"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("method", JOBS)
+@pytest.mark.covering("SFT-tp2xdp2-untied-full", "SFT-zero3-tied-lora", "DPO-tp2-tied-full", "DPO-tp2xdp2-untied-lora")
+def test_equals_trl(layouts, method, layout, family, tuning, tmp_path):
+    name, engine = LAYOUTS[layout]
+    job = replace(JOBS[method], family=family, engine=engine, options=lora() if tuning == "lora" else dict)
+    runs, reference = assert_equals_trl(layouts[name], job, tmp_path)
+    assert runs[0].held < (0.35 if layout == "zero3" else 0.65) * reference.held
+    assert any(reference.series("mean_token_accuracy"))
+
+
+@pytest.mark.parametrize("tuning", ["full", "lora"])
+@pytest.mark.parametrize("method", JOBS)
+@pytest.mark.covering
+def test_zero_3_without_tp(dp2, method, tuning, tmp_path):
+    job = replace(JOBS[method], engine=zero3(), options=lora() if tuning == "lora" else dict)
+    assert_equals_trl(dp2, job, tmp_path)
