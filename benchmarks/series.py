@@ -19,7 +19,7 @@ class Series:
             process.wait_for_imports()  # or they would slow the first run
 
     def measure(self, run: Run) -> Figures | str:
-        """A run that two works share is measured once."""
+        """Returns a run's figures. One that two works share is measured once."""
         if run not in self.results:
             self.results[run] = self._waiting.pop(run).measure(run)
             records = (json.dumps({**asdict(each), "result": result}) for each, result in self.results.items())

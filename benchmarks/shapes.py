@@ -20,15 +20,22 @@ def _t5(width: int, mlp: int, heads: int) -> dict[str, Any]:
     return {"model_type": "t5", **sizes, "feed_forward_proj": "gated-gelu", "decoder_start_token_id": 0}
 
 
+_QWEN3_EXPERTS = {"head_dim": 128, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
+_GEMMA3 = {"head_dim": 256, "sliding_window": 1024, "tie_word_embeddings": False}
+
 MODELS = {
     "Qwen2.5-7B": _decoder("qwen2", 3584, 18944, 28, (28, 4), 152064),
     "Llama-3-8B": _decoder("llama", 4096, 14336, 32, (32, 8), 128256),
     "Llama-2-70B": _decoder("llama", 8192, 28672, 80, (64, 8), 32000),
     "Mixtral, 2 layers": _decoder("mixtral", 4096, 14336, 2, (32, 8), 32000),
-    "Qwen3-30B-A3B, 4 layers": {
-        **_decoder("qwen3_moe", 2048, 6144, 4, (32, 4), 151936),
-        **{"head_dim": 128, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8},
-    },
+    "Llama-3-8B, 2 layers": _decoder("llama", 4096, 14336, 2, (32, 8), 128256),
+    "Qwen3-32B, 16 layers": _decoder("qwen3", 5120, 25600, 16, (64, 8), 151936) | {"head_dim": 128},
+    "Qwen3-30B-A3B, 4 layers": _decoder("qwen3_moe", 2048, 6144, 4, (32, 4), 151936) | _QWEN3_EXPERTS,
+    "Qwen3-30B-A3B, 12 layers": _decoder("qwen3_moe", 2048, 6144, 12, (32, 4), 151936) | _QWEN3_EXPERTS,
+    "Qwen3.5-9B, 8 layers": _decoder("qwen3_5_text", 4096, 12288, 8, (16, 4), 248320) | {"head_dim": 256},
+    "Gemma-3-12B, 24 layers": _decoder("gemma3_text", 3840, 15360, 24, (16, 8), 262208) | _GEMMA3,
+    "Olmo-3-7B": _decoder("olmo3", 4096, 11008, 32, (32, 32), 100278),
+    "Ministral-3-8B": _decoder("ministral3", 4096, 14336, 34, (32, 8), 131072) | {"head_dim": 128},
     "Flan-T5-xl": _t5(2048, 5120, 32),
     "Flan-T5-xxl": _t5(4096, 10240, 64),
     "Pythia-1b": _neox(2048, 16, 8, 50304),

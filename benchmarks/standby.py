@@ -14,7 +14,7 @@ Figures = dict[str, float]
 
 class Standby:
     def __init__(self, module: str, library: str) -> None:
-        """`module` has the function `measure`."""
+        """Starts a process that imports `module`, which has the function `measure`, and then `library`."""
         context = get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(module, library, theirs), daemon=True)
@@ -25,7 +25,7 @@ class Standby:
         self._pipe.recv()
 
     def measure(self, *args: Any) -> Figures | str:
-        """The figures, or why there are none. The process then ends, which frees its GPU memory."""
+        """Returns the figures, or why there are none. The process then ends, which frees its GPU memory."""
         self._pipe.send(args)
         try:
             return self._pipe.recv()
@@ -37,7 +37,7 @@ class Standby:
 
 
 def first_gpu() -> tuple[str, float]:
-    """Its name and its bytes."""
+    """Returns the first GPU's name and bytes."""
     query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
     try:
         name, mebibytes = subprocess.check_output(query, text=True).splitlines()[0].split(", ")

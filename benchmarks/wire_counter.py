@@ -16,12 +16,20 @@ class WireCounter(TorchDispatchMode):
         self.device_type, self.sent, self.collectives = device_type, 0, 0
 
     def __torch_dispatch__(self, op: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if str(op).startswith("c10d.") and any(kind in str(op) for kind in ("reduce", "allgather")):
+        if str(op).startswith("c10d.") and "barrier" not in str(op):
             tensors = [leaf for leaf in torch.utils._pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor)]
             ranks = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject))).size()
-            # An all-reduce sends its tensor twice. The others list one whole tensor and one share of it.
-            whole = sum(tensor.nbytes for tensor in tensors) * (2 if "allreduce" in str(op) else ranks / (ranks + 1))
             if tensors[0].device.type == self.device_type and ranks > 1:
-                self.sent += round(whole * (ranks - 1) / ranks)
+                full = _full_bytes(str(op), sum(tensor.nbytes for tensor in tensors), ranks)
+                self.sent += round(full * (ranks - 1) / ranks)
                 self.collectives += 1
         return op(*args, **(kwargs or {}))
+
+
+def _full_bytes(operation: str, operand_bytes: int, ranks: int) -> float:
+    """Returns the bytes that go round the ring, from those of all an operation's inputs and outputs."""
+    if "allreduce" in operation:  # a reduce-scatter, and then an all-gather
+        return 2 * operand_bytes
+    if "allgather" in operation or "reduce_scatter" in operation:  # a full tensor and one shard of it
+        return operand_bytes * ranks / (ranks + 1)
+    return operand_bytes / 2 if "alltoall" in operation else operand_bytes

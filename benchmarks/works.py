@@ -1,38 +1,50 @@
-"""What the benchmark measures: each work, and the ways in which a Trainer user could run it."""
+"""What the benchmark measures: each work in our layout, and with the fastest flags that a Trainer user has."""
 
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 RANKS = 8
+BATCH_KEYS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 
 
 @dataclass(frozen=True)
 class Setup:
+    name: str
     library: str  # transformers, hf_autotp, or hf_autotp.trl for its SFTTrainer
-    tp_size: int
-    zero_stage: int | None = None  # None: no DeepSpeed config, only the flag
+    tp_size: int = 1
+    zero_stage: int | None = None  # None: no DeepSpeed config
+    fsdp: bool = False
     liger: bool = False
+    compiles_layers: bool = False
 
     @property
-    def name(self) -> str:
-        stack = {"transformers": "stock AutoTP", "hf_autotp.trl": "hf_autotp SFT"}.get(self.library, self.library)
-        zero = "flag alone" if self.zero_stage is None else f"ZeRO-{self.zero_stage}"
-        liger = " + Liger" * self.liger
-        is_plain = self.library == "transformers" and self.tp_size == 1
-        return f"stock {zero}{liger}, no TP" if is_plain else f"{stack} {self.tp_size}, {zero}{liger}"
+    def is_ours(self) -> bool:
+        return self.library != "transformers"
 
     def arguments(self) -> dict[str, Any]:
+        if self.fsdp:
+            return {"fsdp": True, "fsdp_config": {"reshard_after_forward": True}, "use_liger_kernel": self.liger}
         if self.zero_stage is None:
-            return {"autotp_size": self.tp_size, "use_liger_kernel": self.liger}
-        batch_keys = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+            return {"autotp_size": self.tp_size}
         config = {
-            **dict.fromkeys([*batch_keys, "gradient_clipping"], "auto"),
+            **dict.fromkeys([*BATCH_KEYS, "gradient_clipping"], "auto"),
             "bf16": {"enabled": "auto"},
             "zero_optimization": {"stage": self.zero_stage, "overlap_comm": False},
-            "tensor_parallel": {"autotp_size": self.tp_size},
         }
+        if self.tp_size > 1:
+            config["tensor_parallel"] = {"autotp_size": self.tp_size}
         return {"deepspeed": config, "use_liger_kernel": self.liger}
+
+
+def ours(tp_size: int, zero_stage: int | None = None) -> Setup:
+    return Setup(f"TP {tp_size}", "hf_autotp", tp_size, zero_stage)
+
+
+FSDP_LIGER = Setup("FSDP2 + Liger", "transformers", fsdp=True, liger=True)
+FSDP_COMPILED = Setup("FSDP2, compiled", "transformers", fsdp=True, compiles_layers=True)
+ZERO_LIGER = Setup("ZeRO-1 + Liger", "transformers", zero_stage=1, liger=True)
+STOCK_AUTOTP = Setup("stock AutoTP 4", "transformers", 4, zero_stage=2)
+OUR_SFT = Setup("TP 4, SFTTrainer", "hf_autotp.trl", 4)
 
 
 @dataclass(frozen=True)
@@ -45,34 +57,46 @@ class Run:
     micro_batch: int
     accumulation: int = 1
     checkpointing: bool = False
-    lora: bool = False
+    lora_dropout: float | None = None  # None: all weights are trained
+    link: str | None = "NVLink"  # None: collectives take no time
+
+    @property
+    def rows(self) -> int:
+        """Returns the rows of a step, over all ranks."""
+        return self.micro_batch * self.accumulation * RANKS // self.setup.tp_size
 
 
 @dataclass(frozen=True)
 class Work:
-    model: str
-    rows: int  # a step, over all ranks
-    length: int
-    micro_batch: int
-    setups: list[Setup]  # the first that fits is the baseline
-    checkpointing: bool = False
-    lora: bool = False
-
-    def run_of(self, setup: Setup) -> Run:
-        """Each replica takes a row, even if that makes more than `rows`."""
-        own = max(1, self.rows * setup.tp_size // RANKS)
-        micro_batch = min(self.micro_batch, own)
-        return Run(self.model, setup, self.length, micro_batch, own // micro_batch, self.checkpointing, self.lora)
+    ours: Run
+    peer: Run | None
 
 
-stock, ours, our_sft = (partial(Setup, library) for library in ("transformers", "hf_autotp", "hf_autotp.trl"))
-WITHOUT_TP = [stock(1, 2, liger=True), stock(1, 3)]
+def against(peer: Setup, run: Run, micro_batch: int = 1) -> Work:
+    """Gives the peer the same rows a step, or one for each of its replicas if that is more."""
+    own_rows = max(1, run.rows * peer.tp_size // RANKS)
+    return Work(run, replace(run, setup=peer, micro_batch=micro_batch, accumulation=own_rows // micro_batch))
+
+
+QWEN, LLAMA = "Qwen2.5-7B", "Llama-3-8B"
+LEAN, FAST = Run(QWEN, ours(4), 4096, 1, 4), Run(QWEN, ours(4), 4096, 4)
 WORKS = {
-    "lean": Work("Qwen2.5-7B", 8, 4096, 1, [stock(4, 2), ours(4, 2), ours(4), our_sft(4), *WITHOUT_TP]),
-    "fast": Work("Qwen2.5-7B", 8, 4096, 4, [stock(4, 2, liger=True), ours(4), *WITHOUT_TP]),
-    "wide": Work("Llama-3-8B", 8, 8192, 1, [stock(8, 1), ours(8), *WITHOUT_TP]),
-    "long": Work("Llama-3-8B", 1, 32768, 1, [stock(1, 3, liger=True), stock(1, 3), ours(8)], checkpointing=True),
-    "longest": Work("Llama-3-8B", 1, 131072, 1, [stock(1, 3), ours(8)], checkpointing=True),
-    "lora": Work("Qwen2.5-7B", 8, 4096, 1, [stock(1, 3), ours(4)], lora=True),
-    "lora-fast": Work("Qwen2.5-7B", 8, 4096, 4, [stock(1, 3), ours(4)], lora=True),
+    "lean": against(FSDP_LIGER, LEAN),
+    "fast": against(FSDP_LIGER, FAST),
+    "usual": against(FSDP_LIGER, Run(QWEN, ours(4), 4096, 4, 4), micro_batch=2),
+    "wide": against(FSDP_LIGER, Run(LLAMA, ours(8), 8192, 1, 8)),
+    "long": against(FSDP_LIGER, Run(LLAMA, ours(8), 32768, 1, checkpointing=True)),
+    "big": against(FSDP_LIGER, Run("Qwen3-32B, 16 layers", ours(8), 4096, 4, 2)),
+    "lora": against(ZERO_LIGER, replace(LEAN, lora_dropout=0)),
+    "lora-fast": against(ZERO_LIGER, replace(FAST, lora_dropout=0)),
+    "no-tp": against(ZERO_LIGER, Run(QWEN, ours(1), 4096, 1, 4)),
+    "experts": against(FSDP_LIGER, Run("Qwen3-30B-A3B, 12 layers", ours(4), 4096, 4, 4), micro_batch=2),
+    "gemma3": against(FSDP_LIGER, Run("Gemma-3-12B, 24 layers", ours(4), 4096, 2, 2)),
+    "olmo3": against(FSDP_LIGER, Run("Olmo-3-7B", ours(4), 4096, 2, 2)),
+    "ministral3": against(FSDP_COMPILED, Run("Ministral-3-8B", ours(4), 4096, 2, 2)),  # which Liger lacks
+    "qwen3.5": against(FSDP_LIGER, Run("Qwen3.5-9B, 8 layers", ours(4), 4096, 2, 2)),
+    "row": Work(Run("Llama-3-8B, 2 layers", ours(8), 524288, 1, checkpointing=True), None),
+    "pcie": against(FSDP_LIGER, replace(FAST, link="PCIe")),
+    "sft": against(FSDP_LIGER, replace(LEAN, setup=OUR_SFT)),
+    "stock-tp": against(STOCK_AUTOTP, LEAN),
 }
