@@ -99,9 +99,8 @@ _WORTH_A_WARNING = 2**30  # bytes, for a model that did not come from files
 def warn_of_full_load(model: nn.Module, ranks: int) -> None:
     """Warns if each rank has loaded large weights that are about to be divided among `ranks` ranks."""
     total = sum(_upstream.shape_of(parameter).numel() * parameter.itemsize for parameter in model.parameters())
-    held = _private_bytes(model)
-    is_from_files = bool(getattr(model, "name_or_path", None))
-    if ranks > 1 and held > total / 2 and (is_from_files or held > _WORTH_A_WARNING):
+    threshold = total / 2 if getattr(model, "name_or_path", None) else max(total / 2, _WORTH_A_WARNING)
+    if ranks > 1 and total > threshold and (held := _private_bytes(model)) > threshold:
         warnings.warn(
             f"Each rank held {_in_units(held)} of whole weights, of which it needs {_in_units(total / ranks)}. To "
             "load only that part, make the arguments first, and get the model with hf_autotp.load_model(name, args) "
@@ -112,8 +111,8 @@ def warn_of_full_load(model: nn.Module, ranks: int) -> None:
 
 def _private_bytes(model: nn.Module) -> int:
     """Counts the weights' bytes, apart from those mapped from a file, which ranks share and the system can drop."""
-    edges = _file_mappings()
-    held = (p for p in model.parameters() if not (is_unread(p) or _upstream.is_partitioned(p)))
+    held = [p for p in model.parameters() if not (is_unread(p) or _upstream.is_partitioned(p))]
+    edges = _file_mappings() if any(p.is_cpu for p in held) else []  # which takes a tenth of a second
     return sum(p.nbytes for p in held if not p.is_cpu or bisect(edges, p.data_ptr()) % 2 == 0)
 
 

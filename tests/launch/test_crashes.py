@@ -81,7 +81,7 @@ STAGES = {
 
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.covering
+@pytest.mark.covering("writing rank 0's shard-1", "naming the checkpoint-1", "adding the evaluation-0", "rotating-0")
 def test_a_rank_killed_at_each_stage_of_a_save(tp2, unbroken, stage, victim, tmp_path):
     watcher, operation, *newest = STAGES[stage]
     crash(KEEPS_ONE, tmp_path, 4, watcher, operation, victim)
@@ -157,6 +157,7 @@ def test_a_newer_format_is_refused_and_never_skipped(tp2, four_steps, named):
 
 
 @pytest.mark.parametrize("full", [0, 1], ids=["weights", "shard"])
+@pytest.mark.covering("shard")
 def test_a_failed_write_on_one_rank_is_an_error_on_all(tp2, unbroken, full, tmp_path):
     def fill_the_disk():
         if rank() == full:
@@ -179,7 +180,7 @@ def test_an_output_folder_that_cannot_be_written_is_reported_before_the_first_st
 
 @pytest.mark.parametrize("step", [4, 6])
 @pytest.mark.parametrize("failing_rank", [0, 1])
-@pytest.mark.covering
+@pytest.mark.covering("1-4")
 def test_an_evaluation_that_raises_loses_neither_the_step_nor_the_evaluation(
     tp2, unbroken, step, failing_rank, tmp_path
 ):

@@ -103,6 +103,7 @@ def held_out_losses(output):
     return map(float, re.search(r"Held-out loss: ([\d.]+) -> (\d+\.\d+)", output).groups())
 
 
+@pytest.mark.full
 def test_the_example_trains_exports_and_generates(tmp_path):
     save_base(tmp_path / "base", "smol")
     flags = ["--autotp_size", "2", "--length", "33", "--max_steps", "20", "--learning_rate", "1e-2"]

@@ -78,6 +78,7 @@ def test_push_to_hub_sends_whole_weights(hub, tmp_path):
     torch.testing.assert_close(load(files["model.safetensors"]), dict(JOB.model().named_parameters()), rtol=0, atol=0)
 
 
+@pytest.mark.full
 def test_pushed_checkpoints_are_whole_and_outlive_rotation_until_they_are_sent(hub, tmp_path):
     ranks, commits = hub
     pushing = {"push_to_hub": True, "hub_model_id": "tester/model", "hub_strategy": "all_checkpoints"}

@@ -71,6 +71,7 @@ def test_accelerate_with_tensor_parallel_inline_in_its_yaml(script, assert_train
     assert_trained()
 
 
+@pytest.mark.full
 def test_accelerate_with_a_yaml_that_names_a_config_file(script, assert_trained, tmp_path):
     file = yaml_file(tmp_path, f"deepspeed_config_file: {ROOT / 'tests/configs/train-notepad.json'}")
     assert "TP 2 x DP 1, ZeRO-2" in output_of(start([*accelerate("--config_file", file), *script]))
@@ -84,6 +85,7 @@ def test_a_misspelt_key_in_accelerates_yaml_is_refused(script, tmp_path):
     assert "tensor_paralel is not a DeepSpeed key. Did you mean tensor_parallel?" in output
 
 
+@pytest.mark.full
 def test_the_deepspeed_launcher(script, assert_trained):
     launcher = ["deepspeed", "--num_gpus", 2, "--master_addr", "127.0.0.1", "--master_port", free_port()]
     output_of(start([*launcher, *script, *FLAG], LOCAL_SIZE=2))
@@ -142,6 +144,7 @@ def test_no_launcher_at_autotp_size_1(script, assert_trained):
     assert_trained(tp=1)
 
 
+@pytest.mark.full
 def test_a_launcher_that_starts_one_process_is_explained(script):
     output = output_of(start([*accelerate("--num_processes", 2), *script, *FLAG]), succeeds=False)
     assert "accelerate launch --use_deepspeed --num_processes 2" in output

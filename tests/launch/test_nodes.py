@@ -77,12 +77,14 @@ def test_damage_on_one_node_makes_all_go_back(nodes, unbroken, disks):
     assert_identical(runs[2], unbroken)
 
 
+@pytest.mark.full
 def test_parts_of_different_saves_are_not_mixed(nodes, disks, tmp_path):
     nodes.run(on_own_disk, tmp_path / "other", train, changed(EACH_NODE, learning_rate=0.1), 2)
     shutil.copytree(tmp_path / "other/node1/out/checkpoint-6", disks / "node1/out/checkpoint-6", dirs_exist_ok=True)
     assert "from different saves" in nodes.run(on_own_disk, disks, resume, EACH_NODE, 2)[0].skipped[0]
 
 
+@pytest.mark.full
 def test_another_layout_is_refused_until_the_shards_are_brought_together(unbroken, disks):
     checkpoint = Path("out/checkpoint-2")
     with Ranks(4, environment=two_nodes) as ranks:
@@ -95,6 +97,7 @@ def test_another_layout_is_refused_until_the_shards_are_brought_together(unbroke
         assert_same_run(ranks.run(on_own_disk, disks, resume, EACH_NODE, 4, checkpoint), unbroken, JOB.model())
 
 
+@pytest.mark.full
 def test_a_tp_group_that_spans_the_nodes_resumes(tmp_path):
     with Ranks(4, environment=two_nodes) as ranks:
         unbroken = ranks.run(on_own_disk, tmp_path, train, EACH_NODE, 4)[0]

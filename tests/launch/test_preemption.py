@@ -39,7 +39,7 @@ def exit_code(case, folder, tp):
         (signal.SIGUSR1, 2, 2, {**EVALUATES, "save_strategy": "best", "metric_for_best_model": "loss"}),
     ],
 )
-@pytest.mark.covering("15-3-1-arguments0", "10-0-4-arguments1")
+@pytest.mark.covering("10-0-4-arguments1")
 def test_a_signal_to_one_rank_saves_and_ends_all(tp2xdp2, number, to, step, arguments, tmp_path):
     job = changed(DROPPING_JOB, **arguments)
     codes = tp2xdp2.run(exit_code, changed(job, lambda: [notice(step, number, to)]), tmp_path / "broken", 2)
@@ -73,6 +73,7 @@ raise SystemExit("with a worker still running")
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.covering("fork")
 def test_shielded_workers_do_not_hold_up_an_exit(method):
     output = output_of(start(["python", "-c", LEAVES_WORKERS.format(method=method)]), succeeds=False)
     assert "with a worker still running" in output

@@ -106,6 +106,7 @@ def rows_trained_on(case, folder):
         (streamed, {"dataloader_num_workers": 2, "dataloader_multiprocessing_context": "fork"}),
     ],
 )
+@pytest.mark.covering("list-arguments0", "streamed-arguments3")
 def test_each_row_is_seen_once_an_epoch_although_the_ranks_have_other_seeds(tp2xdp2, wrap, arguments, tmp_path):
     case = Case(data=lambda: wrap(make_rows(13)), arguments={"max_steps": 4, **arguments}, micro_batch=2)
     first, follower, second, its_follower = tp2xdp2.run(rows_trained_on, case, tmp_path)

@@ -55,7 +55,7 @@ def test_what_a_callback_draws_on_one_rank_changes_nothing(tp2xdp2, drawing_rank
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.covering
+@pytest.mark.covering("tp2-False", "tp2-True")
 def test_gradient_checkpointing_replays_the_same_masks(ranks, reentrant, tmp_path):
     case = Case(TAGGER, micro_batch=4)
     arguments = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": reentrant}}

@@ -193,6 +193,7 @@ def test_a_full_size_config_shrinks(model_type, tp):
 
 
 @pytest.mark.parametrize("model_type", [name for name, family in families.FAMILIES.items() if family.styles])
+@pytest.mark.covering("codegen", "mobilebert", "trocr")
 def test_each_built_in_declaration_passes_the_comparison(tp2, model_type, tmp_path):
     def script():
         tiny_model = build_tiny_model(*ModelSource(model_type).load(), 2)

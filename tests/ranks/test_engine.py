@@ -38,7 +38,7 @@ ENGINES = {
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("layout", ["tp2xdp2", "tp4"])
-@pytest.mark.covering
+@pytest.mark.covering("tp2xdp2-stage 2 offloaded", "tp4-stage 0")
 def test_zero_settings(layouts, layout, engine, tmp_path):
     case = Case(partial(make_model, "smol"), partial(make_rows, 18), engine=ENGINES[engine], micro_batch=2)
     assert_equals_one_process(layouts[layout], case, tmp_path)
@@ -46,6 +46,7 @@ def test_zero_settings(layouts, layout, engine, tmp_path):
 
 @pytest.mark.parametrize("stage", [0, 1, 2])
 @pytest.mark.parametrize("accumulate_in", ["bf16", "fp32"])
+@pytest.mark.covering
 def test_bf16(tp2xdp2, stage, accumulate_in, tmp_path):
     config = {**zero(stage)["deepspeed"], "data_types": {"grad_accum_dtype": accumulate_in}}
     case = Case(partial(rounded, torch.bfloat16), engine={"bf16": True, "deepspeed": config}, micro_batch=2)

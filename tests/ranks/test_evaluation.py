@@ -52,6 +52,7 @@ def evaluate(case, folder, rows, tp=None):
     "rows", [ROWS[:1], ROWS[:8], ROWS[:9], ROWS[:10], Stream(ROWS[:9])], ids=str.split("1 8 9 10 stream")
 )
 @pytest.mark.parametrize("metrics", [None, accuracy])
+@pytest.mark.covering
 def test_evaluate_without_training(tp2xdp2, rows, metrics, tmp_path):
     case = Case(options=lambda model: {"compute_metrics": metrics})
     expected = evaluate(case, tmp_path, list(rows))

@@ -28,6 +28,7 @@ def checkpoint(run, tmp_path):
     return shutil.copytree(run.folder.with_name("checkpoint-2"), tmp_path / "checkpoint-2")
 
 
+@pytest.mark.full
 def test_the_installed_command_makes_a_folder_that_transformers_loads(run, checkpoint, tmp_path):
     before = snapshot(checkpoint)
     output_of(start(["hf-autotp", "export", checkpoint, tmp_path / "out", "--max-shard-size", "10KB"]))

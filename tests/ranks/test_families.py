@@ -51,6 +51,7 @@ def test_tokens_vocabulary_and_every_block_are_split(family):
 
 
 @each_family
+@pytest.mark.covering("gemma3", "phi3", "olmo2", "multi-query falcon", "qwen3_moe", "deepseek_v3", "flan-t5")
 def test_more_ranks_than_key_value_heads_with_checkpointed_layers(tp4, family, tmp_path):
     case = Case(partial(make_model, family), ROWS, {"activation_checkpointing": True}, zero(2), micro_batch=4)
     runs, reference = assert_equals_one_process(tp4, case, tmp_path)
@@ -58,7 +59,7 @@ def test_more_ranks_than_key_value_heads_with_checkpointed_layers(tp4, family, t
 
 
 @each_family
-@pytest.mark.covering("olmo2", "gpt_oss", "flan-t5")
+@pytest.mark.covering("mixtral")
 def test_zero_3_then_another_layout_then_export(layouts, family, tmp_path):
     # The floor keeps Adam from blowing up the rounding in a gradient that is truly zero, such as a key's bias's.
     job = changed(JOB, max_steps=3, adam_epsilon=1e-4)
@@ -77,13 +78,14 @@ def test_zero_3_then_another_layout_then_export(layouts, family, tmp_path):
 
 @each_family
 @pytest.mark.parametrize(("layout", "engine"), [("tp4", zero(1)), ("tp2xdp2", zero3())], ids=["1", "3"])
-@pytest.mark.covering("1-phi3", "1-grouped falcon", "1-mixtral", "3-gemma3", "3-deepseek_v3", "3-t5")
+@pytest.mark.covering("1-grouped falcon", "1-granite", "3-deepseek_v3")
 def test_lora(layouts, layout, engine, family, tmp_path):
     case = Case(partial(lora_model, family), ROWS, engine=engine, micro_batch=4)
     assert_equals_one_process(layouts[layout], case, tmp_path)
 
 
 @each_family
+@pytest.mark.covering("gemma2", "glm4", "falcon with ALiBi", "gpt_oss", "t5")
 def test_generation_and_all_outputs(tp4, family, tmp_path):
     batch = pad_rows(make_rows(3, lengths=(3, 7)), side="left")
 
@@ -99,6 +101,7 @@ def test_generation_and_all_outputs(tp4, family, tmp_path):
 
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gpt_oss"])
+@pytest.mark.covering
 def test_the_routers_auxiliary_loss(tp4, family, implementation, tmp_path):
     """It is no mean over rows, so the ranks take the batch in one piece too."""
 
@@ -112,6 +115,7 @@ def test_the_routers_auxiliary_loss(tp4, family, implementation, tmp_path):
     assert runs[0].series("loss")[0] > model()(**pad_rows(case.data())).loss + 0.3
 
 
+@pytest.mark.full
 def test_the_heads_of_qwen_2_5_7b_on_eight_ranks(tmp_path):
     case = Case(partial(make_model, "qwen2", num_attention_heads=28, num_key_value_heads=4), ROWS, micro_batch=8)
     with Ranks(8) as ranks:

@@ -43,7 +43,7 @@ def generate_before_and_from_a_callback(case, folder, tp=None):
 
 
 @pytest.mark.parametrize("family", ["mistral", "smol"])
-@pytest.mark.covering
+@pytest.mark.covering("tp2-mistral", "tp4-smol")
 def test_greedy_sampled_and_beam(ranks, family, tmp_path):
     case = Case(partial(make_model, family), partial(make_rows, 8), micro_batch=4)
     expected = generate_before_and_from_a_callback(case, tmp_path)

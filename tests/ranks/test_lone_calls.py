@@ -66,6 +66,7 @@ def test_prompts_that_differ_between_ranks(tp2, tmp_path):
         assert "with the same inputs" in message
 
 
+@pytest.mark.full
 def test_a_slow_rank_is_waited_for(tp2, tmp_path):
     slow = Case(micro_batch=8, options=lambda model: {"callbacks": [on("on_step_end", lambda: time.sleep(2 * rank()))]})
     assert_equals_one_process(tp2, slow, tmp_path)

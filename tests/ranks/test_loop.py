@@ -45,6 +45,7 @@ def test_it_equals_one_process(layouts, layout, stage, tmp_path):
     assert runs[0].held < 1.25 * reference.held / (ranks.tp * (ranks.dp if stage == 3 else 1))
 
 
+@pytest.mark.full
 def test_lora_with_offload(tp2xdp2, tmp_path):
     assert_equals_plain_loop(tp2xdp2, Loop(lora_model, engine=zero3(**OFFLOAD_BOTH)), tmp_path)
 
@@ -131,7 +132,7 @@ def random_run(request, layouts, tmp_path_factory):
 
 
 @pytest.mark.parametrize("step", [2, 3, 4])
-@pytest.mark.covering
+@pytest.mark.covering("1-2")
 def test_the_same_layout_resumes_exactly(tp2xdp2, random_run, step, tmp_path):
     loop, unbroken = random_run
     other_seed = replace(loop, model=partial(loop.model, seed=4))
@@ -199,6 +200,7 @@ def test_drifted_replicas_stop_the_loop_before_they_are_saved(tp2, interval, ste
             engine.step()
             if engine.global_steps >= 3 and rank() == 1:
                 engine.module.model.norm.weight.data.add_(0.1)
+                engine.optimizer.refresh_fp32_params()  # or the next step would put the weight right
         engine.save_checkpoint(tmp_path)
 
     for error in tp2.errors(script):

@@ -78,7 +78,7 @@ VARIANTS = {
 
 @pytest.mark.parametrize("stage", [1, 3])
 @pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.covering
+@pytest.mark.covering("rsLoRA with patterns-1", "tied modules_to_save-3", "trainable tokens-1", "two adapters-1")
 def test_variants(tp2xdp2, variant, stage, tmp_path):
     case = replace(JOB, model=VARIANTS[variant], engine=STAGES[stage], micro_batch=4)
     assert_equals_one_process(tp2xdp2, case, tmp_path)
@@ -86,7 +86,7 @@ def test_variants(tp2xdp2, variant, stage, tmp_path):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("engine", [zero(2, **OFFLOAD_OPTIMIZER), zero3(**OFFLOAD_BOTH)], ids=["2", "3"])
-@pytest.mark.covering
+@pytest.mark.covering("3-False")
 def test_checkpointed_layers_with_offload(tp2xdp2, engine, reentrant, tmp_path):
     checkpointing = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": reentrant}}
     assert_equals_one_process(tp2xdp2, replace(JOB, engine={**engine, **checkpointing}), tmp_path)

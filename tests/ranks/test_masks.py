@@ -4,18 +4,18 @@ from functools import partial
 
 import pytest
 from cases import Case, assert_equals_one_process, make_rows, make_trainer, pad_rows
-from operations import Recorder
+from operations import Calls
 from transformers import masking_utils
 
 
 def readings_in_forward(folder, lengths, has_mask):
-    """Counts the reads of a tensor's value, which on a GPU waits for all kernels before it."""
+    """Counts the reads of a tensor's truth value, which on a GPU waits for all kernels before it."""
     trainer = make_trainer(Case(data=partial(make_rows, lengths=lengths), micro_batch=8), folder, 2)
     batch, before = next(iter(trainer.get_train_dataloader())), masking_utils.find_packed_sequence_indices
-    with Recorder() as recorder:
+    with Calls() as calls:
         trainer.model(batch["input_ids"], attention_mask=batch["attention_mask"] if has_mask else None, use_cache=False)
     assert masking_utils.find_packed_sequence_indices is before
-    return recorder.operations["_local_scalar_dense"]
+    return calls.counts["__bool__"]
 
 
 @pytest.mark.parametrize("has_mask", [False, True])

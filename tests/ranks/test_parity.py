@@ -26,7 +26,7 @@ def test_each_family_equals_one_process_and_is_really_split(ranks, family, stage
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("family", ["qwen3", "smol"])
-@pytest.mark.covering
+@pytest.mark.covering("tp2xdp2-qwen3-False", "tp4-smol-True")
 def test_gradient_checkpointing_with_rows_of_many_lengths(ranks, family, reentrant, tmp_path):
     arguments = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": reentrant}}
     case = Case(partial(make_model, family), partial(make_rows, lengths=(2, 7, 12, 3, 9)), arguments, zero(2))

@@ -39,7 +39,7 @@ LORA_JOB = replace(JOB, model=partial(lora_model, "smol", modules_to_save=["norm
     ],
     ids=["fp32", "bf16 offloaded", "fp16", "LoRA with hpZ"],
 )
-@pytest.mark.covering("fp32", "bf16 offloaded")
+@pytest.mark.covering("bf16 offloaded")
 def test_the_same_layout_resumes_exactly(tp2xdp2, job, tmp_path):
     def script():
         with fp16_on_cpu():
@@ -74,7 +74,7 @@ def test_adamw_moves_into_and_out_of_zero_3(layouts, source, before, target, aft
         ("dp2", zero3(**OFFLOAD_BOTH), "tp2xdp2", zero3()),
     ],
 )
-@pytest.mark.covering("tp2xdp2-before1-tp4-after1")
+@pytest.mark.full
 def test_lora_moves_to_another_layout(layouts, source, before, target, after, tmp_path):
     assert_moves(layouts, replace(LORA_JOB, engine=before), source, target, tmp_path, engine=after)
 
@@ -109,7 +109,7 @@ def with_vocabulary(model, tokens):
 
 
 @pytest.mark.parametrize("job", [JOB, LORA_JOB], ids=["full", "LoRA"])
-@pytest.mark.covering("LoRA")
+@pytest.mark.full
 def test_the_best_model_is_loaded_at_the_end(tp2xdp2, job, tmp_path):
     best = {"load_best_model_at_end": True, "metric_for_best_model": "step", "greater_is_better": False}
 

@@ -74,7 +74,7 @@ WIRED = {
 
 
 @pytest.mark.parametrize("name", WIRED)
-@pytest.mark.covering("ZeRO-1", "ZeRO-3", "LoRA")
+@pytest.mark.covering("ZeRO-1", "LoRA")
 def test_predicted_traffic_is_what_real_ranks_send(tp2xdp2, name, tmp_path):
     model, engine = WIRED[name]
     case = Case(model, partial(make_rows, 16, (32,)), engine=engine, micro_batch=2)

@@ -14,6 +14,7 @@ from hf_autotp.callbacks import ReplicaCheckCallback, ThroughputCallback
 
 
 @pytest.mark.parametrize("family", ["llama", "smol"])
+@pytest.mark.covering
 def test_tokens_flops_and_samples_are_counted_once(ranks, family, tmp_path):
     arguments = {"include_num_input_tokens_seen": "non_padding"}
     case = Case(partial(make_model, family), partial(make_rows, 18), arguments, micro_batch=2)
@@ -78,6 +79,7 @@ def assert_true_throughput(run, model, gpus):
 
 
 @pytest.mark.parametrize("family", ["llama", "smol"])
+@pytest.mark.covering
 def test_throughput(ranks, family, tmp_path):
     options = {"callbacks": [ThroughputCallback(peak_flops=1e7)]}
     case = Case(partial(make_model, family), micro_batch=4, options=lambda model: options)

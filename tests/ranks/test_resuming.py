@@ -84,9 +84,7 @@ EXACT = {
 
 
 @pytest.mark.parametrize("name", EXACT)
-@pytest.mark.covering(
-    "dropout", "bf16 under ZeRO-2", "a stream that is read twice", "a scheduler that follows the evaluation"
-)
+@pytest.mark.covering("dropout", "a stream that is read twice")
 def test_on_the_same_layout_it_is_exact(tp2xdp2, name, tmp_path):
     unbroken = tp2xdp2.run(train, EXACT[name], tmp_path, 2)[0]
     for step in (2, 4):
@@ -95,6 +93,7 @@ def test_on_the_same_layout_it_is_exact(tp2xdp2, name, tmp_path):
         assert_identical(run, unbroken)
 
 
+@pytest.mark.full
 def test_fp16_goes_on_with_its_loss_scale(tp2xdp2, tp4, tmp_path):
     def in_fp16(function, *args):
         with fp16_on_cpu():
@@ -124,7 +123,7 @@ def with_momentum(model):
     ("source", "target"),
     [("tp2", "alone"), ("alone", "tp2"), ("tp2", "dp2"), ("dp2", "tp2"), ("tp2xdp2", "tp4"), ("tp4", "tp2xdp2")],
 )
-@pytest.mark.covering("dp2-tp2", "tp2xdp2-tp4")
+@pytest.mark.covering("tp2xdp2-tp4")
 def test_adamw_moves_to_another_layout(layouts, source, target, tmp_path):
     assert_moves(layouts, JOB, source, target, tmp_path, micro_batch=1)
 
@@ -139,7 +138,7 @@ def test_adamw_moves_to_another_layout(layouts, source, target, tmp_path):
         (zero(1, elastic_checkpoint=True), {"deepspeed": {"checkpoint": {"load_universal": True}}}),
     ],
 )
-@pytest.mark.covering("before0-after0", "before3-after3")
+@pytest.mark.covering("before0-after0")
 def test_adamw_moves_to_another_zero_stage_or_arrangement(layouts, before, after, tmp_path):
     assert_moves(layouts, replace(JOB, engine=before), "tp2xdp2", "tp2xdp2", tmp_path, engine=after)
 
@@ -155,7 +154,7 @@ def test_adamw_moves_to_another_zero_stage_or_arrangement(layouts, before, after
     ],
     ids=["sgd", "momentum", "adagrad", "grouped by length", "stream"],
 )
-@pytest.mark.covering("momentum", "stream")
+@pytest.mark.full
 def test_other_optimizers_and_data_move_too(layouts, job, tmp_path):
     assert_moves(layouts, job, "tp2xdp2", "tp4", tmp_path)
 
@@ -176,7 +175,7 @@ def bf16_run(layouts, tmp_path_factory):
 @pytest.mark.parametrize(
     "engine", [{"bf16": True}, {"bf16": True, "deepspeed": {"data_types": {"grad_accum_dtype": "fp32"}}}, {}]
 )
-@pytest.mark.covering("engine0")
+@pytest.mark.full
 def test_bf16_moves_to_another_layout_and_to_fp32(tp4, bf16_run, engine, tmp_path):
     job, unbroken = bf16_run
     run = tp4.run(resume, replace(job, engine=engine), tmp_path, 4, unbroken.folder.with_name("checkpoint-2"))[0]
@@ -184,6 +183,7 @@ def test_bf16_moves_to_another_layout_and_to_fp32(tp4, bf16_run, engine, tmp_pat
     assert {weight.dtype for weight in run.weights.values()} == {torch.bfloat16 if engine else torch.float32}
 
 
+@pytest.mark.full
 def test_max_grad_norm_is_the_new_runs_as_in_one_process(tp2, tmp_path):
     job = changed(JOB, optim="sgd", learning_rate=0.5)
     tp2.run(train, job, tmp_path / "ranks", 2), train(job, tmp_path / "one")
@@ -192,6 +192,7 @@ def test_max_grad_norm_is_the_new_runs_as_in_one_process(tp2, tmp_path):
     assert_same_run(runs, resume(tighter, tmp_path / "theirs", None, tmp_path / "one/checkpoint-2"), job.model())
 
 
+@pytest.mark.full
 def test_a_callback_with_a_state_may_join_or_go_on(tp2, tmp_path):
     def patience_used(case, folder, checkpoint):
         trainer = make_trainer(case, folder, 2)
@@ -205,6 +206,7 @@ def test_a_callback_with_a_state_may_join_or_go_on(tp2, tmp_path):
     assert tp2.run(patience_used, watched, tmp_path, tmp_path / "checkpoint-4") == [2, 2]
 
 
+@pytest.mark.full
 def test_deepspeeds_converter_rebuilds_whole_weights_from_a_checkpoint(tp4, tmp_path):
     run = tp4.run(train, replace(JOB, micro_batch=8), tmp_path, 4)[0]
     folders = ["--input_folder", str(tmp_path / "checkpoint-6/global_step6"), "--output_folder", str(tmp_path / "all")]

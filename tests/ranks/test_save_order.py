@@ -94,7 +94,7 @@ def outcome(case, folder, tp):
         {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True},
     ],
 )
-@pytest.mark.covering("arguments0", "arguments2", "arguments4")
+@pytest.mark.covering("arguments0", "arguments4")
 def test_the_same_checkpoints_are_kept_as_in_one_process(tp2, arguments, tmp_path):
     job = scored(JOB, **arguments)
     reference, expected = outcome(job, tmp_path / "one", None)
@@ -149,6 +149,7 @@ def test_saving_the_best_waits_for_a_rank_whose_evaluation_outlasts_ddp_timeout(
 
 
 @pytest.mark.parametrize("accumulation", ["bf16", "fp32"])  # DeepSpeed has another optimizer class for the second
+@pytest.mark.full
 def test_the_best_model_is_loaded_in_bf16(tp2, accumulation, tmp_path):
     config = {"data_types": {"grad_accum_dtype": accumulation}}
     job = scored(JOB, **EVALUATES, load_best_model_at_end=True, bf16=True, deepspeed=config)

@@ -139,6 +139,7 @@ def test_the_writer_refuses_values_that_do_not_fill_its_header(tensors, tmp_path
 
 
 @pytest.mark.parametrize("gather", [False, True])
+@pytest.mark.covering("False")
 def test_saves_during_training_are_whole_and_disturb_nothing_whatever_the_gather_flag(tp2xdp2, gather, tmp_path):
     engine = zero(2, stage3_gather_16bit_weights_on_model_save=gather)
     case = Case(arguments={"save_strategy": "steps", "save_steps": 1}, engine=engine, micro_batch=2)

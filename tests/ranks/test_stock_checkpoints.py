@@ -47,6 +47,7 @@ def test_export_rescues_the_weights(stock_runs, name, source, options, tmp_path)
 
 @pytest.mark.parametrize("name", JOBS)
 @pytest.mark.parametrize("layout", ["tp2", "tp2xdp2"])
+@pytest.mark.covering
 def test_they_resume(stock_runs, layouts, name, layout, tmp_path):
     before = snapshot(stock_runs[name])
     runs = layouts[layout].run(resume, JOBS[name], tmp_path / "ours", 2, stock_runs[name] / "checkpoint-2")
@@ -59,6 +60,7 @@ def test_they_resume(stock_runs, layouts, name, layout, tmp_path):
     ("file", "damage"),
     [(SHARD, truncate), (SHARD, overwrite), (SHARD, lambda path: path.unlink()), ("trainer_state.json", truncate)],
 )
+@pytest.mark.covering
 def test_a_half_written_or_damaged_one_is_skipped(stock_runs, tp2, file, damage, tmp_path):
     for name in ("checkpoint-2", "checkpoint-4"):
         shutil.copytree(stock_runs["untied"] / name, tmp_path / name)

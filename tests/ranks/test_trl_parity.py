@@ -13,7 +13,7 @@ LAYOUTS = {"tp2": ("tp2", zero(1)), "tp2xdp2": ("tp2xdp2", zero(2)), "zero3": ("
 @pytest.mark.parametrize("family", ["llama", "smol"], ids=["untied", "tied"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("method", JOBS)
-@pytest.mark.covering("SFT-tp2xdp2-untied-full", "SFT-zero3-tied-lora", "DPO-tp2-tied-full", "DPO-tp2xdp2-untied-lora")
+@pytest.mark.covering("SFT-tp2xdp2-untied-full", "SFT-zero3-tied-lora", "DPO-tp2-tied-full")
 def test_equals_trl(layouts, method, layout, family, tuning, tmp_path):
     name, engine = LAYOUTS[layout]
     job = replace(JOBS[method], family=family, engine=engine, options=lora() if tuning == "lora" else dict)

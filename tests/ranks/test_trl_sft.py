@@ -109,7 +109,7 @@ def test_added_tokens(tp2, family, tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "smol"], ids=["untied", "tied"])
 @pytest.mark.parametrize(("layout", "engine"), [("tp2", zero(1)), ("tp2xdp2", zero3()), ("dp2", zero3())])
-@pytest.mark.covering
+@pytest.mark.covering("tp2-engine0-tied")
 def test_added_tokens_under_lora_train_and_merge(layouts, layout, engine, family, tmp_path):
     job = with_new_template(replace(JOB, family=family, options=lora(), engine=engine), tmp_path)
     if (layout, family) == ("dp2", "smol"):
@@ -173,6 +173,7 @@ def test_generation_after_training(tp2, tmp_path):
     assert tp2.run(script, 2) == [script(None)] * 2
 
 
+@pytest.mark.full
 def test_resuming_on_another_layout_goes_on_counting_tokens(tp2, tp2xdp2, tmp_path):
     job, model = replace(JOB, engine={"save_strategy": "steps", "save_steps": 2}), store(tmp_path / "model")
     tp2.run(train, job, model, tmp_path / "first", 2)

@@ -53,6 +53,7 @@ def bytes_kept_by_a_layer(folder, tp, checkpointing):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.covering
 def test_a_layers_activations_fall_with_one_over_tp(ranks, checkpointing, tmp_path):
     whole = bytes_kept_by_a_layer(tmp_path, None, checkpointing)
     for kept in ranks.run(bytes_kept_by_a_layer, tmp_path, ranks.tp, checkpointing):

@@ -115,6 +115,7 @@ def test_a_new_step_between_the_head_and_the_loss_is_refused(tp2, tmp_path):
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *MORE_FAMILIES])
+@pytest.mark.covering("llama", "gemma2", "granite", "gpt_oss", "t5")
 def test_on_an_untested_release_each_built_in_family_has_a_dry_run_and_passes(tp2, family, tmp_path):
     def script():
         with release("5.99.0"), patch.object(job, "dry_run", wraps=job.dry_run) as dry_run:
@@ -125,6 +126,7 @@ def test_on_an_untested_release_each_built_in_family_has_a_dry_run_and_passes(tp
 
 
 @pytest.mark.parametrize("speedup", _contract.Speedup, ids=lambda speedup: speedup.name)
+@pytest.mark.covering("ONE_REDUCTION")
 def test_a_run_goes_on_without_an_optional_name(tp2xdp2, speedup, tmp_path):
     case = Case(engine=zero(2))
 

@@ -40,6 +40,7 @@ def test_zero2_tp4(tp4, dtype, tmp_path):
     assert_trains(tp4, ROOT / "examples/configs/zero2-tp4.json", dtype, tmp_path, bf16=dtype == torch.bfloat16)
 
 
+@pytest.mark.full
 def test_zero2_tp8(tmp_path):
     with Ranks(8) as ranks:
         assert_trains(ranks, ROOT / "examples/configs/zero2-tp8.json", torch.bfloat16, tmp_path)

@@ -154,7 +154,7 @@ def calls(case, folder, tp=None, replica=None):
 
 @pytest.mark.parametrize("model", [partial(make_model, "smol"), lora_model])
 @pytest.mark.parametrize("layout", ["dp2", "tp2xdp2"])
-@pytest.mark.covering
+@pytest.mark.covering("tp2xdp2-lora_model")
 def test_generate_and_predict_at_any_time(layouts, layout, model, tmp_path):
     ranks, case = layouts[layout], Case(model, engine=zero3(**OFFLOAD_BOTH), micro_batch=4)
     references = [calls(case, tmp_path, replica=replica) for replica in range(2)]
@@ -202,7 +202,7 @@ def trainers_in_turn(folder, tp=None):
 
 
 @pytest.mark.parametrize("layout", ["dp2", "tp2xdp2"])
-@pytest.mark.covering("tp2xdp2")
+@pytest.mark.full
 def test_a_model_moves_between_trainers_of_any_stage(layouts, layout, tmp_path):
     runs = layouts[layout].run(trainers_in_turn, tmp_path / "ranks", layouts[layout].tp)
     for ours, theirs in zip(zip(*runs, strict=True), trainers_in_turn(tmp_path / "one"), strict=True):
