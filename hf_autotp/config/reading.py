@@ -1,4 +1,4 @@
-"""From a dict, a path or inline text to plain data, taking files as editors save them."""
+"""Reads a config from a dict, a path or inline text into plain data, taking files as editors save them."""
 
 import base64
 import json

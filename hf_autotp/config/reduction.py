@@ -1,4 +1,4 @@
-"""When ZeRO-2 reduces its gradients. The step and the planner both ask here, and the planner without torch."""
+"""Decides when ZeRO-2 reduces its gradients. The step and the planner both ask here, and the planner without torch."""
 
 
 def zero2_reduces_once(dp_size: int, is_offloaded: bool) -> bool:

@@ -1,4 +1,4 @@
-"""LoRA around a block's column layers. PEFT's own forward runs, on other tokens than it is given.
+"""Runs LoRA around sharded layers. PEFT's own forward runs, on other tokens than it is given.
 
     column:  shard [1, T/n, H] -> dropout -> A -> gather [T, r] -> B, cut by rows -> this rank's output features
     row:     this rank's input features -> dropout -> A, cut by columns -> B -> its term of the block's sum

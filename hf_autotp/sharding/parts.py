@@ -46,7 +46,7 @@ class Part(Protocol):
 
 @dataclass
 class Block:
-    """Column-parallel layers read its input, and a row-parallel layer writes its output.
+    """A part whose input column-parallel layers read, and whose output a row-parallel layer writes.
 
     A layer is given by its slot: the module that holds it and its adapters.
     """

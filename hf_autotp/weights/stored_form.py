@@ -1,4 +1,4 @@
-"""Many families store their weights under other names or in other pieces than their modules hold them."""
+"""Gives weights the names and pieces that their family stores them in, which may differ from their modules'."""
 
 import json
 import re

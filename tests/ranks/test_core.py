@@ -7,9 +7,11 @@ from copy import deepcopy
 from io import StringIO
 from unittest.mock import patch
 
+import pytest
 import transformers
-from cases import Case, make_trainer, train
+from cases import Case, make_model, make_trainer, train
 from loops import Loop, run_loop
+from transformers.trainer_utils import HPSearchBackend
 
 from hf_autotp._upstream import hooks_of
 from hf_autotp.engine.sharded_model import record_of
@@ -78,3 +80,21 @@ def test_messages_follow_the_loggers_level(tp2, tmp_path):
 
     assert "hf_autotp: TP 2" in tp2.run(output_at, logging.INFO)[0]
     assert "hf_autotp" not in tp2.run(output_at, logging.WARNING)[0]
+
+
+def test_a_hyperparameter_search_trains_each_trial_with_its_own_arguments(tp2, tmp_path):
+    def losses(folder, tp=None):
+        case = Case(micro_batch=4, options=lambda model: {"model": None, "model_init": lambda: make_model()})
+        trainer, by_trial = make_trainer(case, folder, tp), []
+        trainer.hp_search_backend = HPSearchBackend.WANDB  # whose trials are plain dicts
+        with (  # in place of the two calls that would import it
+            patch.object(transformers.Trainer, "_get_output_dir", return_value=str(folder)),
+            patch("transformers.integrations.hp_params", dict),
+        ):
+            for rate in (0.5, 0.1):
+                by_trial.append(trainer.train(trial={"learning_rate": rate}).training_loss)
+        return by_trial
+
+    expected = losses(tmp_path / "one")
+    assert tp2.run(losses, tmp_path / "ranks", 2) == [pytest.approx(expected, rel=1e-4)] * 2
+    assert expected[0] != pytest.approx(expected[1], rel=1e-3)

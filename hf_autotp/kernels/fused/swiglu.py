@@ -1,4 +1,4 @@
-"""silu(gate) * up, and its gradients."""
+"""Computes silu(gate) * up, and its gradients."""
 
 import triton
 import triton.language as tl
