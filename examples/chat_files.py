@@ -1,21 +1,23 @@
 """Reads chats or preference pairs from a JSONL file, and names the line that is wrong."""
 
 import json
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
+from text_files import ENCODING, read_text
 
 ROLES = "system", "user", "assistant"
 
 
-def read_conversations(file: str, *keys: str) -> Dataset:
+def read_conversations(file: str, *keys: str, encoding: str = ENCODING) -> Dataset:
     """Each line has a list of messages under each of `keys`. Other keys are dropped."""
     path, rows = Path(file).expanduser(), []
     try:
-        lines = path.read_text(json.detect_encoding(path.read_bytes())).split("\n")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is not Unicode ({error}). Save it as UTF-8.") from error
+        lines = StringIO(read_text(path, encoding), newline=None)
+    except ValueError as error:
+        raise ValueError(f"{file}: {error}") from error
     for number, line in enumerate(lines, start=1):
         try:
             rows += [{key: _messages(_parse(line), key) for key in keys}] if line.strip() else []

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import torch
 from chat_files import read_conversations
+from text_files import ENCODING
 from transformers import AutoTokenizer, HfArgumentParser
 
 from hf_autotp import load_model
@@ -20,11 +21,13 @@ from hf_autotp.trl import DPOConfig, DPOTrainer
 class Job:
     data: str = field(metadata={"help": "A JSONL file of preference pairs."})
     adapter: str = field(metadata={"help": "The folder that sft.py wrote."})
+    encoding: str = field(default=ENCODING, metadata={"help": "That of the data file, such as cp1252 or utf-16."})
 
 
 def main() -> None:
     job, args = HfArgumentParser((Job, DPOConfig)).parse_args_into_dataclasses()
-    pairs = read_conversations(job.data, "prompt", "chosen", "rejected").train_test_split(0.1, seed=args.seed)
+    pairs = read_conversations(job.data, "prompt", "chosen", "rejected", encoding=job.encoding)
+    pairs = pairs.train_test_split(0.1, seed=args.seed)
     trainer = DPOTrainer(
         load_model(job.adapter, args, dtype=torch.float32),
         args=args,

@@ -12,7 +12,7 @@ from itertools import chain
 
 import torch
 from datasets import Dataset
-from text_files import read_documents
+from text_files import ENCODING, read_documents
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -31,6 +31,7 @@ class Job:
         default=None, metadata={"help": "A text, JSONL, CSV or Parquet file. Default: Python's manual."}
     )
     text_column: str = field(default="text", metadata={"help": "The column or key that holds the text."})
+    encoding: str = field(default=ENCODING, metadata={"help": "That of the data file, such as cp1252 or utf-16."})
     length: int = field(default=512, metadata={"help": "Tokens in a training row."})
     held_out_rows: int = field(default=64, metadata={"help": "Rows kept for evaluation, up to a tenth of all."})
 
@@ -52,7 +53,7 @@ def main() -> None:
     if job.length < 2 or job.held_out_rows < 1:
         sys.exit("--length must be at least 2, and --held_out_rows at least 1.")
     try:
-        documents = read_documents(job.data, job.text_column)
+        documents = read_documents(job.data, job.text_column, job.encoding)
     except ValueError as error:
         sys.exit(str(error))
     tokenizer = AutoTokenizer.from_pretrained(job.model)

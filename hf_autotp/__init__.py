@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from hf_autotp.sharding.families import register_family
     from hf_autotp.training.arguments import Seq2SeqTrainingArguments, TrainingArguments
     from hf_autotp.training.mixin import AutoTPMixin, Seq2SeqTrainer, Trainer
+    from hf_autotp.weights.editing import full_gradients, full_weights
 
 __all__ = [
     "AutoTPMixin",
@@ -22,6 +23,8 @@ __all__ = [
     "Seq2SeqTrainingArguments",
     "Trainer",
     "TrainingArguments",
+    "full_gradients",
+    "full_weights",
     "initialize",
     "load_model",
     "plan_layouts",
@@ -35,6 +38,8 @@ _HOMES = {
     "Seq2SeqTrainingArguments": "training.arguments",
     "Trainer": "training.mixin",
     "TrainingArguments": "training.arguments",
+    "full_gradients": "weights.editing",
+    "full_weights": "weights.editing",
     "initialize": "loop.setup",
     "load_model": "run.load_model",
     "plan_layouts": "planner.planning",

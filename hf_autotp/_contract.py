@@ -31,6 +31,9 @@ VERSIONS = {
 }
 
 _HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+_ZERO_BUFFERS = """averaged_gradients bit16_groups bit16_groups_flat params_in_partition round_robin_bit16_groups
+    round_robin_bit16_offsets single_partition_of_fp32_groups"""
+_ZERO3_BUFFERS = "fp16_groups fp16_partitioned_groups_flat fp32_partitioned_groups_flat"
 
 REQUIRED: Contract = {
     "torch": {"_assert_async": "rejects a token outside the vocabulary without waiting for the GPU"},
@@ -38,11 +41,28 @@ REQUIRED: Contract = {
         "DisableTorchFunctionSubclass": "lets a deferred or guarded tensor act as a plain one",
         "_current_graph_task_id": "tells the guard of a sharded vocabulary that a backward pass is running",
     },
-    "torch:Tensor": {"_make_subclass": "makes a deferred tensor"},
+    "torch:Tensor": {
+        "_backward_hooks": "holds a script's gradient hooks, which are given full gradients",
+        "_make_subclass": "makes a deferred tensor",
+        "_post_accumulate_grad_hooks": "holds the hooks that would find a shard in .grad",
+        "_version": "tells whether a tensor was changed in place",
+    },
+    "torch._dynamo:OptimizedModule": {
+        "self._orig_mod": "is the module inside a compiled one",
+        "self.dynamo_ctx": "compiles with the script's options",
+    },
+    "torch.optim:Optimizer": {
+        "self._optimizer_step_post_hooks": "would be given flat slices",
+        "self._optimizer_step_pre_hooks": "would be given flat slices",
+    },
     "torch.nn:Parameter": {"self._is_param": "marks a deferred tensor as a parameter"},
-    "torch.nn:Module": {f"self.{table}": "holds hooks that fused ops must not skip" for table in _HOOK_TABLES},
+    "torch.nn:Module": {
+        "_call_impl": "is what `Module.compile` compiles",
+        "_compiled_call_impl": "is where it keeps the result",
+        **{f"self.{table}": "holds hooks that fused ops must not skip" for table in _HOOK_TABLES},
+    },
     "torch.nn.modules.module": {f"_global{table}": "holds hooks on all modules" for table in _HOOK_TABLES},
-    "torch.utils._pytree": {"tree_map_only": "finds the deferred tensors among an operation's arguments"},
+    "torch.utils._pytree": dict.fromkeys(["tree_leaves", "tree_map_only"], "finds our tensors among some operands"),
     "torch.distributed:ProcessGroup": {
         "_allgather_base": "gathers tokens without checks that take longer than the call",
         "_reduce_scatter_base": "scatters tokens in the same way",
@@ -50,13 +70,14 @@ REQUIRED: Contract = {
     "torch.distributed.distributed_c10d": {"_set_pg_timeout(timeout, group)": "applies the user's ddp_timeout"},
     "deepspeed:DeepSpeedEngine": {
         "_copy_recovery_script(save_path)": "is switched off, since the script cannot read TP shards",
+        "_do_optimizer_sanity_check(basic_optimizer)": "is the last call before ZeRO flattens the parameter groups",
         "_get_param_fragment_func(param)": "gives the values of a quantized partition",
         "_get_zero_param_shapes()": "gives the order of the weights in ZeRO's flat buffers",
+        "_keeps_params_in_fp32()": "would let only ZeRO-3 keep fp32 weights among 16-bit ones",
         "_write_latest_tag(save_dir, tag)": "is put off until a failure of it cannot hang the other ranks",
         "self.ds_autotp_parsed": "keeps the engine from sharding a model again",
     },
     "deepspeed.checkpoint.affine": {"ParamAffineMap": "is the checkpoints' description of a shard"},
-    "deepspeed.checkpoint.utils": {"torch_load_mmap": "reads a part of a shard without the rest"},
     "deepspeed.comm.torch": {"build_shm_op()": "is switched off on CPU, where it can hang or crash"},
     "deepspeed.module_inject.layers:TensorParallel_Layer": {
         "_mark_uc_metadata()": "describes a shard to checkpoints",
@@ -77,8 +98,24 @@ REQUIRED: Contract = {
         "self.ds_shape": "is a partitioned parameter's shape",
         "self.ds_tensor": "is a rank's partition of a parameter",
     },
+    "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": {
+        "finalize_gradient_accumulation_boundary()": "ends a step whose last micro-batch had no backward pass",
+        "get_gradient_for_reduction(param)": "tells whether a weight has a gradient",
+        "overlapping_partition_gradients_reduce_epilogue()": "ends a backward pass's reductions",
+        "process_gradients(param, i)": "would reduce gradients in the order of each replica's own backward pass",
+        "reduce_gradients(pipeline_parallel)": "reduces all gradients at once",
+        "scaled_global_norm(norm_type)": "gives the norm to clip by",
+        "setup_buckets()": "readies the reduction",
+        "self._grad_acc_hooks": "are removed where gradients are reduced once a step",
+        **{f"self.{name}": "describes the flat buffers" for name in _ZERO_BUFFERS.split()},
+    },
     "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": {
+        "_can_copy_back_from_cpu_adam(sub_group_id)": "steps a whole buffer, which idle weights rule out",
         "_create_fp16_sub_groups(params_group)": "must make as many groups on each TP rank",
+        "_get_norm_groups()": "gives the norm to clip by",
+        "_post_step(timer_names)": "gathers the small weights, whose copies must be equal by then",
+        "reduce_ready_partitions_and_remove_grads(param)": "tells that a weight has a gradient",
+        **{f"self.{name}": "describes the flat buffers" for name in _ZERO3_BUFFERS.split()},
     },
     "deepspeed.utils.groups": {
         "_TENSOR_MODEL_PARALLEL_GROUP": "tells the callbacks a stock Trainer's TP size",
@@ -98,12 +135,15 @@ REQUIRED: Contract = {
         "_from_config(config, ...)": "builds a model of a given class",
         "_init_weights(module)": "draws one module's random weights",
         "_keys_to_ignore_on_save": "lists the weights that are not stored",
+        "should_save_on_this_rank(is_main_process)": "would have only the first rank write",
     },
     "transformers:Trainer": {
+        "_clip_grad_norm(model)": "is left to the engine's step",
         "_determine_best_metric(...)": "is where the best checkpoint is noted",
         "_evaluate(trial, ignore_keys_for_eval, skip_scheduler)": "is preceded by the step's checkpoint",
         "_finalize_training(...)": "sums up the loss, and leaves only the best checkpoint",
         "_finish_current_push()": "lets a push end before a pre-empted run does",
+        "_get_grad_norm(model, grad_norm)": "is left to the engine's step",
         "_get_num_items_in_batch(batch_samples, device)": "counts the targets of a micro-batch",
         "_get_output_dir(trial)": "is redirected while a checkpoint is written",
         "_get_train_sampler(...)": "groups rows by length for the global batch",
@@ -115,6 +155,7 @@ REQUIRED: Contract = {
             "ends a step"
         ),
         "_prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)": "builds the engine",
+        "_prepare_input(data)": "would round a whole batch to 16 bits",
         "_push_from_checkpoint(checkpoint_folder)": "is called once a checkpoint is complete",
         "_run_epoch(*, model, epoch, train_dataloader, trial, ignore_keys_for_eval, start_time, ...)": (
             "keeps the place in the data"
@@ -138,6 +179,7 @@ REQUIRED: Contract = {
     },
     "transformers.core_model_loading:WeightConverter": {"materialize_tensors()": "gives the parts of a fused weight"},
     "transformers.modeling_utils": {
+        "convert_and_load_state_dict_in_model(model, state_dict, load_config, ...)": "tells of a quantizer",
         "is_deepspeed_zero3_enabled()": "decides whether from_pretrained uses zero.Init",
         "remove_tied_weights_from_state_dict(state_dict, model)": "picks the name that a tied weight is kept by",
     },
@@ -154,8 +196,6 @@ class Speedup(StrEnum):
 
 _ZERO_SETTINGS = """clip_grad communication_data_type compute_grad_norm cpu_offload device has_moe_layers optimizer
     overlap_comm partition_gradients torch_autocast_enabled use_separate_grad_accum"""
-_ZERO_BUFFERS = """averaged_gradients bit16_groups bit16_groups_flat params_in_partition round_robin_bit16_groups
-    round_robin_bit16_offsets single_partition_of_fp32_groups"""
 _ZERO_RANKS = "dp_process_group model_parallel_rank partition_count real_dp_process_group"
 
 OPTIONAL: Mapping[Speedup, Contract] = {
@@ -170,27 +210,17 @@ OPTIONAL: Mapping[Speedup, Contract] = {
             "check_overflow(partition_gradients)": "would pass over the gradients once more",
             "destroy()": "gives the gradient sums back to their hooks",
             "loss_scale": "is divided out of the gradients",
-            "reduce_gradients(pipeline_parallel)": "exchanges the gradients in slices",
             "reduce_independent_p_g_buckets_and_remove_grads(param, i)": "would copy each gradient into a bucket",
-            "scaled_global_norm(norm_type)": "would copy the gradients to fp64",
-            "setup_buckets()": "readies DeepSpeed's own reduction",
             "unscale_and_clip_grads(grad_groups_flat, total_norm)": "leaves the division to each slice",
-            "self._grad_acc_hooks": "are removed under ZeRO-1",
             "self._zero_padding": "marks the padding among a partition's gradients",
             **{f"self.{name}": "is a setting that the step follows" for name in _ZERO_SETTINGS.split()},
-            **{f"self.{name}": "describes the flat buffers" for name in _ZERO_BUFFERS.split()},
             **{f"self.{name}": "describes the ranks that share a step" for name in _ZERO_RANKS.split()},
         },
     },
     Speedup.ONE_REDUCTION: {
-        "deepspeed:DeepSpeedEngine": {
-            "_flush_coalesced_reduction_zero12(optimizer)": "is put off until the step's last micro-batch",
-            "coalesce_grad_reduction()": "keeps a backward pass from reducing its gradients",
-            "self.inside_no_sync_ctxt": "tells that the script holds the gradients itself",
-        },
+        "deepspeed:DeepSpeedEngine": {"self.enable_backward_allreduce": "keeps a backward pass from reducing"},
     },
     Speedup.PLAIN_ROWS: {
-        "torch:Tensor": {"_version": "tells whether a mask is still as the loader gave it"},
         "transformers.masking_utils": {"find_packed_sequence_indices(position_ids)": "waits for the GPU"},
     },
 }

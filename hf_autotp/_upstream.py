@@ -7,7 +7,7 @@ import logging
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import partial
@@ -80,6 +80,28 @@ def hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     hooks = (hook for table in (*tables, *_GLOBAL_HOOKS) for hook in table.values())
     return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith(_HARMLESS_HOOKS)]
+
+
+def gradient_hooks_of(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
+    """Returns the table of the hooks from `register_hook`, which autograd runs in its order."""
+    return tensor._backward_hooks or {}
+
+
+def accumulation_hooks_of(tensor: torch.Tensor) -> Iterable[Callable[..., Any]]:
+    return (tensor._post_accumulate_grad_hooks or {}).values()
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def compiled_in_place(model: Any) -> Any:
+    """Returns the module inside what `torch.compile` gives, compiled in the same way. Any other is left as it is."""
+    if not isinstance(model, import_module("torch._dynamo").OptimizedModule):
+        return model
+    module = model._orig_mod
+    module._compiled_call_impl = model.dynamo_ctx(module._call_impl)
+    return module
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
@@ -202,12 +224,50 @@ def destroy_engine(engine: "DeepSpeedEngine") -> None:
     engine.destroy()
 
 
-@contextmanager
-def coalescing_gradients(engine: "DeepSpeedEngine", reduces: bool) -> Iterator[None]:
-    """Keeps backward passes from reducing their gradients. With `reduces`, all gradients are reduced at the end."""
-    no_flush = {} if reduces else {"_flush_coalesced_reduction_zero12": lambda optimizer: None}
-    with temporarily(engine, **no_flush), engine.coalesce_grad_reduction():
-        yield
+def before_zero(prepare: Callable[[torch.optim.Optimizer], None]) -> AbstractContextManager[None]:
+    """Has an engine call `prepare` on its optimizer, before ZeRO flattens the groups.
+
+    It also keeps ZeRO-1 for bf16 with fp32 gradients, for which DeepSpeed has a third optimizer, and leaves fp32
+    weights as they are at every stage.
+    """
+    engine = import_module("deepspeed").DeepSpeedEngine
+    choose_wrapper = engine._do_optimizer_sanity_check
+
+    def prepare_and_choose(self: Any, optimizer: torch.optim.Optimizer) -> str:
+        prepare(optimizer)
+        choose_wrapper(self, optimizer)
+        return "zero_optimization"
+
+    return temporarily(engine, _do_optimizer_sanity_check=prepare_and_choose, _keeps_params_in_fp32=lambda self: True)
+
+
+def remove_gradient_hooks(zero: Any) -> None:
+    """Keeps ZeRO-1 or ZeRO-2 from hearing of each gradient during backward."""
+    while zero._grad_acc_hooks:
+        zero._grad_acc_hooks.pop().remove()
+
+
+def with_gradient_norm(zero: Any, norm: torch.Tensor) -> AbstractContextManager[None]:
+    """Has ZeRO's step clip by `norm`, which includes the loss scale."""
+    if hasattr(zero, "scaled_global_norm"):
+        return temporarily(zero, scaled_global_norm=lambda: norm.cpu())
+    return temporarily(zero, _get_norm_groups=lambda: [norm])
+
+
+def before_regathering(zero3: Any, action: Callable[[], None]) -> AbstractContextManager[None]:
+    """Has ZeRO-3's step call `action` once the partitions are new, before it gathers the small weights again."""
+    finish = zero3._post_step
+
+    def act_and_finish(*args: Any) -> None:
+        action()
+        finish(*args)
+
+    return temporarily(zero3, _post_step=act_and_finish)
+
+
+def stepping_before_copying(zero3: Any) -> AbstractContextManager[None]:
+    """Keeps CPU Adam from copying a whole buffer's weights to the GPU as it steps."""
+    return temporarily(zero3, _can_copy_back_from_cpu_adam=lambda buffer: False)
 
 
 def mark_as_sharded(model: torch.nn.Module) -> None:
@@ -215,14 +275,17 @@ def mark_as_sharded(model: torch.nn.Module) -> None:
     vars(model)["ds_autotp_parsed"] = True
 
 
-def wrap_loader(read: Callable[..., Any], convert: Callable[..., Any], uses_zero_init: Callable[[], bool]) -> None:
-    """Replaces how transformers reads and converts stored tensors.
+def wrap_loader(
+    load: Callable[..., Any], read: Callable[..., Any], convert: Callable[..., Any], uses_zero_init: Callable[[], bool]
+) -> None:
+    """Replaces how transformers loads a model's stored tensors, and how it reads and converts each.
 
-    `read` and `convert` each get the function that they replace as their first argument.
+    The first three each get the function that they replace as their first argument.
     """
     loading: Any = import_module("transformers.core_model_loading")
     modeling: Any = import_module("transformers.modeling_utils")
     own_convert = loading.WeightConverter.convert
+    modeling.convert_and_load_state_dict_in_model = partial(load, modeling.convert_and_load_state_dict_in_model)
     loading._materialize_copy = partial(read, loading._materialize_copy)
     loading.WeightConverter.convert = lambda *args, **context: convert(own_convert, *args, **context)
     modeling.is_deepspeed_zero3_enabled = uses_zero_init

@@ -2,8 +2,13 @@
 
 import atexit
 import os
+import socket
 import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from ipaddress import ip_address
 
 import deepspeed
 import torch
@@ -23,7 +28,15 @@ def rank_count() -> int:
     """Returns the size of the job. It is known before the ranks have joined, so bad settings can be refused at once."""
     if dist.is_initialized():
         return dist.get_world_size()
-    return get_int_from_env(["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"], 1)
+    if (ranks := get_int_from_env(["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"], 0)) > 0:
+        return ranks
+    if (tasks := _slurm_tasks()) > 1:
+        raise RefusalError(
+            f"srun has started {tasks} tasks, but none has RANK and WORLD_SIZE, so each would train alone. Start one "
+            "torchrun on each node, or in each task export RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS "
+            "LOCAL_RANK=$SLURM_LOCALID and MASTER_ADDR. For tasks that are meant to be alone, set WORLD_SIZE=1."
+        )
+    return 1
 
 
 def local_rank() -> int:
@@ -34,7 +47,7 @@ def join_ranks(timeout: timedelta) -> torch.device:
     """Starts torch's and DeepSpeed's communication, unless they run already, and returns this rank's device."""
     _complete_environment()
     get_accelerator().set_device(local_rank())
-    with _upstream.without_shared_memory_op():
+    with _upstream.without_shared_memory_op(), naming_the_network() if on_cpu() else nullcontext():
         deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False, timeout=timeout)
     # A gloo thread needs the GIL to free its last tensors, and aborts the process if Python is shutting down by then.
     atexit.register(time.sleep, 0.5)
@@ -44,6 +57,34 @@ def join_ranks(timeout: timedelta) -> torch.device:
 def current_device() -> torch.device:
     """Returns this rank's device, which is the host until the ranks have joined."""
     return torch.device(get_accelerator().current_device_name() if dist.is_initialized() else "cpu")
+
+
+@contextmanager
+def naming_the_network() -> Iterator[None]:
+    """Surrounds the making of gloo's groups, which take the address that the host's name resolves to."""
+    advice = "Set GLOO_SOCKET_IFNAME to the interface that the other nodes can reach, such as eth0."
+    has_nodes = rank_count() > int(os.environ["LOCAL_WORLD_SIZE"]) and "GLOO_SOCKET_IFNAME" not in os.environ
+    if has_nodes and local_rank() == 0 and _is_named_for_loopback():  # the others might wait without an error
+        warnings.warn(f"This job has several nodes, and this host's name resolves to loopback. {advice}", stacklevel=2)
+    try:
+        yield
+    except RuntimeError as error:
+        if has_nodes:
+            raise RuntimeError(f"The nodes could not connect over gloo ({error}). {advice}") from error
+        raise
+
+
+def _is_named_for_loopback() -> bool:
+    try:
+        return ip_address(socket.gethostbyname(socket.gethostname())).is_loopback
+    except OSError:  # for which gloo falls back to loopback
+        return True
+
+
+def _slurm_tasks() -> int:
+    """Counts the tasks of the `srun` that has started this process. A batch script has SLURM_NTASKS without one."""
+    is_task = "SLURM_PROCID" in os.environ and os.environ.get("ENVIRONMENT") != "BATCH"
+    return get_int_from_env(["SLURM_STEP_NUM_TASKS", *(["SLURM_NTASKS"] if is_task else [])], 1)
 
 
 def _complete_environment() -> None:

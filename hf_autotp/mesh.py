@@ -1,7 +1,9 @@
 """The TP and DP groups of a rank, and what their members tell each other outside the model."""
 
+import io
 import pickle
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -12,7 +14,7 @@ import torch.distributed as dist
 
 from hf_autotp import _upstream
 from hf_autotp.errors import RefusalError
-from hf_autotp.launch import join_ranks
+from hf_autotp.launch import join_ranks, naming_the_network
 
 T = TypeVar("T")
 
@@ -56,8 +58,13 @@ class Group:
 
         Collectives of different operations would hang or mix unrelated data. A slow rank is simply waited for.
         """
+        if len(set(operations := self.announce(operation))) > 1:
+            raise RuntimeError(f"The ranks are in different operations: {self.places(operations)}. {_CALL_EVERYWHERE}")
+
+    def announce(self, operation: str) -> list[str]:
+        """Waits like `barrier`, and returns what each rank is about to do."""
         if self.size == 1:
-            return
+            return [operation]
         name = bytearray(operation.encode()[:_OPERATION_BYTES].ljust(_OPERATION_BYTES))
         mine = torch.frombuffer(name, dtype=torch.uint8)
         everyone = mine.repeat(self.size)
@@ -68,12 +75,13 @@ class Group:
                 f"Rank {self.ranks[self.rank]} is about to {operation}, but another rank has ended or did not come "
                 f"within ddp_timeout. If that rank failed, its own error says why. {_CALL_EVERYWHERE}"
             ) from error
-        operations = [row.tobytes().decode().strip() for row in everyone.view(self.size, -1).numpy()]
-        if len(set(operations)) > 1:
-            places = "; ".join(
-                f"rank {self.ranks[operations.index(o)]} is about to {o}" for o in dict.fromkeys(operations)
-            )
-            raise RuntimeError(f"The ranks are in different operations: {places}. {_CALL_EVERYWHERE}")
+        return [row.tobytes().decode(errors="ignore").strip() for row in everyone.view(self.size, -1).numpy()]
+
+    def places(self, operations: Sequence[str]) -> str:
+        """Describes each of the announced operations, with the first rank that is about to start it."""
+        return "; ".join(
+            f"rank {self.ranks[operations.index(each)]} is about to {each}" for each in dict.fromkeys(operations)
+        )
 
     def broadcast(self, make: Callable[[], T]) -> T:
         """Calls `make` on the first rank, and gives its result, or its failure, to all."""
@@ -109,11 +117,40 @@ class Group:
             dist.all_reduce(numbers, dist.ReduceOp.MAX, group=self.cpu_group)
         return int(numbers)
 
+    def any(self, flags: Sequence[bool]) -> list[bool]:
+        """Tells of each flag whether some rank has set it. It is cheap enough for every step."""
+        if self.size == 1:
+            return list(flags)
+        numbers = torch.frombuffer(bytearray(flags), dtype=torch.uint8)
+        dist.all_reduce(numbers, dist.ReduceOp.MAX, group=self.cpu_group)
+        return numbers.bool().tolist()
+
+    def first_reason(self, reason: str | None) -> str | None:
+        """Returns the reason to stop of the first rank that has one. It is cheap while none has."""
+        if not self.max(reason is not None):
+            return None
+        return next(filter(None, self.all_gather(reason)))
+
     def _send(self, items: Sequence[Any]) -> None:
         distinct = {id(item): item for item in items[1:]}  # a batch for seven peers is pickled once
-        pickled = {key: pickle.dumps(item) for key, item in distinct.items()}
+        pickled = {key: _pickled(item) for key, item in distinct.items()}
         for peer, item in zip(self.ranks[1:], items[1:], strict=True):
             dist.send_object_list([pickled[id(item)]], dst=peer, group=self.cpu_group)
+
+
+class _Pickler(pickle.Pickler):
+    """Pickles a view's own values, where torch would take all of the tensor that it is cut from."""
+
+    def reducer_override(self, value: Any) -> Any:
+        is_dense = type(value) is torch.Tensor and value.layout == torch.strided
+        if is_dense and value.untyped_storage().nbytes() > value.nbytes:
+            return value.clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return NotImplemented
+
+
+def _pickled(item: object) -> bytes:
+    _Pickler(file := io.BytesIO()).dump(item)
+    return file.getvalue()
 
 
 @dataclass(frozen=True)
@@ -173,8 +210,19 @@ class Mesh:
         """Runs `Group.max` for the whole job."""
         return self.dp.max(self.tp.max(number))
 
+    def any(self, flags: Sequence[bool]) -> list[bool]:
+        """Runs `Group.any` for the whole job."""
+        return self.dp.any(self.tp.any(flags))
+
+    def first_reason(self, reason: str | None) -> str | None:
+        """Runs `Group.first_reason` for the whole job."""
+        return self.dp.first_reason(self.tp.first_reason(reason))
+
     def run_on_all(self, action: Callable[[], T], failure: Callable[[str], Exception]) -> list[T]:
-        """Calls `action` on every rank, and returns all results. If it raises on any, all raise `failure(reason)`."""
+        """Calls `action` on every rank, and returns all results. If it raises on any, all raise `failure(reason)`.
+
+        There is no time limit: one rank may have hundreds of gigabytes to write.
+        """
         outcome: Any
         cause = None
         try:
@@ -183,7 +231,7 @@ class Mesh:
             kind = "" if isinstance(error, OSError | ValueError) else f"{type(error).__name__}: "
             outcome, cause = _Failure(f"{kind}{error}"), error
         try:
-            self.barrier("hear whether all ranks succeeded")
+            self.barrier_without_timeout("hear whether all ranks succeeded")
         except RuntimeError as error:
             raise error from cause or error.__cause__
         outcomes = self.all_gather(outcome)
@@ -248,7 +296,8 @@ def _build_mesh(tp_size: int, timeout: timedelta) -> Mesh:
         mine = next(members for members in groups if rank in members)
         if len(mine) == 1:
             return Group(mine, 0)
-        cpu_group, _ = dist.new_subgroups_by_enumeration([list(members) for members in groups], timeout, cpu_backend)
+        with nullcontext() if is_simulated else naming_the_network():
+            cpu_group, _ = dist.new_subgroups_by_enumeration(list(map(list, groups)), timeout, cpu_backend)
         if device_group is not None and not is_simulated:
             _upstream.set_timeout(device_group, timeout)
         return Group(mine, mine.index(rank), device_group, cpu_group, is_simulated)

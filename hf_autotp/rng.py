@@ -39,6 +39,15 @@ def first_ranks_rng(device: torch.device, group: Group) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def continuing_from(states: RngStates) -> Iterator[None]:
+    """Draws on the host from `states`, and advances those in place of the global generators."""
+    with _restored_afterwards(HOST):
+        set_rng_states(states)
+        yield
+        states[:] = get_rng_states()
+
+
 def reseed(device: torch.device, key: int) -> None:
     """Seeds torch alone, whose states gradient checkpointing replays."""
     for generator in _generators(device):

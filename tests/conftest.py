@@ -18,13 +18,13 @@ with suppress(AttributeError, OSError):
 
 import pytest  # noqa: E402
 
-pytest.register_assert_rewrite("cases", "trl_cases", "loops", "processes", "interrupted", "kernel_checks")
+pytest.register_assert_rewrite("cases", "trl_cases", "loops", "processes", "interrupted", "kernel_checks", "scripts")
 
 from covering import mark_the_rest_as_full  # noqa: E402
 from processes import Ranks, spare_the_collector  # noqa: E402
 from stock import on_loopback  # noqa: E402
 
-LAYOUTS = {"tp2": (2, 1), "tp2xdp2": (2, 2), "tp4": (4, 1), "dp2": (1, 2), "alone": (1, 1)}
+LAYOUTS = {"tp2": (2, 1), "tp2xdp2": (2, 2), "tp2xdp3": (2, 3), "tp4": (4, 1), "dp2": (1, 2), "alone": (1, 1)}
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects

@@ -14,7 +14,7 @@ class ReplicaCheckCallback(TrainerCallback):
 
     Args:
         tolerance: The largest difference allowed, relative to a weight's largest value. The default allows only for
-            rounding, since ZeRO may sum the same gradient in another order on another rank.
+            rounding, which a stock Trainer's copies differ by. Our trainers keep theirs bit-equal.
     """
 
     def __init__(self, tolerance: float | None = None) -> None:

@@ -13,13 +13,15 @@ from hf_autotp._upstream import shape_of
 from hf_autotp.hardware import known_tflops
 from hf_autotp.mesh import Mesh, engine_mesh
 from hf_autotp.parallel.collectives import all_reduce
+from hf_autotp.sharding.model_configs import experts_per_token
 
 
 class ThroughputCallback(TrainerCallback):
     """Logs `tokens_per_second_per_gpu`, `mfu` and `peak_memory_gib` with each training loss.
 
     Tokens include padding, and time leaves out evaluation and saving. MFU counts 6 operations for each token and
-    matrix weight, plus causal attention, and no recomputation. Memory is the logging rank's.
+    each matrix weight that it meets, so only a mixture's routed experts, plus causal attention, and no recomputation.
+    Memory is the logging rank's.
 
     Args:
         peak_flops: The device's peak operations a second. Without it, `mfu` is logged only on GPUs that we know.
@@ -29,7 +31,7 @@ class ThroughputCallback(TrainerCallback):
         self.peak_flops = peak_flops
         self._mesh: Mesh | None = None
         self._hook: Any = None
-        self._weights = self._attention_width = 0
+        self._weights, self._attention_width = 0.0, 0
         self._tokens = self._flops = self._seconds = self._clock = 0.0
         self._unlogged: dict[str, float] = {}
 
@@ -101,15 +103,25 @@ class ThroughputCallback(TrainerCallback):
         return figures
 
 
-def _matrix_weights(model: PreTrainedModel, mesh: Mesh | None) -> int:
-    """Counts the full model's matrix weights: a sharded one on each rank that is marked, and others once."""
+def _matrix_weights(model: PreTrainedModel, mesh: Mesh | None) -> float:
+    """Counts the matrix weights that a token meets: a sharded one on each rank that is marked, and others once."""
     lookups = nn.Embedding, VocabParallelEmbedding  # a tied head still counts, as a module of its own
-    modules = (module for module in model.modules() if not isinstance(module, lookups))
-    shapes = {weight: shape_of(weight) for module in modules for weight in module.parameters(recurse=False)}
-    is_first = mesh is None or mesh.tp.rank == 0
-    counted = (shape for weight, shape in shapes.items() if getattr(weight, "tensor_model_parallel", is_first))
-    mine = sum(shape.numel() for shape in counted if len(shape) > 1)
-    return mine if mesh is None else int(all_reduce(torch.tensor(mine, device=mesh.device), mesh.tp))
+    is_first, counts = mesh is None or mesh.tp.rank == 0, {}
+    for module in model.modules():
+        for weight in () if isinstance(module, lookups) else module.parameters(recurse=False):
+            if len(shape := shape_of(weight)) > 1 and getattr(weight, "tensor_model_parallel", is_first):
+                counts[weight] = shape.numel() * _active_share(module, model)
+    mine = sum(counts.values())
+    return mine if mesh is None else sum(mesh.tp.all_gather(mine))
+
+
+def _active_share(module: nn.Module, model: PreTrainedModel) -> float:
+    """Returns the share of a module's weights that each token uses, which for fused experts is the routed ones'."""
+    experts = max((shape[0] for shape in map(shape_of, module.parameters(recurse=False)) if len(shape) == 3), default=0)
+    if not experts or "Expert" not in getattr(module, "original_class", type(module)).__name__:
+        return 1
+    config = getattr(module, "config", None) or model.config.get_text_config()
+    return min(1, (experts_per_token(config) or experts) / experts)
 
 
 def _peak_bytes(device: torch.device) -> int:

@@ -12,11 +12,10 @@ from safetensors import safe_open
 from torch import Tensor
 
 from hf_autotp.checkpoint.integrity import check_file, expected_files
-from hf_autotp.checkpoint.manifest import DamageError, read_manifest
+from hf_autotp.checkpoint.manifest import DamageError, files_of, inside_folder, read_manifest
 from hf_autotp.checkpoint.shards import is_from_zero3, open_shards, shard_folder
 from hf_autotp.checkpoint.store import checkpoints_in
 from hf_autotp.checkpoint.zero_state import MASTER_WEIGHTS
-from hf_autotp.durable import files_in
 from hf_autotp.errors import RefusalError
 from hf_autotp.weights import DEFAULT_SHARD_SIZE
 from hf_autotp.weights.files import WEIGHTS_FILE, check_shard_size, replacing_model, write_weights
@@ -84,7 +83,7 @@ class _Files:
     def __init__(self, folder: Path) -> None:
         manifest = read_manifest(folder)
         self.folder, self._records = folder, expected_files(folder, manifest) if manifest else {}
-        self.names = sorted({*files_in(folder), *self._records})
+        self.names = sorted({*files_of(folder), *self._records})
         self.side_files = [n for n in self.names if not (_TRAINING_FILE.fullmatch(n) or WEIGHTS_FILE.fullmatch(n))]
 
     def copy(self, names: Iterable[str], target: Path) -> None:
@@ -139,8 +138,9 @@ def _choose_source(files: _Files, dtype: torch.dtype | None) -> WeightReader:
 def _from_plain_files(files: _Files, names: list[str]) -> WeightReader:
     files.check(names)
     if (index := "model.safetensors.index.json") in names:
-        names = sorted(set(json.loads((files.folder / index).read_bytes())["weight_map"].values()))
-        files.check(name for name in names if name not in files.names)
+        names = sorted(set(map(inside_folder, json.loads((files.folder / index).read_bytes())["weight_map"].values())))
+        for name in set(names).difference(files.names):
+            raise DamageError(f"{name} is missing")
     opened = [safe_open(files.folder / name, "pt") for name in names]
     homes = {name: file for file in opened for name in file.keys()}  # noqa: SIM118  It is not a dict.
     outline = {name: file.get_tensor(name).to("meta") for name, file in homes.items()}

@@ -162,7 +162,7 @@ def check_same_optimizer(checkpoint: Checkpoint, name: str, defaults: Mapping[st
         fits = saved == name or {saved, name} <= _ADAMS
     else:
         numbers = {key for key, value in defaults.items() if type(value) in (int, float, tuple, list)}
-        lacking = numbers - open_shards(checkpoint.folder).optimizer_settings
+        lacking = numbers - set(open_shards(checkpoint.folder).optimizer_groups[0])
         saved, fits = f"one without {' or '.join(sorted(lacking))}", not lacking
     if not fits:
         raise RefusalError(

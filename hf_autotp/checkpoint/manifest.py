@@ -1,13 +1,13 @@
 """`manifest.json`, which says what a checkpoint holds. docs/checkpoints.md describes the format."""
 
 import json
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any
 
 import xxhash
-from pydantic import BaseModel, ValidationError
+from pydantic import AfterValidator, BaseModel, ValidationError
 
-from hf_autotp.durable import FileRecord
+from hf_autotp.durable import FileRecord, files_in
 from hf_autotp.errors import RefusalError
 
 FORMAT_VERSION = 1
@@ -17,6 +17,16 @@ RANDOM_STATE_NAME = "random_state.pt"
 
 class DamageError(RefusalError):
     """The error for a checkpoint that is not as it was written."""
+
+
+def inside_folder(name: str) -> str:
+    """Returns the name of a file in a checkpoint, or refuses one that leads out of the checkpoint's folder."""
+    if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+        raise DamageError(f"it names the file {name!r}, which is outside its folder")
+    return name
+
+
+Name = Annotated[str, AfterValidator(inside_folder)]
 
 
 class JobLayout(BaseModel):
@@ -41,8 +51,13 @@ class Manifest(BaseModel):
     save_id: str  # the same on all disks that hold a part of this save
     layout: JobLayout
     progress: Progress
-    files: dict[str, FileRecord]
-    elsewhere: dict[str, list[FileRecord]]  # what other disks got that this one lacks, or has in another version
+    files: dict[Name, FileRecord]
+    elsewhere: dict[Name, list[FileRecord]]  # what other disks got that this one lacks, or has in another version
+    settings: dict[str, Any] = {}  # of the run, which a resume compares with its own
+
+    @property
+    def names(self) -> set[str]:
+        return {*self.files, *self.elsewhere}
 
     def versions(self, name: str) -> list[FileRecord]:
         return [*([self.files[name]] if name in self.files else []), *self.elsewhere.get(name, [])]
@@ -73,7 +88,17 @@ def read_manifest(folder: Path) -> Manifest | None:
     try:
         return Manifest.model_validate(content)
     except ValidationError as error:
-        raise DamageError(f"{MANIFEST_NAME} lacks a valid {error.errors()[0]['loc'][0]}") from None
+        first = error.errors()[0]
+        if isinstance(cause := first.get("ctx", {}).get("error"), DamageError):
+            raise cause from None
+        raise DamageError(f"{MANIFEST_NAME} lacks a valid {first['loc'][0]}") from None
+
+
+def files_of(folder: Path) -> list[str]:
+    """Returns the names of a checkpoint's files on this disk: those that its manifest lists, or a stock one's all."""
+    if (manifest := read_manifest(folder)) is None:
+        return files_in(folder)
+    return sorted(name for name in manifest.names if (folder / name).is_file())
 
 
 def _checksum(content: dict[str, Any]) -> str:

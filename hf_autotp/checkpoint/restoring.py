@@ -11,7 +11,9 @@ from torch import Tensor
 
 from hf_autotp import _upstream
 from hf_autotp.checkpoint.shards import PartitionedShards, Shards, affine_maps
-from hf_autotp.checkpoint.zero_state import MASTER_WEIGHTS, Fragment, ZeroState, partition_fragment
+from hf_autotp.checkpoint.zero_state import MASTER_WEIGHTS, ZeroState
+from hf_autotp.engine.buffers import Fragment, partition_fragment
+from hf_autotp.engine.groups import ORIGIN, Regrouping, origins_of
 from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.layer import shardings_of
@@ -19,7 +21,7 @@ from hf_autotp.sharding.peft import adapter_configs
 from hf_autotp.weights.gathering import full_shape_of
 
 _LOSS_SCALING = keys.LOSS_SCALER, "dynamic_loss_scale", "overflow"
-_OF_THIS_RUN = "params", "param_names", "fused", "foreach", "capturable"  # among a parameter group's entries
+_OF_THIS_RUN = "params", "param_names", "fused", "foreach", "capturable", ORIGIN  # among a parameter group's entries
 
 
 class Restorer:
@@ -64,11 +66,11 @@ class Restorer:
             else:
                 self._tensors[name].copy_(shard)
 
-    def load_optimizer(self, learning_rates: Sequence[float] | None = None) -> None:
-        """Loads master weights, optimizer state and the engine's counters."""
+    def load_optimizer(self, learning_rates: Sequence[float] | None = None) -> Regrouping:
+        """Loads master weights, optimizer state and the engine's counters, and returns how the groups correspond."""
         optimizer, mesh = self._engine.optimizer, self._mesh
         live = ZeroState(optimizer.state_dict())
-        self._check_groups(live)
+        regrouping = self._match_groups(live)
         if self._has_my_buffers(live):
             saved = self._shards.zero_state(mesh.tp.rank, mesh.dp.rank)
             # A copy, or an optimizer on the host would go on using the mapped file.
@@ -76,10 +78,11 @@ class Restorer:
         else:
             self._require_all_files(optimizer=True)
             saved = self._shards.zero_state(0, 0)
-            masters, states = self._repartition(saved, live)
-        groups = _merge_groups(saved, live)
+            masters, states = self._repartition(saved, live, regrouping.sources)
+        groups = _merge_groups([saved.groups[source] for source in regrouping.sources], live.groups)
         if learning_rates is not None:
-            groups = [_with_rate(group, rate) for group, rate in zip(groups, learning_rates, strict=True)]
+            pairs = zip(groups, regrouping.sources, strict=True)
+            groups = [_with_rate(group, learning_rates[source]) for group, source in pairs]
         if type(optimizer.optimizer).__module__.startswith("deepspeed."):  # its Adams count steps in an int
             states = {i: {k: int(v) if k == "step" else v for k, v in each.items()} for i, each in states.items()}
         state = live.replaced(masters, states, groups)
@@ -90,6 +93,8 @@ class Restorer:
         for counter in ("global_steps", "global_samples", "skipped_steps"):
             setattr(self._engine, counter, self._shards.engine_state[counter])
         self._load_scheduler()
+        regrouping.apply_to(self._engine.lr_scheduler)
+        return regrouping
 
     @property
     def _has_my_files(self) -> bool:
@@ -115,7 +120,9 @@ class Restorer:
             raise RefusalError(f"{name} is quantized in this run. Resume without zero_quantized_nontrainable_weights")
         partition[: len(values)].copy_(values)
 
-    def _repartition(self, saved: ZeroState, live: ZeroState) -> tuple[list[Tensor], dict[int, Any]]:
+    def _repartition(
+        self, saved: ZeroState, live: ZeroState, sources: Sequence[int]
+    ) -> tuple[list[Tensor], dict[int, Any]]:
         """Returns this rank's buffers of master weights and states, cut from one full tensor at a time."""
         masters, states, dp = [], dict[int, Any](), self._mesh.dp
         for buffer, shapes in enumerate(self._shapes):
@@ -124,7 +131,8 @@ class Restorer:
             )
             fragments = live.fragments(shapes, buffer, len(padded), dp.rank, dp.size)
             masters.append(self._fill_buffer(MASTER_WEIGHTS, fragments, len(padded)))
-            old = saved.groups[live.group_of(buffer)]["params"][0]  # a group's buffers have the same kinds of state
+            # A group's buffers have the same kinds of state.
+            old = saved.groups[sources[live.group_of(buffer)]]["params"][0]
             for key, value in saved.states.get(old, {}).items():
                 is_elementwise = self._is_elementwise(key, value, len(saved.masters[old]))
                 new_value = self._fill_buffer(key, fragments, len(padded)) if is_elementwise else deepcopy(value)
@@ -177,13 +185,19 @@ class Restorer:
             if (old_shape := self._shards.full_shape(name)) != shape:
                 raise RefusalError(f"{name} has the shape {old_shape} in it, but {shape} in the model. {way_out}")
 
-    def _check_groups(self, live: ZeroState) -> None:
+    def _match_groups(self, live: ZeroState) -> Regrouping:
+        """Finds each parameter group's source. They may differ in the weights that a precision keeps in fp32."""
+        saved, saved_groups = self._shards.groups, self._shards.optimizer_groups
         groups = {name: live.group_of(buffer) for buffer, shapes in enumerate(self._shapes) for name in shapes}
-        if changed := groups.items() ^ self._shards.groups.items():
+        origins, saved_origins = origins_of(live.groups), origins_of(saved_groups)
+        ours = {name: origins[group] for name, group in groups.items()}
+        if changed := ours.items() ^ {name: saved_origins[group] for name, group in saved.items()}.items():
             raise RefusalError(
                 f"{min(changed)[0]} was frozen, trained or grouped otherwise than in this run. Train the same weights "
                 "in the same optimizer groups, or start from the checkpoint's weights with from_pretrained"
             )
+        sources = {group: saved[name] for name, group in groups.items()}
+        return Regrouping(len(saved_groups), [sources[group] for group in range(len(live.groups))])
 
     def _require_all_files(self, optimizer: bool) -> None:
         if missing := self._shards.missing_files(optimizer):
@@ -200,11 +214,11 @@ class Restorer:
         return f"The checkpoint resumes as it is with autotp_size={tp} on {tp * dp} processes{stage}"
 
 
-def _merge_groups(saved: ZeroState, live: ZeroState) -> list[dict[str, Any]]:
+def _merge_groups(saved: Sequence[dict[str, Any]], live: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """Takes the checkpoint's learning rate and other settings, which win over the arguments as in one process."""
     return [
         group | {key: value for key, value in old.items() if key not in _OF_THIS_RUN}
-        for old, group in zip(saved.groups, live.groups, strict=True)
+        for old, group in zip(saved, live, strict=True)
     ]
 
 

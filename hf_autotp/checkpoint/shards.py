@@ -4,6 +4,7 @@ The shards describe their own cut with the affine maps of DeepSpeed's universal 
 same maps, but knows only Adam's states, drops frozen weights, and needs room on disk for a second copy.
 """
 
+import fnmatch
 import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -13,23 +14,35 @@ from typing import Any
 import torch
 from deepspeed.checkpoint import constants as keys
 from deepspeed.checkpoint.affine import ParamAffineMap
-from deepspeed.checkpoint.utils import torch_load_mmap
 from torch import Tensor
 
-from hf_autotp.checkpoint.manifest import DamageError
-from hf_autotp.checkpoint.zero_state import MASTER_WEIGHTS, Fragment, ZeroState, partition_fragment
+from hf_autotp.checkpoint.manifest import DamageError, files_of, read_manifest
+from hf_autotp.checkpoint.unpickling import load_shard
+from hf_autotp.checkpoint.zero_state import MASTER_WEIGHTS, ZeroState
+from hf_autotp.engine.buffers import Fragment, partition_fragment
 from hf_autotp.errors import RefusalError
+
+MISSED_STEPS = "missed_steps"  # a key in the shards
 
 
 def shard_folder(checkpoint: Path) -> Path | None:
-    """Returns the checkpoint's `global_step*` folder. The stock Trainer's output folder can have several."""
-    folders = (path for path in checkpoint.glob("global_step*") if re.fullmatch(r"global_step\d+", path.name))
-    return max(folders, key=lambda path: int(path.name.removeprefix("global_step")), default=None)
+    """Returns the `global_step*` folder that the manifest lists. The stock Trainer's output folder can have several."""
+    manifest = read_manifest(checkpoint)
+    paths = checkpoint.glob("global_step*") if manifest is None else (Path(name).parent for name in manifest.names)
+    steps = [int(match[1]) for path in paths if (match := re.fullmatch(r"global_step(\d+)", path.name))]
+    return checkpoint / f"global_step{max(steps)}" if steps else None
+
+
+def shard_names(folder: Path) -> set[str]:
+    """Returns the names of the checkpoint's own files in its `global_step*` folder."""
+    if read_manifest(folder.parent) is None:  # the output folder of a stock run may hold many more
+        return {path.name for path in folder.iterdir()}
+    return {Path(name).name for name in files_of(folder.parent) if Path(name).parent.name == folder.name}
 
 
 def is_from_zero3(folder: Path) -> bool:
     """Tells whether ZeRO-3 wrote this `global_step*` folder."""
-    return any(folder.glob("zero_pp_rank_*_model_states.pt"))
+    return bool(fnmatch.filter(shard_names(folder), "zero_pp_rank_*_model_states.pt"))
 
 
 def open_shards(checkpoint: Path) -> "Shards":
@@ -47,11 +60,11 @@ class Shards:
     """A checkpoint's shards from ZeRO stages 0 to 2. The files are memory-mapped, so only the bytes in use are read."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._loaded = folder, dict[str, Any]()
+        self.folder, self._names, self._loaded = folder, shard_names(folder), dict[str, Any]()
         self._fragments: dict[tuple[int, int, int], dict[str, Fragment]] = {}  # by TP rank, DP rank and buffer
-        if (any_model_file := min(folder.glob("*mp_rank_*_model_states.pt"), default=None)) is None:
+        if (any_model_file := min(fnmatch.filter(self._names, "*mp_rank_*_model_states.pt"), default=None)) is None:
             raise DamageError(f"{folder.name}/{self._model_file(0, 0)} is missing")
-        self.engine_state = self._load(any_model_file.name)  # but for the weights, the same on all ranks
+        self.engine_state = self._load(any_model_file)  # but for the weights, the same on all ranks
         self.tp_size: int = self.engine_state["mp_world_size"]
         self.dp_size: int = self.engine_state["dp_world_size"]
         self.maps = affine_maps(self.engine_state.get(keys.UNIVERSAL_CHECKPOINT_INFO))
@@ -64,25 +77,30 @@ class Shards:
         return config["train_micro_batch_size_per_gpu"] * config["gradient_accumulation_steps"] * self.dp_size
 
     @property
-    def optimizer_settings(self) -> set[str]:
-        """Returns the names of the optimizer's settings, such as `betas`."""
-        return set(self._any_zero_state.groups[0])
+    def optimizer_groups(self) -> list[dict[str, Any]]:
+        """Returns each parameter group's settings, such as `betas`."""
+        return self._any_zero_state.groups
 
     def missing_files(self, optimizer: bool = True) -> list[str]:
         ranks = [(tp, dp) for tp in range(self.tp_size) for dp in range(self.dp_size)]
         names = list(dict.fromkeys(self._model_file(*rank) for rank in ranks))
         if optimizer and self.has_optimizer:
             names += [self._optimizer_file(*rank) for rank in ranks]
-        return [f"{self.folder.name}/{name}" for name in names if not (self.folder / name).exists()]
+        return [f"{self.folder.name}/{name}" for name in names if name not in self._names]
 
     def has_rank(self, tp: int, dp: int) -> bool:
-        return all((self.folder / name).exists() for name in (self._model_file(tp, dp), self._optimizer_file(tp, dp)))
+        return self._names >= {self._model_file(tp, dp), self._optimizer_file(tp, dp)}
 
     def model_state(self, tp: int, dp: int = 0) -> dict[str, Any]:
         return self._load(self._model_file(tp, dp))
 
     def zero_state(self, tp: int, dp: int) -> ZeroState:
         return ZeroState(self._load(self._optimizer_file(tp, dp))[keys.OPTIMIZER_STATE_DICT])
+
+    @property
+    def missed_steps(self) -> dict[str, int]:
+        """Returns, for each weight that has had no gradient in some steps, how many those were."""
+        return self.engine_state.get(MISSED_STEPS, {})
 
     @cached_property
     def first_names(self) -> dict[str, str]:
@@ -125,7 +143,7 @@ class Shards:
 
     @property
     def _any_zero_state(self) -> ZeroState:
-        return ZeroState(self._load(min(self.folder.glob("*_optim_states.pt")).name)[keys.OPTIMIZER_STATE_DICT])
+        return ZeroState(self._load(min(fnmatch.filter(self._names, "*_optim_states.pt")))[keys.OPTIMIZER_STATE_DICT])
 
     def _shape(self, name: str, model_state: Mapping[str, Any]) -> torch.Size:
         return model_state["module"][name].shape
@@ -167,7 +185,7 @@ class Shards:
 
     def _load(self, name: str) -> dict[str, Any]:
         if name not in self._loaded:
-            self._loaded[name] = torch_load_mmap(self.folder / name, map_location="cpu", weights_only=False)
+            self._loaded[name] = load_shard(self.folder / name)
         return self._loaded[name]
 
     def _model_file(self, tp: int, dp: int) -> str:

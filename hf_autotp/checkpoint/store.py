@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 from uuid import uuid4
 
 from hf_autotp.checkpoint.manifest import MANIFEST_NAME, JobLayout, Manifest, Progress, read_manifest
@@ -61,7 +61,9 @@ class Store:
         self.is_leader = mesh.rank == self.neighbours[0]
         self._records: dict[_Stamp, FileRecord] = {}
 
-    def save(self, write: Callable[[Path], None], layout: JobLayout, progress: Progress) -> Path:
+    def save(
+        self, write: Callable[[Path], None], layout: JobLayout, progress: Progress, settings: dict[str, Any]
+    ) -> Path:
         """Saves `checkpoint-<step>` from the ranks' parts. `write` gets a path of that name that is this rank's own."""
         name, save_id = f"checkpoint-{progress.step}", self._mesh.broadcast(lambda: uuid4().hex)
 
@@ -74,7 +76,9 @@ class Store:
             files = self._merge(name, parts)
             self._records |= {_stamp(self._staging / name / file): record for file, record in files.items()}
             elsewhere = self._on_other_disks(parts, files)
-            manifest = Manifest(save_id=save_id, layout=layout, progress=progress, files=files, elsewhere=elsewhere)
+            manifest = Manifest(
+                save_id=save_id, layout=layout, progress=progress, files=files, elsewhere=elsewhere, settings=settings
+            )
             _close(self._staging / name, manifest)
 
         doing = f"{name} could not be saved in"

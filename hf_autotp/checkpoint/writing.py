@@ -12,7 +12,9 @@ from torch import nn
 
 from hf_autotp import _upstream
 from hf_autotp.checkpoint.manifest import JobLayout
+from hf_autotp.checkpoint.shards import MISSED_STEPS
 from hf_autotp.checkpoint.store import Store
+from hf_autotp.engine.sharded_model import updater_of
 from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import temporarily
 from hf_autotp.sharding.peft import adapter_configs
@@ -36,7 +38,7 @@ def writing_afterwards(engine: DeepSpeedEngine, store: Store, mesh: Mesh) -> Ite
 
     What it would write between its barriers is written when the block ends.
     """
-    collector = _Collector()
+    collector, updater = _Collector(), updater_of(engine)
     # DP replicas have the same weights. One copy on each disk lets every rank resume from its own.
     holders = [rank for rank in store.neighbours if mesh.tp_rank_of(rank) == mesh.tp.rank]
     writes_weights = mesh.rank == holders[0] or engine.zero_optimization_stage() == 3
@@ -45,11 +47,13 @@ def writing_afterwards(engine: DeepSpeedEngine, store: Store, mesh: Mesh) -> Ite
     with (
         temporarily(engine, checkpoint_engine=collector, save_non_zero_checkpoint=writes_weights, save_checkpoint=save),
         _upstream.saving_shards_only(engine),
+        updater.watch.paused(),
     ):
         yield
     for path, state in collector.files.items():
         if "module" in state:
             _mend_tied_weights(state, engine.module, drops_frozen=has_adapters)
+            state[MISSED_STEPS] = updater.missed_by_name()
         store.write_pickle(state, path)
         if store.is_leader:
             (path.parent.parent / "latest").write_text(path.parent.name)  # for DeepSpeed's own tools

@@ -1,27 +1,17 @@
-"""How ZeRO lays a rank's master weights and optimizer state out in flat buffers, live or in a checkpoint.
-
-Stages 1 and 2 put each parameter group's weights end to end, and give every DP rank one stretch of that. Stage 3
-divides each weight among the DP ranks, and puts a rank's parts end to end, in one or more buffers for each group.
-"""
+"""Reads the flat buffers in ZeRO's state dict, live or in a checkpoint. `engine/buffers.py` has their layout."""
 
 from collections.abc import Mapping, Sequence
 from math import ceil, prod
-from typing import Any, NamedTuple
+from typing import Any
 
 from deepspeed.checkpoint import constants as keys
 from torch import Tensor
 
+from hf_autotp.engine.buffers import Fragment, overlap, partition_fragment
 from hf_autotp.errors import RefusalError
 
 MASTER_WEIGHTS = "master weights"  # in place of the name of one of the optimizer's states
 Shapes = Mapping[str, Sequence[int]]  # of the TP shards in one buffer, in their order
-
-
-class Fragment(NamedTuple):
-    """The place of a DP rank's elements of a weight, in its buffer and in the flattened TP shard."""
-
-    in_buffer: slice
-    in_shard: slice
 
 
 class ZeroState:
@@ -55,7 +45,7 @@ class ZeroState:
                 fragments[name] = Fragment(slice(start, start + in_partition.stop), in_shard)
                 start += ceil(prod(shape) / dp_size)
             else:
-                fragments[name] = _overlap(
+                fragments[name] = overlap(
                     range(dp_rank * size, (dp_rank + 1) * size), range(start, start + prod(shape))
                 )
                 start += prod(shape) + (gaps[buffer][index] if gaps else 0)
@@ -65,16 +55,3 @@ class ZeroState:
 
     def replaced(self, masters: list[Tensor], states: dict[int, Any], groups: list[dict[str, Any]]) -> dict[str, Any]:
         return self.entries | {self._masters_key: masters, self._inner_key: {"state": states, "param_groups": groups}}
-
-
-def partition_fragment(elements: int, dp_rank: int, dp_size: int) -> Fragment:
-    """Returns the fragment in a weight's own ZeRO-3 partition, whose rest is padding."""
-    size = ceil(elements / dp_size)
-    return _overlap(range(dp_rank * size, (dp_rank + 1) * size), range(elements))
-
-
-def _overlap(span: range, other: range) -> Fragment:
-    """Returns what two spans have in common, counted from the start of each."""
-    start = max(span.start, other.start)
-    stop = max(start, min(span.stop, other.stop))
-    return Fragment(slice(start - span.start, stop - span.start), slice(start - other.start, stop - other.start))

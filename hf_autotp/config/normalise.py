@@ -1,6 +1,7 @@
 """Gives each key one spelling and each value its type, or refuses with the key and its likely fix."""
 
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from functools import cache
@@ -25,6 +26,11 @@ _KEEPS_AUTO = re.compile(
 _MAY_BE_FRACTIONAL = re.compile(r"zero_optimization\..*(bucket_size|_threshold|_parameters|_distance|sub_group_size)")
 _LOOKS_LIKE_TP_SIZE = re.compile(r"(auto_?)?tp(_size|_degree)?|tensor_(model_)?parallel(_size|_degree)")
 _NUMBER = re.compile(r"[-+]?(\d{1,30}(_\d{3})*\.?\d*|\.\d+)(e[-+]?\d{1,2})?")
+# Names from DeepSpeed's source that published configs have, though it reads no such section.
+_IGNORED_SECTIONS = {
+    "comms_config": "Its settings belong in comms_logger.",
+    "monitor_config": "Its tensorboard, wandb, comet and csv_monitor sections belong at the top level.",
+}
 _GATHER_FLAG = "zero_optimization.stage3_gather_16bit_weights_on_model_save"
 
 
@@ -43,6 +49,9 @@ def _section(data: Any, schema: Section, path: str) -> Config:
     section: Config = {}
     for spelling, raw in _entries(data, path):
         key = SYNONYMS.get((path, spelling), spelling)
+        if not path and key in _IGNORED_SECTIONS:
+            warnings.warn(f"DeepSpeed ignores {key} in its config. {_IGNORED_SECTIONS[key]}", stacklevel=2)
+            continue
         if key not in schema or (key == "tp_size" and path.startswith("tensor_parallel")):
             raise RefusalError(_explain_unknown(key, schema, path))
         if (value := _value(raw, schema[key], join(path, key))) is None:

@@ -7,14 +7,17 @@ round is short, the remaining replicas get a padding batch: they run it for the 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from copy import copy
-from functools import cache, partial
-from itertools import islice
+from functools import partial
+from itertools import chain, islice, tee
 from typing import Any, NamedTuple, Protocol
 
 from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer_pt_utils import find_batch_size
 
 from hf_autotp.mesh import Group
+from hf_autotp.rng import continuing_from, get_rng_states
+
+CHUNK_ROUNDS = 1024
 
 
 class Dispatched(NamedTuple):
@@ -42,12 +45,12 @@ def _pad(round_: list[Dispatched], replicas: int) -> list[Dispatched]:
 
 
 class _IndexDispatcher:
-    """Dispatches lists of row numbers once an epoch; each replica loads and collates its own rows."""
+    """Dispatches lists of row numbers, many rounds at a time; each replica loads and collates its own rows."""
 
     def __init__(self, loader: DataLoader[Any], dp: Group) -> None:
         self.sampler: Any = loader.batch_sampler
         self.dp = dp
-        self.own_batches: Callable[[], list[Dispatched]] = list
+        self.own_batches: Iterator[Dispatched] = iter(())  # for the loader
         self.loader = DataLoader(
             loader.dataset,
             batch_sampler=self,
@@ -64,22 +67,34 @@ class _IndexDispatcher:
 
     def epoch(self, skip: int) -> Iterator[Dispatched]:
         # The order is drawn when the loader first asks, so random numbers are used in the order of one process.
-        self.own_batches = cache(lambda: self.dp.scatter(self._batches_by_replica)[skip:])
+        self.own_batches, counted = tee(self._own_batches(skip))
         batches = iter(self.loader)
-        return (
-            Dispatched(batch, dispatched.rows) for batch, dispatched in zip(batches, self.own_batches(), strict=True)
-        )
+        counted = chain(list(islice(counted, 1)), counted)
+        return (Dispatched(batch, dispatched.rows) for batch, dispatched in zip(batches, counted, strict=True))
 
     def __iter__(self) -> Iterator[list[int]]:
         """Serves as the loader's batch sampler. One loader serves all epochs, so that persistent workers stay alive."""
-        for dispatched in self.own_batches():
+        for dispatched in self.own_batches:
             yield dispatched.batch
 
-    def _batches_by_replica(self) -> list[list[Dispatched]]:
-        batches = [Dispatched(list(rows), len(rows)) for rows in self.sampler]
-        if short := len(batches) % self.dp.size:
-            batches[-short:] = _pad(batches[-short:], self.dp.size)
-        return [batches[replica :: self.dp.size] for replica in range(self.dp.size)]
+    def _own_batches(self, skip: int) -> Iterator[Dispatched]:
+        chunks = self._chunks(skip)  # lazy, so it never starts on the other replicas
+        while chunk := self.dp.scatter(lambda: next(chunks)):
+            yield from chunk
+
+    def _chunks(self, skip: int) -> Iterator[list[list[Dispatched]]]:
+        """Yields each replica's next batches, and none once the epoch has ended."""
+        replicas = self.dp.size
+        order = islice(self.sampler, skip * replicas, None)
+        batches = list(islice(order, CHUNK_ROUNDS * replicas))
+        rng_states = get_rng_states()  # a sampler that draws as it goes must draw the same after a resume
+        while True:
+            chunk = [Dispatched(list(rows), len(rows)) for rows in batches]
+            if short := len(chunk) % replicas:
+                chunk[-short:] = _pad(chunk[-short:], replicas)
+            yield [chunk[replica::replicas] for replica in range(replicas)]
+            with continuing_from(rng_states):
+                batches = list(islice(order, CHUNK_ROUNDS * replicas))
 
 
 class _StreamDispatcher:

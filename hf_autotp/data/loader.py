@@ -3,19 +3,20 @@
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from math import ceil
 from typing import Any, Self
 
 from accelerate.data_loader import DataLoaderShard, prepare_data_loader
 from accelerate.utils import DataLoaderConfiguration, send_to_device
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 from transformers.trainer_utils import has_length
 
 from hf_autotp import _upstream
+from hf_autotp.data.coverage import check_coverage, refuse_sharded_data
 from hf_autotp.data.dispatch import Dispatched, make_dispatcher
 from hf_autotp.data.workers import shield_workers
-from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.masks import note_padding
 from hf_autotp.rng import RngStates, get_rng_states, set_rng_states
@@ -41,7 +42,7 @@ class GroupLoader:
     end_of_dataloader = False
 
     def __init__(self, loader: DataLoader[Any], mesh: Mesh, settings: DataLoaderConfiguration) -> None:
-        _refuse_sharded_sampler(loader)
+        refuse_sharded_data(loader)
         self._mesh, self._non_blocking, self._skip = mesh, settings.non_blocking, 0
         self._state = LoaderState()
         if isinstance(loader, DataLoader) and not isinstance(loader, DataLoaderShard):
@@ -60,6 +61,7 @@ class GroupLoader:
         self._dispatcher = make_dispatcher(plain, mesh.dp)
         self._next_epoch = 0
         mesh.barrier("make a data loader")
+        check_coverage(plain, mesh)
         self._rounds = mesh.broadcast(lambda: ceil(len(loader) / mesh.dp.size) if has_length(loader) else None)
 
     def __getattr__(self, name: str) -> Any:
@@ -106,7 +108,7 @@ class GroupLoader:
         with _upstream.as_running_loader(self):
             while not self.end_of_dataloader:
                 self._mesh.barrier("load a batch")
-                dispatched, self.end_of_dataloader = self._mesh.tp.broadcast(lambda: next(batches, (None, True)))
+                dispatched, self.end_of_dataloader = self._mesh.tp.broadcast(partial(self._next, batches))
                 if dispatched is not None:
                     self.rows = dispatched.rows
                     self.rows_seen += dispatched.rows
@@ -115,6 +117,17 @@ class GroupLoader:
                     note_padding(dispatched.batch, batch)
                     yield batch
         self._next_epoch += 1
+
+    def _next(self, batches: Iterator[tuple[Dispatched | None, bool]]) -> tuple[Dispatched | None, bool]:
+        """Returns the next batch and whether it is the last. If one replica cannot make its batch, all raise."""
+        try:
+            item = next(batches, (None, True))
+        except Exception as error:
+            self._mesh.dp.first_reason(f"Rank {self._mesh.rank} failed with {type(error).__name__}: {error}")
+            raise
+        if reason := self._mesh.dp.first_reason(None):
+            raise RuntimeError(reason)
+        return item
 
     def _fetch(self) -> Iterator[Dispatched]:
         """Yields the dispatcher's batches, made from the random states that an unbroken run would have had."""
@@ -144,12 +157,3 @@ def _mark_last(batches: Iterator[Dispatched]) -> Iterator[tuple[Dispatched | Non
         # A pickled GPU tensor would land on the sender's GPU.
         yield current._replace(batch=send_to_device(current.batch, "cpu")), following is None
         current = following
-
-
-def _refuse_sharded_sampler(loader: DataLoader[Any]) -> None:
-    samplers = getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-    if any(isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1 for sampler in samplers):
-        raise RefusalError(
-            "The data loader has a DistributedSampler, which would hide rows from the rank that deals the batches. "
-            "Use the sampler that one process would, such as a RandomSampler."
-        )

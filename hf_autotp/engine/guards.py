@@ -14,11 +14,11 @@ from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Mesh
 from hf_autotp.rng import first_ranks_rng
 from hf_autotp.sharding.peft import without_adapters
+from hf_autotp.sharding.survey import inner_models
 
 _MERGE = "has no whole weights. Call trainer.save_model(folder), then run: hf-autotp export --merge folder OUT"
 _ADD = "would add layers that are not. Call it before you make the Trainer, or save the model and load it anew."
 _REFUSALS = {
-    "save_pretrained": "would write one rank's part of each weight. Call trainer.save_model(folder) on all ranks.",
     "push_to_hub": "would send one rank's part of each weight. Call trainer.push_to_hub() on all ranks.",
     "resize_token_embeddings": "cannot resize a split vocabulary. Call it before you make the Trainer.",
     **dict.fromkeys(["merge_and_unload", "merge_adapter", "unload"], _MERGE),
@@ -28,20 +28,25 @@ _REFUSALS = {
 
 def guard_methods(model: nn.Module, mesh: Mesh) -> None:
     """Guards a model's methods, or takes the guards off one that was partitioned and is no longer."""
-    core = without_adapters(model)
     guards: dict[tuple[nn.Module, str], Any] = {}
-    for part in model.modules():
-        if part is model or isinstance(part, PreTrainedModel):  # the backbone is one too
-            guards |= {(part, method): partial(_refuse, method) for method in _REFUSALS if hasattr(part, method)}
-    if hasattr(type(core), "generate"):
-        guards[core, "generate"] = partial(_generate, core, mesh)
-        guards[core, "get_compiled_call"] = partial(_uncompiled_call, core)
+    for part in library_models_in(model):
+        guards |= {(part, method): partial(_refuse, method) for method in _REFUSALS if hasattr(part, method)}
+    for core in map(without_adapters, inner_models(model)):
+        if hasattr(type(core), "generate"):
+            guards[core, "generate"] = partial(_generate, core, mesh)
+            guards[core, "get_compiled_call"] = partial(_uncompiled_call, core)
     is_sharded = mesh.tp.size > 1 or has_partitions(model)
     for (part, method), guard in guards.items():
         if is_sharded:
             setattr(part, method, guard)
         elif getattr(vars(part).get(method), "func", None) is guard.func:
             delattr(part, method)
+
+
+def library_models_in(model: nn.Module) -> list[nn.Module]:
+    """Returns transformers' and PEFT's models in `model`. A backbone is one too."""
+    backbones = (part for part in model.modules() if isinstance(part, PreTrainedModel))
+    return list(dict.fromkeys([*inner_models(model), *backbones]))
 
 
 def _refuse(method: str, *args: Any, **kwargs: Any) -> NoReturn:

@@ -5,6 +5,7 @@ from copy import deepcopy
 
 import torch
 
+from hf_autotp import _upstream
 from hf_autotp.config.normalise import Config
 from hf_autotp.config.resolve import lookup
 from hf_autotp.errors import RefusalError
@@ -33,6 +34,11 @@ def check_given_once(config: Config, receiver: str, **given: object) -> None:
 def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
     kind = type(optimizer)
     check_optimizer_name(kind.__name__, f"The optimizer {kind.__name__}")
+    if _upstream.has_step_hooks(optimizer):
+        raise RefusalError(
+            f"The optimizer {kind.__name__} has a step hook, which under ZeRO would run for each flat slice, before "
+            "the model has its new weights. Use a callback's on_pre_optimizer_step or on_optimizer_step."
+        )
     if not kind.__module__.startswith(_ELEMENTWISE_PACKAGES) and not _is_elementwise(optimizer):
         raise _wrong_on_shards(f"The optimizer {kind.__name__}")
 

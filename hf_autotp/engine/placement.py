@@ -2,7 +2,7 @@
 
 import warnings
 from bisect import bisect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -31,13 +31,17 @@ class Placer:
         self._were_partitioned = set(filter(_upstream.is_partitioned, model.parameters()))
         self._values = {parameter: _take_values(parameter) for parameter in model.parameters()}
 
-    def fill(self, dtype: torch.dtype, partition: Callable[[nn.Parameter], None] | None) -> None:
+    def fill(
+        self, dtype: torch.dtype, kept: Collection[Tensor], partition: Callable[[nn.Parameter], None] | None
+    ) -> None:
+        """Gives each parameter its values, in `dtype` or, if it is among the `kept`, in fp32."""
         shardings = shardings_of(self._model)
         with self._progress_bar() as bar:
             for parameter in list(self._values):
                 bar.update(parameter.nbytes)
                 values = self._read(parameter, shardings, is_sent_on=partition is not None)
-                parameter.data = values.to(dtype) if values.is_floating_point() else values
+                own_type = torch.float32 if parameter in kept else dtype
+                parameter.data = values.to(own_type) if values.is_floating_point() else values
                 del values
                 if partition is not None:
                     partition(parameter)

@@ -4,9 +4,8 @@ It would pass over them for an overflow, copy them to fp64 for the norm, flatten
 Under ZeRO-1 it would also copy them four times around an all-reduce, which sends twice what a reduce-scatter does.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from copy import deepcopy
 from itertools import chain
 from typing import Any
 
@@ -18,23 +17,24 @@ from torch import Tensor
 
 from hf_autotp import _upstream
 from hf_autotp._contract import Speedup, is_available
-from hf_autotp.overrides import shadowed, temporarily
+from hf_autotp.engine.idleness import Idleness
+from hf_autotp.engine.slices import SLICE_ELEMENTS, in_slices, unpack
+from hf_autotp.overrides import shadowed
 from hf_autotp.parallel.gradients import GradientSums
-
-SLICE_ELEMENTS = 2**26  # 256 MiB in fp32
 
 # Each of their states is a number, or has one value for each weight.
 _SLICEABLE = torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD
 
 
 class SlicedZero(DeepSpeedZeroOptimizer):
+    idleness: Idleness
     _gradients: list[Tensor]  # of the group that is about to step; end to end, they are this rank's partition
     _divisor: float  # of the gradients, which unscales and clips them
     _reduces_after_backward = False
     _deferred_sums: GradientSums  # those that are made here, once a step, and not in backward
 
     @classmethod
-    def adopt(cls, zero: DeepSpeedZeroOptimizer, gradient_sums: GradientSums) -> None:
+    def adopt(cls, zero: DeepSpeedZeroOptimizer, gradient_sums: GradientSums, idleness: Idleness) -> None:
         """Converts an engine's optimizer, unless it offloads, scales or accumulates its gradients in another way."""
         if type(zero) is not DeepSpeedZeroOptimizer or not is_available(Speedup.SLICED_ZERO):
             return
@@ -43,15 +43,13 @@ class SlicedZero(DeepSpeedZeroOptimizer):
         )
         if is_unusual or not zero.compute_grad_norm or type(zero.optimizer) not in _SLICEABLE:
             return
-        zero.__class__, zero._deferred_sums = cls, {}
-        if not zero.partition_gradients and not zero.overlap_comm:
-            zero._leave_gradients_until_last_micro_batch(gradient_sums)
+        zero.__class__, zero._deferred_sums, zero.idleness = cls, {}, idleness
+        if not zero.partition_gradients:
+            zero._defer_sums(gradient_sums)
 
-    def _leave_gradients_until_last_micro_batch(self, gradient_sums: GradientSums) -> None:
-        """Takes DeepSpeed's hooks and the TP group's sums out of backward: nothing reads the gradients before."""
+    def _defer_sums(self, gradient_sums: GradientSums) -> None:
+        """Takes the TP group's sums out of backward: nothing reads the gradients before the step."""
         self._reduces_after_backward = True
-        while self._grad_acc_hooks:
-            self._grad_acc_hooks.pop().remove()
         for weight in chain(*self.bit16_groups):
             if weight in gradient_sums:
                 self._deferred_sums[weight] = gradient_sums[weight]
@@ -72,8 +70,9 @@ class SlicedZero(DeepSpeedZeroOptimizer):
             sum_in_place(terms, gradient_sum.group.device_group)
         for group, replicas in enumerate(self.real_dp_process_group):
             if self._reduces_after_backward and replicas.size() > 1:
-                average_own_partition(list(self._laid_out(group)), replicas, self.communication_data_type)
-        self.setup_buckets()
+                is_kept_wide = self.bit16_groups_flat[group].dtype != self.bit16_groups_flat[0].dtype
+                dtype = torch.float32 if is_kept_wide else self.communication_data_type
+                average_own_partition(list(self._laid_out(group)), replicas, dtype)
         super().reduce_gradients(pipeline_parallel)
 
     def _laid_out(self, group: int) -> Iterator[Tensor]:
@@ -124,38 +123,18 @@ class SlicedZero(DeepSpeedZeroOptimizer):
         self._divisor = excess * self.loss_scale
 
     def _optimizer_step(self, group_no: int) -> None:
-        master, start = self.single_partition_of_fp32_groups[group_no], 0
-        gradients, self._gradients = self._gradients, []
-        before = dict(self.optimizer.state[master])
+        master, group = self.single_partition_of_fp32_groups[group_no], self.optimizer.param_groups[group_no]
+        gradients, self._gradients, start = self._gradients, [], 0
         divisor = None if self._divisor == 1 else master.new_full((), self._divisor, dtype=torch.float32)
-        for pieces in in_slices(gradients):
-            sizes = [piece.numel() for piece in pieces]
-            gradient = master.new_empty(sum(sizes))
-            _upstream.foreach_copy(gradient.split_with_sizes(sizes), pieces)
-            with _dividing(gradient, divisor, self.optimizer, self.optimizer.param_groups[group_no]):
-                self._step_slice(group_no, slice(start, start + len(gradient)), gradient, before)
-            start += len(gradient)
+        with self.idleness.stepping(self.optimizer, group, master) as step_slice:
+            for pieces in in_slices(gradients, SLICE_ELEMENTS):
+                sizes = [piece.numel() for piece in pieces]
+                gradient = master.new_empty(sum(sizes))
+                _upstream.foreach_copy(gradient.split_with_sizes(sizes), pieces)
+                with _dividing(gradient, divisor, self.optimizer, group):
+                    step_slice(start, gradient)
+                start += len(gradient)
         self._lazy_init_hp_params_optimizer_state()
-
-    def _step_slice(self, group: int, span: slice, gradient: Tensor, before: dict[str, Any]) -> None:
-        """Steps one slice of a partition.
-
-        `before` is the whole partition's state at the start of the step, which is empty at the first.
-        """
-        optimizer, master = self.optimizer, self.single_partition_of_fp32_groups[group]
-        part = master.detach()[span]
-        part.grad = gradient
-        optimizer.state[part] = {key: old[span] if _is_buffer(old) else deepcopy(old) for key, old in before.items()}
-        with temporarily(optimizer, param_groups=[optimizer.param_groups[group] | {"params": [part]}]):
-            optimizer.step()
-        state = optimizer.state[master]
-        for key, value in optimizer.state.pop(part).items():
-            if not _is_buffer(value):
-                state[key] = value
-            elif not _is_buffer(before.get(key)):
-                if span.start == 0:
-                    state[key] = value.new_empty(master.shape)
-                state[key][span] = value
 
 
 def _dividing(
@@ -169,31 +148,11 @@ def _dividing(
     return nullcontext()
 
 
-def _is_buffer(state: object) -> bool:
-    return isinstance(state, Tensor) and state.ndim > 0
-
-
-def in_slices(tensors: Iterable[Tensor], elements: int | None = None) -> Iterator[list[Tensor]]:
-    """Yields flat pieces of `tensors`, in order. Each list but the last has `elements` in all."""
-    pieces: list[Tensor] = []
-    room = elements = elements or SLICE_ELEMENTS
-    for tensor in tensors:
-        rest = tensor.reshape(-1)
-        while rest.numel() >= room:
-            yield [*pieces, rest[:room]]
-            pieces, rest, room = [], rest[room:], elements
-        if rest.numel():
-            pieces.append(rest)
-            room -= rest.numel()
-    if pieces:
-        yield pieces
-
-
 def sum_in_place(gradients: Sequence[Tensor], group: dist.ProcessGroup | None) -> None:
-    for pieces in in_slices(gradients):
+    for pieces in in_slices(gradients, SLICE_ELEMENTS):
         flat = torch.cat(pieces)
         dist.all_reduce(flat, group=group)
-        _unpack(flat, pieces)
+        unpack(flat, pieces)
 
 
 def average_own_partition(gradients: Sequence[Tensor], group: dist.ProcessGroup, dtype: torch.dtype) -> None:
@@ -204,8 +163,4 @@ def average_own_partition(gradients: Sequence[Tensor], group: dist.ProcessGroup,
         flat = torch.cat([*chain(*by_rank)]).to(dtype)
         mine = flat.chunk(ranks)[rank]
         _upstream.reduce_scatter_into(mine, flat, dist.ReduceOp.AVG, group)
-        _unpack(mine, by_rank[rank])
-
-
-def _unpack(flat: Tensor, pieces: list[Tensor]) -> None:
-    _upstream.foreach_copy(pieces, flat.split_with_sizes([piece.numel() for piece in pieces]))
+        unpack(mine, by_rank[rank])

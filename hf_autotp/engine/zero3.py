@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from hf_autotp import _upstream
 from hf_autotp.config.normalise import Config
 from hf_autotp.config.resolve import lookup
+from hf_autotp.engine.groups import fit_groups
 from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Mesh, dp_groups
 from hf_autotp.overrides import temporarily
@@ -35,6 +36,15 @@ def loaded_dtype(model: nn.Module) -> torch.dtype | None:
 def held_values(tensor: Tensor) -> Tensor:
     """Returns what this rank keeps of a parameter between its uses."""
     return _upstream.partition_of(tensor) if _upstream.is_partitioned(tensor) else tensor.detach()
+
+
+def set_partition(parameter: Tensor, values: Tensor) -> None:
+    """Copies this rank's part of a parameter's values to its partition, which is all that ZeRO-3 keeps."""
+    group, partition = _upstream.partition_group_of(parameter), _upstream.stored_partition_of(parameter).detach()
+    if partition.dtype != parameter.dtype:
+        raise RefusalError("A quantized weight cannot be changed. Delete zero_quantized_nontrainable_weights.")
+    own = values.detach().flatten()[group.rank() * len(partition) :][: len(partition)]
+    partition[: len(own)].copy_(own)
 
 
 def join_partitions(parameter: Tensor) -> Tensor:
@@ -90,7 +100,11 @@ def building_engine(mesh: Mesh) -> Iterator[None]:
                 stack.enter_context(temporarily(parameter, partition_numel=partial(max, each)))
             return make_groups()
 
-    with _upstream.allowing_another_engine(), _upstream.around_sub_groups(group_alike):
+    with (
+        _upstream.allowing_another_engine(),
+        _upstream.around_sub_groups(group_alike),
+        _upstream.before_zero(fit_groups),
+    ):
         yield
 
 
@@ -99,6 +113,4 @@ def start_standby_engine(model: nn.Module, mesh: Mesh, config: Config) -> deepsp
     settings = {key: config[key] for key in _FOR_A_FORWARD_PASS if key in config}
     with building_engine(mesh):
         engine, *_ = deepspeed.initialize(model=model, config={**settings, "train_micro_batch_size_per_gpu": 1})
-    if (check := getattr(engine, "first_dataloader_check", None)) is not None:
-        check.remove()  # it cannot compare the caches that generation passes
     return engine

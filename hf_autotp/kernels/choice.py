@@ -29,8 +29,8 @@ def kernels_for(device: torch.device) -> Kernels:
         return cast(Kernels, plain)
     try:
         kernels = cast(Kernels, import_module("hf_autotp.kernels.fused"))
-        for gate, up in torch.ones(2, 2, 1, 8, device=device):  # a second launch takes another way: see `Launcher`
-            kernels.swiglu(gate, up)
+        for gate, up in torch.arange(32.0, device=device).view(2, 2, 1, 8) / 16:  # the second launch is `Launcher`'s
+            torch.testing.assert_close(kernels.swiglu(gate, up), plain.swiglu(gate, up), rtol=1e-2, atol=1e-2)
     except Exception as error:  # no Triton, no C compiler, no Python headers, a GPU that is too old
         warnings.warn(f"hf_autotp runs without its fused kernels, since Triton failed: {error!r:.200}", stacklevel=2)
         return cast(Kernels, plain)

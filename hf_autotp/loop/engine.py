@@ -1,7 +1,7 @@
 """DeepSpeed's engine as a front on the core: its steps equal one process's, and its checkpoints are the trainers'."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,7 +18,8 @@ from hf_autotp.checkpoint.shards import open_shards, shard_folder
 from hf_autotp.checkpoint.store import checkpoints_in
 from hf_autotp.data.loader import GroupLoader, LoaderState
 from hf_autotp.engine.guards import fingerprint
-from hf_autotp.engine.sharded_model import loss_only
+from hf_autotp.engine.sharded_model import loss_only, updater_of
+from hf_autotp.engine.watch import Watch
 from hf_autotp.errors import RefusalError
 from hf_autotp.loop.loader import StepLoader
 from hf_autotp.mesh import Mesh
@@ -29,7 +30,7 @@ from hf_autotp.run.checkpointer import Batching, Checkpointer, Position
 from hf_autotp.run.job import Job
 from hf_autotp.run.preemption import NOTICES, SignalWatch
 from hf_autotp.run.replica_check import check_replicas
-from hf_autotp.run.steps import Stepper, weighted_term
+from hf_autotp.run.steps import Stepper, require_progress, weighted_term
 from hf_autotp.weights import DEFAULT_SHARD_SIZE
 from hf_autotp.weights.files import check_shard_size
 from hf_autotp.weights.saving import ModelSaver
@@ -45,6 +46,7 @@ class Engine(DeepSpeedEngine):
     mesh: Mesh
     step_loss: Tensor | None = None  # the mean over the last step's global batch
     _stepper: Stepper
+    _watch: Watch
     _checkpointer: Checkpointer
     _loader: StepLoader | None
     _batching: Batching
@@ -61,6 +63,7 @@ class Engine(DeepSpeedEngine):
         engine.__class__ = cls
         engine.mesh, engine._stepper, engine._checkpointer = job.mesh, stepper, Checkpointer(job.mesh)
         engine._loader, engine._replica_check_steps = loader, replica_check_steps
+        engine._watch = updater_of(engine).watch
         engine._batching = Batching(
             job.global_batch, job.accumulation, None if loader is None else loader.steps_per_epoch
         )
@@ -79,7 +82,11 @@ class Engine(DeepSpeedEngine):
                 self._between_steps()
             if self.mesh.tp.size > 1:
                 self.mesh.tp.barrier(f"run the model on inputs {fingerprint(args, kwargs)}")
-        with self._training_rng() if is_training else first_ranks_rng(self.mesh.device, self.mesh.tp):
+        self._watch.is_in_loss |= is_training  # until backward, since the script may add to the loss
+        with (
+            self._training_rng() if is_training else first_ranks_rng(self.mesh.device, self.mesh.tp),
+            temporarily(self._watch, is_in_loss=True),
+        ):
             return super().forward(*args, **kwargs)
 
     def compute_loss(self, batch: dict[str, Any]) -> Tensor:
@@ -90,21 +97,22 @@ class Engine(DeepSpeedEngine):
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         """Takes the mean loss of a micro-batch, and weighs it so that the step's is the mean over the global batch."""
         weight: Tensor | float = 1 / self.gradient_accumulation_steps() if scale_wrt_gas else 1.0
-        is_last = None
         if (micro_batch := self._stepper.micro_batch) is not None:
-            weight, is_last = micro_batch.weight, micro_batch.is_last
+            weight = micro_batch.weight
+        self._watch.is_in_loss = False
         term = weighted_term(loss.detach(), weight).float()
         self._loss_so_far = term if self._loss_so_far is None else self._loss_so_far + term
-        with self._stepper.backward_pass(self, is_last):
+        with updater_of(self).backward_pass(loss, self._ends_step()):
             return super().backward(loss * weight, retain_graph, scale_wrt_gas=False)
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
-        ends_step = self.is_gradient_accumulation_boundary()
+        ends_step, self._watch.is_in_loss = self._ends_step(), False
         if ends_step and self._loss_so_far is not None:
             self.mesh.barrier("train a step")
             self.step_loss, self._loss_so_far = all_reduce(self._loss_so_far, self.mesh.dp) / self.mesh.dp.size, None
         self._calls = 0
-        super().step(lr_kwargs)
+        with updater_of(self).stepping() if ends_step else nullcontext():
+            super().step(lr_kwargs)
         if ends_step and (self.global_steps == 1 or self.global_steps % max(1, self._replica_check_steps) == 0):
             self._check_replicas()
 
@@ -121,6 +129,7 @@ class Engine(DeepSpeedEngine):
         """Writes plain safetensors, or a PEFT model's adapter."""
         self._write_model(Path(folder), tokenizer, max_shard_size)
         self._check_replicas()  # afterwards, so that a finished run is never lost
+        require_progress(self, self.global_steps, self.skipped_steps)
 
     def save_16bit_model(self, save_dir: str | Path, *args: Any, **kwargs: Any) -> bool:
         """Does what `save_model` does, under DeepSpeed's name."""
@@ -210,6 +219,12 @@ class Engine(DeepSpeedEngine):
                 self._between_steps()
         finally:
             watch.stop()
+
+    def _ends_step(self) -> bool:
+        """Tells whether the running micro-batch is its step's last. The engine counts a script's own batches."""
+        if (micro_batch := self._stepper.micro_batch) is not None:
+            self.set_gradient_accumulation_boundary(micro_batch.is_last)
+        return self.is_gradient_accumulation_boundary()
 
     def _between_steps(self) -> None:
         """Acts on a signal. By now the script has done all that it does after a step, so its state is consistent."""

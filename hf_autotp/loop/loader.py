@@ -44,7 +44,7 @@ class StepLoader:
         try:
             while step := self._read_step(marked):
                 batches, are_padding = zip(*step, strict=True)
-                micro_batches = self._stepper.weigh(batches, are_padding, self._count)
+                micro_batches = self._stepper.weigh(list(map(self._count, batches)), are_padding)
                 for batch, micro_batch in zip(batches, micro_batches, strict=True):
                     self._stepper.micro_batch = micro_batch
                     yield batch

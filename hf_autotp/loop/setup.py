@@ -12,9 +12,10 @@ import transformers
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from hf_autotp import launch
+from hf_autotp import _upstream, launch
 from hf_autotp.config.reading import ConfigSource
 from hf_autotp.config.resolve import refuse_auto, resolve_config, tp_size_of
+from hf_autotp.engine.groups import fit_groups
 from hf_autotp.engine.optimizers import check_configured_optimizer, check_given_once, check_optimizer
 from hf_autotp.engine.zero3 import building_engine, loaded_dtype
 from hf_autotp.errors import RefusalError
@@ -77,6 +78,7 @@ def initialize(
     if optimizer is None and "optimizer" not in job.config:
         raise RefusalError('initialize needs an optimizer. Pass one, or add an "optimizer" section to the config.')
     module = model if isinstance(model, nn.Module) else load_on_all_ranks(model, job.mesh).train()
+    module = _upstream.compiled_in_place(module)
     if isinstance(args, transformers.TrainingArguments):
         job = put_in_force(job, args, loaded_dtype(module))
     else:
@@ -90,7 +92,8 @@ def initialize(
     if optimizer is not None:
         optimizer = optimizer if isinstance(optimizer, torch.optim.Optimizer) else optimizer(parameters)
         check_optimizer(optimizer)
-    with building_engine(job.mesh):
+        fit_groups(optimizer, lr_scheduler)
+    with building_engine(job.mesh), sharded.watch.paused():
         engine, *_ = deepspeed.initialize(
             model=module, optimizer=optimizer, model_parameters=parameters, lr_scheduler=lr_scheduler, config=job.config
         )

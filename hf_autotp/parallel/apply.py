@@ -16,7 +16,7 @@ from hf_autotp.parallel.experts import ExpertsBoundary, ShardedExperts
 from hf_autotp.parallel.fused_ops import drop_default_hub_kernels, use_fused_ops
 from hf_autotp.parallel.gradients import GradientSums, sum_gradient_over
 from hf_autotp.parallel.hooks import Hooks
-from hf_autotp.parallel.layer import shardings_of
+from hf_autotp.parallel.layer import ShardedLayer, shardings_of
 from hf_autotp.parallel.linear import ColumnParallelLinear, GatheredLinear, RowParallelLinear
 from hf_autotp.parallel.lora import hand_over_rows
 from hf_autotp.parallel.masks import PlainRows
@@ -35,9 +35,10 @@ def apply_plan(model: nn.Module, plan: Plan, group: Group) -> tuple[Hooks, Gradi
     The sharded parameters are left with their shards' shapes, but not their values.
     """
     hooks = Hooks()
-    _shard_vocabulary(model, plan, group, hooks)
-    if plan.family.capabilities.fused_ops and plan.capabilities.fused_ops:
-        drop_default_hub_kernels(without_adapters(model))
+    for inner, own_plan in plan.by_model(model).items():
+        _shard_vocabulary(inner, own_plan, group, hooks)
+        if own_plan.family.capabilities.fused_ops and own_plan.capabilities.fused_ops:
+            drop_default_hub_kernels(without_adapters(inner))
     for stack in plan.stacks:
         _shard_stack(stack, group, hooks)
     gradient_sums = _sum_replicated_gradients(model, plan, group)
@@ -91,11 +92,13 @@ def _shard_linears(linears: Mapping[nn.Module, ShardSpec], group: Group) -> None
 def _shard_vocabulary(model: nn.Module, plan: Plan, group: Group, hooks: Hooks) -> None:
     heads = []
     for layer, spec in plan.vocabulary.items():
+        if isinstance(layer, ShardedLayer):  # two models of one module share it
+            continue
         if isinstance(layer, nn.Embedding):
             VocabParallelEmbedding.cut(layer, spec, group)
         else:
             heads.append(VocabParallelHead.cut(layer, spec, group))
-    if heads:
+    if heads := [head for head in heads if head in model.modules()]:  # not a script's own, tied to the embedding
         hooks.after(model, partial(refuse_bypass, heads))
     for adapter in filter(is_token_adapter, model.modules()):
         hand_over_rows(adapter)

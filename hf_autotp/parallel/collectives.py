@@ -144,7 +144,7 @@ class _Exchange(torch.autograd.Function):
         return ctx.exchange_gradient(gradient), None, None
 
 
-_exchange = torch.compiler.disable(_Exchange.apply)
+exchange = torch.compiler.disable(_Exchange.apply)
 
 
 def _unchanged(tensor: Tensor) -> Tensor:
@@ -152,32 +152,32 @@ def _unchanged(tensor: Tensor) -> Tensor:
 
 
 def scatter_to_sequence_region(full: Tensor, group: Group) -> Tensor:
-    return _exchange(full, partial(_own_tokens, group=group), partial(all_gather_tokens, shape=full.shape, group=group))
+    return exchange(full, partial(_own_tokens, group=group), partial(all_gather_tokens, shape=full.shape, group=group))
 
 
 def gather_from_sequence_region(shard: Tensor, shape: Sequence[int], group: Group) -> Tensor:
-    return _exchange(shard, partial(all_gather_tokens, shape=shape, group=group), partial(_own_tokens, group=group))
+    return exchange(shard, partial(all_gather_tokens, shape=shape, group=group), partial(_own_tokens, group=group))
 
 
 def reduce_scatter_to_sequence_region(part: Tensor, group: Group) -> Tensor:
     gather = partial(all_gather_tokens, shape=part.shape, group=group)
-    return _exchange(part, partial(reduce_scatter_tokens, group=group), gather)
+    return exchange(part, partial(reduce_scatter_tokens, group=group), gather)
 
 
 def reduce_from_tp_region(part: Tensor, group: Group) -> Tensor:
-    return _exchange(part, partial(all_reduce, group=group), _unchanged)
+    return exchange(part, partial(all_reduce, group=group), _unchanged)
 
 
 def copy_to_tp_region(full: Tensor, group: Group) -> Tensor:
-    return _exchange(full, _unchanged, partial(all_reduce, group=group))
+    return exchange(full, _unchanged, partial(all_reduce, group=group))
 
 
 def gather_from_tp_region(shard: Tensor, spec: ShardSpec, group: Group) -> Tensor:
-    return _exchange(shard, partial(gather_full, spec=spec, group=group), partial(spec.cut, rank=group.rank))
+    return exchange(shard, partial(gather_full, spec=spec, group=group), partial(spec.cut, rank=group.rank))
 
 
 def all_gather_features(shard: Tensor, spec: ShardSpec, group: Group) -> Tensor:
     """Gathers features like `gather_from_tp_region`, for a result of which each rank goes on to use a part."""
     is_read = spec.first_holder(group.rank) == group.rank  # the gather takes nothing from a later replica
     gather = partial(gather_full, spec=spec, group=group)
-    return _exchange(shard, gather, lambda gradient: spec.cut(all_reduce(gradient, group), group.rank) * is_read)
+    return exchange(shard, gather, lambda gradient: spec.cut(all_reduce(gradient, group), group.rank) * is_read)

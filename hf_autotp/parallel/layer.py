@@ -30,6 +30,15 @@ class Sharding:
     def gather(self, shard: Tensor) -> Tensor:
         return gather_full(shard, self.spec, self.group)
 
+    def full_gradient(self, term: Tensor) -> Tensor:
+        """Returns the full weight's gradient, from the term that autograd gives each rank."""
+        return self.gather(self.sum_over_duplicates(term) if self.spec.has_duplicates else term)
+
+    def own_term(self, full_gradient: Tensor) -> Tensor:
+        """Undoes `full_gradient`. Of a shard's copies, whose terms are summed, only the first has one."""
+        term = self.spec.cut(full_gradient, self.group.rank).contiguous()
+        return term if self.spec.first_holder(self.group.rank) == self.group.rank else torch.zeros_like(term)
+
     def sum_over_duplicates(self, gradient: Tensor) -> Tensor:
         full = gradient.new_zeros(self.full_shape(gradient))
         self.spec.cut(full, self.group.rank).copy_(gradient)

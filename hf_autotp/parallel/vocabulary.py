@@ -32,18 +32,10 @@ class VocabularyShard(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(function, "__name__", "")
-        name = function.__self__.__name__ if name == "__get__" else name
-        looks_up = name in _LOOKUPS or (name == "__getitem__" and isinstance(args[1], Tensor | list))
-        if (looks_up or name in _PRODUCTS) and not _upstream.is_in_backward():
-            raise RuntimeError(
-                f"The weight of the head or the embedding was used directly (in {name.strip('_')}), but it holds only "
-                "this rank's part of the vocabulary. Call the module, as in model.get_output_embeddings()(hidden), or "
-                "remove the fused loss that reads its weight: the built-in loss needs no whole logits."
-            )
+        name = operation_name(function)
+        refuse_direct_use(name, args)
         with _upstream.disable_torch_function():
-            result = function(*args, **(kwargs or {}))
-            return _guarded(result) if name in _SAME_ROWS else result
+            return guarded_result(name, function(*args, **(kwargs or {})))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Checkpoints must not name this class."""
@@ -57,9 +49,29 @@ class GuardedParameter(nn.Parameter, VocabularyShard):
     __torch_function__ = VocabularyShard.__torch_function__
 
 
-def _guarded(result: Any) -> Any:
+def operation_name(function: Any) -> str:
+    """Returns the name of what `__torch_function__` is asked to call. For a property, that is the property's."""
+    name = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else name
+
+
+def refuse_direct_use(operation: str, args: tuple[Any, ...]) -> None:
+    """Refuses a product with a head's or an embedding's weight, or a lookup in it."""
+    looks_up = operation in _LOOKUPS or (operation == "__getitem__" and isinstance(args[1], Tensor | list))
+    if (looks_up or operation in _PRODUCTS) and not _upstream.is_in_backward():
+        raise RuntimeError(
+            f"The weight of the head or the embedding was used directly (in {operation.strip('_')}), but it holds only "
+            "this rank's part of the vocabulary. Call the module, as in model.get_output_embeddings()(hidden), or "
+            "remove the fused loss that reads its weight: the built-in loss needs no whole logits."
+        )
+
+
+def guarded_result(operation: str, result: Any) -> Any:
+    """Guards the result of an operation on a head's or an embedding's weight, if it has the same rows."""
+    if operation not in _SAME_ROWS:
+        return result
     if isinstance(result, tuple):
-        return tuple(map(_guarded, result))
+        return tuple(guarded_result(operation, each) for each in result)
     return result.as_subclass(VocabularyShard) if type(result) is Tensor else result
 
 

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_autotp._upstream import shape_of
 from hf_autotp.sharding.capabilities import Capabilities
-from hf_autotp.sharding.model_configs import text_config_of
+from hf_autotp.sharding.model_configs import experts_per_token, text_config_of
 from hf_autotp.sharding.parts import Attention, Block, Experts, Gathered, Mlp, Part, Replicated
 from hf_autotp.sharding.peft import is_lora
 from hf_autotp.sharding.plan import Stack
@@ -146,7 +146,7 @@ def _width_of(stack: Stack) -> int:
 
 
 def _experts_per_token(config: PreTrainedConfig) -> int:
-    return getattr(config, "num_experts_per_tok", None) or 1
+    return experts_per_token(config) or 1
 
 
 def _column_outputs(block: Block) -> int:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from hf_autotp.config.resolve import DEFAULTS, ZERO3_DEFAULTS
-from hf_autotp.engine.sliced_zero import SLICE_ELEMENTS
+from hf_autotp.engine.slices import SLICE_ELEMENTS
 from hf_autotp.parallel.loss import CHUNK_LOGITS, KEPT_LOGITS
 from hf_autotp.planner.layers import Layer
 from hf_autotp.planner.sizes import ShardSizes

@@ -29,6 +29,8 @@ class ShardSizes:
 def measure_shards(model: nn.Module, plan: Plan) -> ShardSizes:
     """Returns the sizes that `plan` would give the fullest rank. It reads no weight, and leaves the model as it is."""
     core = without_adapters(model)
+    if plan.inner:
+        raise RefusalError(f"{type(core).__name__} is no transformers model, so its activations cannot be estimated.")
     if not plan.stacks:
         raise RefusalError(f"{type(core).__name__} has no stack of layers whose activations could be estimated.")
     sizes: dict[Tensor, float] = {weight: shape_of(weight).numel() for weight in model.parameters()}

@@ -34,6 +34,11 @@ def job_of(args: TrainingArguments) -> Job | None:
         return job
     if (config := _requested_config(args)) is None:
         return None
+    if parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG"):
+        raise RefusalError(
+            "parallelism_config does not work with hf_autotp: autotp_size sets the layout. Leave it out of "
+            "accelerate's YAML file and flags."
+        )
     if launch.on_cpu():
         args.use_cpu = True  # or transformers would refuse bf16
     elif args.use_cpu or parse_flag_from_env("ACCELERATE_USE_CPU"):
@@ -58,7 +63,8 @@ def put_in_force(job: Job, args: TrainingArguments, model_dtype: torch.dtype | N
     )
     args.hf_deepspeed_config = in_force = _filled_from(args, job)
     if getattr(args, "refuses_stock_trainers", False) and job.mesh.tp.size > 1:  # ours clear the mark, and come again
-        in_force.trainer_config_finalize = _refuse_stock_trainer
+        is_trls = any(kind.__module__.startswith("hf_autotp.trl.") for kind in type(args).__mro__)
+        in_force.trainer_config_finalize = _refuse_trls_trainer if is_trls else _refuse_stock_trainer
     if is_zero3(job.config):
         defer_under(in_force)
     with accelerate_environment():
@@ -142,6 +148,14 @@ def _check_arguments(args: TrainingArguments) -> None:
 
 
 def _refuse_stock_trainer(*_: object) -> NoReturn:
+    raise RefusalError(
+        "These arguments are hf_autotp's, but the trainer is not, so stock AutoTP would run, which gives wrong "
+        "predictions and losses and saves no weights. Import the trainer from hf_autotp or hf_autotp.trl too, or for "
+        "a subclass write: class MyTrainer(hf_autotp.AutoTPMixin, TheirTrainer)."
+    )
+
+
+def _refuse_trls_trainer(*_: object) -> NoReturn:
     raise TypeError(
         "These arguments are hf_autotp.trl's, but the trainer is not, and TRL's own would take one rank's part of the "
         "vocabulary for all of it. Import the trainer from hf_autotp.trl too."

@@ -1,13 +1,15 @@
 """Finds, restores and saves a run's checkpoints, for every front."""
 
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from deepspeed import DeepSpeedEngine
 
+from hf_autotp.checkpoint.claim import Claim
 from hf_autotp.checkpoint.integrity import (
     Checkpoint,
     check_has_optimizer,
@@ -19,10 +21,13 @@ from hf_autotp.checkpoint.integrity import (
 from hf_autotp.checkpoint.manifest import Progress
 from hf_autotp.checkpoint.restoring import Restorer
 from hf_autotp.checkpoint.rng_states import gather_rng_states, restore_rng_states, write_rng_states
+from hf_autotp.checkpoint.settings import changed_settings, settings_of
 from hf_autotp.checkpoint.shards import open_shards
 from hf_autotp.checkpoint.store import Store, has_unfinished_save
 from hf_autotp.checkpoint.writing import job_layout, writing_afterwards
 from hf_autotp.data.loader import LoaderState
+from hf_autotp.engine.groups import Regrouping
+from hf_autotp.engine.sharded_model import updater_of
 from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Mesh
 
@@ -55,15 +60,35 @@ class Checkpointer:
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
+        self._claims: dict[Path, Claim] = {}  # for the folders that this rank is its disk's leader in
+        self.holds_claims = False  # until `release`, and not only during each save
+        self.settings: dict[str, Any] = {}  # a front's, which a checkpoint records and a resume compares
 
     def open(self, folder: Path) -> None:
         """Makes `folder` the one that is saved to and rotated, and raises unless all ranks can write to it."""
         self._store = Store(folder, self._mesh)
 
+    def claim(self) -> None:
+        """Refuses the open folder if another job is saving into it, and keeps others out until `release`."""
+        folder = self._store.folder
+
+        def lock() -> None:
+            if self._store.is_leader:
+                self._claims.setdefault(folder.resolve(), Claim(folder)).lock()
+
+        self._mesh.run_on_all(lock, lambda reason: RefusalError(f"No checkpoint can be saved in {folder}: {reason}."))
+
+    def release(self) -> None:
+        for claim in self._claims.values():
+            claim.unlock()
+
     def tidy(self, folder: Path) -> None:
         """Clears away an unfinished save. A folder that has none is not written to."""
-        if any(self._mesh.all_gather(has_unfinished_save(folder))):
-            Store(folder, self._mesh).tidy()
+        if not any(self._mesh.all_gather(has_unfinished_save(folder))):
+            return
+        self.open(folder)
+        with self._claiming():  # or the save may be a running job's
+            self._store.tidy()
 
     def find_newest(self, folder: Path) -> Checkpoint:
         """Returns the newest intact checkpoint in `folder`, or raises if that cannot be resumed."""
@@ -82,21 +107,30 @@ class Checkpointer:
         progress = checkpoint.manifest.progress
         return LoaderState(progress.epoch, progress.steps_in_epoch * accumulation)
 
-    def restore(self, engine: DeepSpeedEngine, checkpoint: Checkpoint) -> None:
-        """Loads the weights, the optimizer's state and the engine's counters."""
-        optimizer, manifest = engine.optimizer.optimizer, checkpoint.manifest
+    def restore(self, engine: DeepSpeedEngine, checkpoint: Checkpoint) -> Regrouping:
+        """Loads the weights, the optimizer's state and the engine's counters, and warns of changed settings."""
+        optimizer, manifest, updater = engine.optimizer.optimizer, checkpoint.manifest, updater_of(engine)
+        regroupings, changes, missed = list[Regrouping](), list[str](), dict[str, int]()
 
         def load() -> None:
             check_same_optimizer(checkpoint, type(optimizer).__name__, optimizer.defaults)
-            restorer = Restorer(engine, open_shards(checkpoint.folder), self._mesh)
+            if self._mesh.rank == 0:
+                changes.extend(changed_settings(checkpoint, engine, self.settings | settings_of(engine.module)))
+            restorer = Restorer(engine, shards := open_shards(checkpoint.folder), self._mesh)
             restorer.load_weights()
-            restorer.load_optimizer(manifest.progress.learning_rates if manifest else None)
+            regroupings.append(restorer.load_optimizer(manifest.progress.learning_rates if manifest else None))
+            missed.update(shards.missed_steps)
 
-        self.load(checkpoint, load)
-        layout = job_layout(engine, self._mesh)
-        # The master weights may have more digits. ZeRO-3 has taken its weights from them already.
-        if layout.zero_stage < 3 and (manifest is None or manifest.layout.dtype != layout.dtype):
-            engine.optimizer.update_lp_params()
+        with updater.watch.paused():
+            self.load(checkpoint, load)
+            layout = job_layout(engine, self._mesh)
+            # The master weights may have more digits. ZeRO-3 has taken its weights from them already.
+            if layout.zero_stage < 3 and (manifest is None or manifest.layout.dtype != layout.dtype):
+                engine.optimizer.update_lp_params()
+            updater.after_restore(missed)
+        for change in dict.fromkeys(changes):
+            warnings.warn(f"This run differs from that of {checkpoint.folder}: {change}", stacklevel=2)
+        return regroupings[0]
 
     def restore_weights(self, engine: DeepSpeedEngine, path: Path, way_out: str) -> None:
         """Loads the weights alone from the checkpoint at `path`."""
@@ -106,7 +140,8 @@ class Checkpointer:
             Restorer(engine, open_shards(checkpoint.folder), self._mesh).load_weights()
             engine.optimizer.refresh_fp32_params()
 
-        self.load(checkpoint, load)
+        with updater_of(engine).watch.paused():
+            self.load(checkpoint, load)
 
     def restore_rng(self, checkpoint: Checkpoint, loader_state: LoaderState) -> LoaderState:
         """Sets the global generators, and returns `loader_state` with the random states that the loader needs."""
@@ -130,6 +165,8 @@ class Checkpointer:
         """
         self._mesh.barrier_without_timeout("save a checkpoint")
         self.open(folder)
+        updater_of(engine).take_edits()
+        settings = self._mesh.broadcast(lambda: self.settings | settings_of(engine.module))
         write_small_files = self._small_files_writer(position, write_state)
 
         def write_part(checkpoint: Path) -> None:
@@ -137,7 +174,8 @@ class Checkpointer:
             if self._store.is_leader:
                 write_small_files(checkpoint)
 
-        return self._store.save(write_part, job_layout(engine, self._mesh), _progress(engine, position))
+        with self._claiming():
+            return self._store.save(write_part, job_layout(engine, self._mesh), _progress(engine, position), settings)
 
     def writing_shards(self, engine: DeepSpeedEngine) -> AbstractContextManager[None]:
         return writing_afterwards(engine, self._store, self._mesh)
@@ -149,6 +187,17 @@ class Checkpointer:
     def rotate(self, limit: int, step: int, protected: Collection[Path]) -> None:
         """Removes old checkpoints from the open folder, until `limit` or the `protected` ones are left."""
         self._store.rotate(limit, step, protected)
+
+    @contextmanager
+    def _claiming(self) -> Iterator[None]:
+        try:
+            self.claim()
+            yield
+            if self._store.is_leader:
+                self._claims[self._store.folder.resolve()].note_checkpoints()
+        finally:
+            if not self.holds_claims:
+                self.release()
 
     def _resumable(self, checkpoint: Checkpoint) -> Checkpoint:
         self.load(checkpoint, partial(check_has_optimizer, checkpoint))

@@ -22,9 +22,12 @@ from hf_autotp.parallel.layer import shardings_of
 from hf_autotp.sharding.plan import Plan, build_plan
 from hf_autotp.verify.dry_run import dry_run
 from hf_autotp.weights.gathering import count_parameters
+from hf_autotp.weights.saving import serve_save_pretrained
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 MICRO_BATCH, ACCUMULATION = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+
+_SAFE_ACCUMULATION = 0.25  # times the type's rounding step: 32 micro-batches in bf16, and 256 in fp16
 
 
 @dataclass(frozen=True)
@@ -87,12 +90,16 @@ class Job(LeftOutOfCopies):
 
     def distribute(self, model: nn.Module, plan: Plan | None, checks: bool = True) -> ShardedModel:
         """Gives each rank its part of `model`, after a dry run if it `checks`. A refused model is left as it was."""
-        require_distributable(model, self.config)
+        require_distributable(model, self.dtype, self.config)
         if not shardings_of(model):
             self.mesh.barrier(f"place a model of {sum(shape_of(p).numel() for p in model.parameters()):,} parameters")
-        if checks and plan is not None and not plan.capabilities.skips_dry_run and not self.mesh.tp.is_simulated:
-            dry_run(model, plan, self.mesh, users_tp_specs(self.config))
-        return distribute(model, plan, self.mesh, self.dtype, self.config)
+        if checks and plan is not None and not self.mesh.tp.is_simulated:
+            for inner, own_plan in plan.by_model(model).items():
+                if own_plan.specs() and not own_plan.capabilities.skips_dry_run:
+                    dry_run(inner, own_plan, self.mesh, users_tp_specs(self.config))
+        sharded = distribute(model, plan, self.mesh, self.dtype, self.config)
+        serve_save_pretrained(model, self.mesh)
+        return sharded
 
     def prepare_for_engine(self, model: nn.Module) -> ShardedModel:
         """Readies a distributed model for a new engine.
@@ -109,6 +116,7 @@ class Job(LeftOutOfCopies):
     def log_summary(self, sharded: ShardedModel) -> None:
         if self.mesh.rank > 0:
             return
+        self._warn_of_long_accumulation()
         tp, dp, counts = self.mesh.tp.size, self.mesh.dp.size, count_parameters(sharded.module, self.mesh.tp.size)
         parts = [f"{held / counts.total:.1%}" for held in counts.by_rank]
         holding = f"each rank holds {parts[0]}" if len(set(parts)) == 1 else f"the ranks hold {', '.join(parts)}"
@@ -121,6 +129,16 @@ class Job(LeftOutOfCopies):
             *(sharded.plan.remarks if sharded.plan else ()),
         ]
         logger.info("\n  ".join(lines))
+
+    def _warn_of_long_accumulation(self) -> None:
+        is_wide = lookup(self.config, "data_types.grad_accum_dtype") in ("fp32", "float32", "torch.float32", "float")
+        if not is_wide and self.accumulation * torch.finfo(self.dtype).eps > _SAFE_ACCUMULATION:
+            warnings.warn(
+                f"gradient_accumulation_steps is {self.accumulation}, and gradients are added up in {self.dtype}, "
+                "where so long a sum can be off by 1% or more. For 4 more bytes a trained weight, set "
+                '"data_types": {"grad_accum_dtype": "fp32"} in the DeepSpeed config.',
+                stacklevel=2,
+            )
 
 
 def _settle_global_batch(
@@ -161,3 +179,5 @@ def _settle_engine_choices(config: Config) -> None:
     # These choose among DeepSpeed's ways to write and read shards, and our checkpoints have one format.
     config.pop("checkpoint", None)
     config["zero_optimization"].pop("elastic_checkpoint", None)
+    if config["zero_optimization"]["stage"] == 1:  # it reduces after the step's last backward pass, whichever that is
+        config["zero_optimization"].pop("overlap_comm", None)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from hf_autotp import _upstream
 from hf_autotp.engine.zero3 import held_values
 from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.collectives import all_gather, all_reduce
@@ -16,7 +17,9 @@ def check_replicas(model: nn.Module, mesh: Mesh, step: int, tolerance: float | N
     if mesh.tp.size == 1:
         return
     mesh.barrier("check the replicated weights")
-    if drifted := _find_drifted(model, mesh, tolerance):
+    with _upstream.disable_torch_function():  # the weights' watch
+        drifted = _find_drifted(model, mesh, tolerance)
+    if drifted:
         others = f" and {len(drifted) - 1} other weights" if len(drifted) > 1 else ""
         raise RuntimeError(
             f"At step {step}, the ranks of a TP group disagree on {drifted[0]}{others}. Look for code that changes "

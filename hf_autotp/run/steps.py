@@ -4,17 +4,16 @@ Each micro-batch is run as if it were the global batch, so any loss gives that m
 weighted by the micro-batch's part of the step's targets.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from deepspeed import DeepSpeedEngine
 from torch import Tensor
 
-from hf_autotp import _upstream
-from hf_autotp._contract import Speedup, is_available
-from hf_autotp.config.reduction import zero2_reduces_once
+from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.collectives import all_reduce
 from hf_autotp.rng import fork_rng
@@ -36,33 +35,43 @@ def weighted_term(loss: Tensor, weight: Tensor | float) -> Tensor:
 
 
 class Stepper:
-    """Weighs a step's micro-batches, keys their random numbers, and accumulates their gradients."""
+    """Weighs a step's micro-batches, and keys their random numbers."""
 
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
         self.seed = 0
         self.micro_batch: MicroBatch | None = None  # the one that is running, if `weigh` has seen it
-        self._held: dict[Tensor, Tensor] | None = None  # each weight's gradient so far, which ZeRO-2 has not seen
+        self._has_counted = False
 
     def use_seed(self, seed: int) -> None:
         """Takes the first rank's seed, since a script may give each rank its own."""
         self.seed = self.mesh.broadcast(lambda: seed)
 
     def weigh(
-        self, batches: Sequence[Any], are_padding: Sequence[bool], count: CountTargets, is_summed: bool = False
+        self,
+        counts: Sequence[Tensor | int],
+        are_padding: Sequence[bool],
+        sizes: Sequence[Tensor | int] | None = None,
+        is_summed: bool = False,
     ) -> list[MicroBatch]:
         """Describes this replica's micro-batches of a step. All replicas must call it.
 
-        With `is_summed`, each loss is a sum that is divided by the targets of all this replica's micro-batches.
+        Args:
+            counts: Each micro-batch's targets, which its loss is told to divide by.
+            sizes: What each loss is a mean over, if that is something else.
+            is_summed: Whether each loss is a sum that is divided by the targets of all this replica's micro-batches.
         """
         dp, device = self.mesh.dp, self.mesh.device
-        counts = [torch.as_tensor(count(batch), device=device) for batch in batches]
-        own = _zeroed(counts, are_padding).sum()
-        targets = _zeroed([own] * len(counts) if is_summed else counts, are_padding)
-        weights = dp.size * targets / all_reduce(own, dp).clamp(min=1)  # ZeRO averages over the replicas
+        targets = _zeroed(counts, are_padding, device)
+        shares = targets if sizes is None else _zeroed(sizes, are_padding, device)
+        total = all_reduce(shares.sum(), dp)
+        self._note_targets(total)
+        if is_summed:
+            targets, shares = (_zeroed([each.sum()] * len(each), are_padding, device) for each in (targets, shares))
+        weights = dp.size * shares / total.clamp(min=1)  # ZeRO averages over the replicas
         divisors = torch.where(targets > 0, targets, 1)
         return [
-            MicroBatch(self.number_of(index), index == len(batches) - 1, is_padding, divisors[index], weights[index])
+            MicroBatch(self.number_of(index), index == len(counts) - 1, is_padding, divisors[index], weights[index])
             for index, is_padding in enumerate(are_padding)
         ]
 
@@ -74,50 +83,27 @@ class Stepper:
         """Gives a micro-batch random numbers that depend on its place alone. Resumed runs rely on this key."""
         return fork_rng(self.mesh.device, self.seed, step, number, *call)
 
-    @contextmanager
-    def backward_pass(self, engine: DeepSpeedEngine, is_last: bool | None) -> Iterator[None]:
-        """Surrounds `engine.backward`. With no `is_last`, the engine's own count tells when a step ends."""
-        if is_last is None:
-            is_last = engine.is_gradient_accumulation_boundary()
-        else:
-            engine.set_gradient_accumulation_boundary(is_last)
-        # With one device a process, autograd's device thread adds only the cost of handing work over.
-        with torch.autograd.set_multithreading_enabled(False):
-            if self._held is None and (is_last or not _can_hold_gradients(engine)):
-                yield
-                return
-            for weight, gradient in (self._held or {}).items():
-                weight.grad = gradient
-            self._held = None
-            with _upstream.coalescing_gradients(engine, reduces=is_last):
-                yield
-        if not is_last:
-            self._held = _take_gradients(engine)
+    def _note_targets(self, total: Tensor) -> None:
+        """Warns if the first step has nothing to learn from. Later ones are not looked at, which would be a wait."""
+        if not self._has_counted and total == 0 and self.mesh.rank == 0:
+            warnings.warn(
+                "All labels of the first step are -100, so its loss is 0 and it trains nothing. Check the collator "
+                "and the masking, and that truncation leaves some targets.",
+                stacklevel=2,
+            )
+        self._has_counted = True
 
 
-def _zeroed(counts: Sequence[Tensor], are_padding: Sequence[bool]) -> Tensor:
-    pairs = zip(counts, are_padding, strict=True)
+def _zeroed(counts: Sequence[Tensor | int], are_padding: Sequence[bool], device: torch.device) -> Tensor:
+    pairs = zip((torch.as_tensor(count, device=device) for count in counts), are_padding, strict=True)
     return torch.stack([torch.zeros_like(count) if is_padding else count for count, is_padding in pairs])
 
 
-def _can_hold_gradients(engine: DeepSpeedEngine) -> bool:
-    """Tells whether ZeRO-2 is to reduce once a step. `overlap_comm` asks for reductions during each backward pass."""
-    if engine.zero_optimization_stage() != 2 or engine.zero_overlap_comm():
-        return False
-    model_dtype, accumulation_dtype = engine.get_data_types()
-    return (
-        model_dtype == accumulation_dtype
-        and zero2_reduces_once(engine.dp_world_size, is_offloaded=engine.zero_cpu_offload())
-        and is_available(Speedup.ONE_REDUCTION)
-        and not engine.inside_no_sync_ctxt
-    )
-
-
-def _take_gradients(engine: DeepSpeedEngine) -> dict[Tensor, Tensor]:
-    """Takes the gradients off the weights, as a reduction would have: a script's `zero_grad()` must not lose them."""
-    held = {}
-    for group in engine.optimizer.bit16_groups:
-        for weight in group:
-            if weight.grad is not None:
-                held[weight], weight.grad = weight.grad, None
-    return held
+def require_progress(engine: DeepSpeedEngine, steps: int, skipped: int) -> None:
+    """Refuses to let a run end as a success if the engine has skipped all its `steps`."""
+    if 0 < steps <= skipped:
+        scale = 'With fp16, lower "initial_scale_power" or use bf16. ' if engine.fp16_enabled() else ""
+        raise RefusalError(
+            f"All {steps} steps of this run were skipped, because their gradients were not finite, so the weights "
+            f"are as they were. {scale}Look for NaN or infinity in the weights, the inputs and the loss."
+        )

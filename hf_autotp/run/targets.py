@@ -1,6 +1,7 @@
 """Counts a micro-batch's targets: the number that a model's own loss is a mean over."""
 
 import inspect
+import re
 from collections.abc import Mapping
 
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from transformers.trainer_pt_utils import find_batch_size
 
 from hf_autotp.sharding.families import is_unpatched
 from hf_autotp.sharding.peft import without_adapters
+from hf_autotp.sharding.survey import inner_models
 
 _IGNORED = -100
 
@@ -31,7 +33,9 @@ def shifts_labels(model: nn.Module) -> bool:
     or a user's subclass. Some of its decoders, such as BART's, never call that loss and expect labels already shifted.
     """
     core = without_adapters(model)
-    if not isinstance(core, PreTrainedModel) or core.config.is_encoder_decoder:
+    if not isinstance(core, PreTrainedModel):
+        return any(map(shifts_labels, inner_models(core))) or _seems_to_shift(core)
+    if core.config.is_encoder_decoder:
         return False
     loss = LOSS_MAPPING.get(getattr(core, "loss_type", None))
     if loss is None and isinstance(core, GenerationMixin):
@@ -50,6 +54,22 @@ def takes_own_mean(model: nn.Module) -> bool:
         return False
     names = _names_in_forwards(core)
     return "CrossEntropyLoss" in names and names.isdisjoint({"loss_function", "num_items_in_batch"})
+
+
+def has_own_forward(model: nn.Module) -> bool:
+    """Tells whether the model's loss is the script's, and not one of transformers'."""
+    core = without_adapters(model)
+    if not isinstance(core, PreTrainedModel) or not type(core).forward.__module__.startswith("transformers"):
+        return True
+    return not getattr(vars(core).get("_loss_function"), "__module__", "transformers.").startswith("transformers.")
+
+
+def _seems_to_shift(module: nn.Module) -> bool:
+    """Guesses from a script's own forward whether it drops each row's first label. `loss_mean_over` overrules it."""
+    try:
+        return re.search(r"labels?\[[^]]*\b1:\s*]", inspect.getsource(type(module).forward)) is not None
+    except (OSError, TypeError):
+        return False
 
 
 def _names_in_forwards(model: PreTrainedModel) -> set[str]:

@@ -26,6 +26,12 @@ def text_config_of(config: PreTrainedConfig) -> PreTrainedConfig:
         return config
 
 
+def experts_per_token(config: PreTrainedConfig) -> int | None:
+    """Returns how many routed experts each token goes to, under any of the families' names for that."""
+    names = "num_experts_per_tok", "num_experts_per_token", "moe_k", "moe_topk", "moe_top_k", "top_k_experts"
+    return next((count for name in names if isinstance(count := getattr(config, name, None), int)), None)
+
+
 # The heads that take token labels.
 _CLASSES = {
     "AutoModelForCausalLM": transformers.MODEL_FOR_CAUSAL_LM_MAPPING,

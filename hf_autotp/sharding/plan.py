@@ -3,8 +3,9 @@
 attention by heads, an MLP and experts by features  ->  else each linear layer by itself  ->  else replicated
 """
 
+import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from deepspeed.module_inject.autotp_config import AutoTPConfig
 from torch import nn
@@ -30,10 +31,10 @@ from hf_autotp.sharding.parts import (
     Specs,
     linear_specs,
 )
-from hf_autotp.sharding.peft import layers_behind, parameter_adapters, require_splittable_adapters
+from hf_autotp.sharding.peft import layers_behind, parameter_adapters, require_splittable_adapters, without_adapters
 from hf_autotp.sharding.spec import ShardSpec
 from hf_autotp.sharding.styles import Style
-from hf_autotp.sharding.survey import Survey, features_of, is_linear
+from hf_autotp.sharding.survey import Survey, features_of, inner_models, is_linear
 from hf_autotp.sharding.vocabulary import heads_of_own_class, plan_vocabulary
 
 _FEWEST_GATHERED_OUTPUTS = 16  # a smaller layer is not worth two collectives
@@ -71,10 +72,15 @@ class Plan:
     stacks: list[Stack]
     vocabulary: dict[nn.Module, ShardSpec]  # the embeddings and the heads
     remarks: list[str]  # what a user would not expect of it
+    inner: dict[nn.Module, "Plan"] = field(default_factory=dict)  # of the transformers models in a script's own module
 
     @property
     def parts(self) -> list[Part]:
         return [part for stack in self.stacks for part in stack.parts]
+
+    def by_model(self, model: nn.Module) -> dict[nn.Module, "Plan"]:
+        """Returns the plan of each transformers model in `model`, whose plan this is."""
+        return self.inner or {model: self}
 
     def specs(self) -> Specs:
         specs = {layer: linear_specs(layer, spec) for layer, spec in self.vocabulary.items()}
@@ -85,9 +91,38 @@ class Plan:
 
 def build_plan(model: nn.Module, tp_size: int, tp_specs: AutoTPConfig | None = None) -> Plan:
     """Returns the plan of `model`, or raises the reason why it has none. The model is left as it is."""
+    if not (models := inner_models(model)):
+        raise RefusalError(f"{type(model).__name__} cannot be split, for it holds no transformers model. {WITHOUT_TP}")
+    plans = {each: _plan_model(each, model, tp_size, tp_specs) for each in models}
+    plan = plans[model] if model in plans else _joined(model, plans)
+    if not plan.specs():
+        raise RefusalError(f"{type(without_adapters(model)).__name__} has no layer that can be split. {WITHOUT_TP}")
+    return plan
+
+
+def _joined(module: nn.Module, plans: dict[nn.Module, Plan]) -> Plan:
+    """Returns the plan of a script's own module: that of each model inside it, and the rest replicated."""
+    first, stacks = next(iter(plans.values())), [stack for plan in plans.values() for stack in plan.stacks]
+    vocabulary = {layer: spec for plan in plans.values() for layer, spec in plan.vocabulary.items()}
+    inside = {weight for model in plans for weight in model.parameters()}
+    own = [name.rpartition(".")[0] or name for name, weight in module.named_parameters() if weight not in inside]
+    remarks = [line for plan in plans.values() for line in plan.remarks]
+    remarks += _as_lines(Remark(FULL_ON_EACH_RANK, name.partition(".")[0]) for name in own)
+    capabilities = of_model(Capabilities(), [stack.capabilities for stack in stacks])
+    return Plan(first.tp_size, first.family, capabilities, stacks, vocabulary, remarks, plans)
+
+
+def _plan_model(model: nn.Module, root: nn.Module, tp_size: int, tp_specs: AutoTPConfig | None) -> Plan:
     require_unquantised(model, "be split with autotp_size above 1")
     require_splittable_adapters(model)
-    survey, is_users = Survey(model, tp_specs), tp_specs is not None
+    survey, is_users = Survey(model, tp_specs, root), tp_specs is not None
+    if tp_specs is not None and not survey.follows(tp_specs):
+        warnings.warn(
+            f"No pattern of tensor_parallel.partition_config or preset_model matches a layer of "
+            f"{type(survey.core).__name__}, so its layers stay whole on each rank. A pattern is a regular expression "
+            "for a weight's full name, such as '.*q_proj\\.weight$'. Correct them, or delete the setting.",
+            stacklevel=2,
+        )
     stacks = [_plan_stack(each, survey, tp_size, is_users) for each in survey.stacks]
     vocabulary = plan_vocabulary(survey, tp_size)
 
@@ -195,9 +230,7 @@ def _as_lines(remarks: Iterable[Remark]) -> list[str]:
 
 
 def _require_applicable(plan: Plan, survey: Survey) -> None:
-    if not (sharded := plan.specs()):
-        raise RefusalError(f"{type(survey.core).__name__} has no layer that can be split. {WITHOUT_TP}")
-    for module in sharded:
+    for module in plan.specs():
         require_plain(module, survey.names[module])
     for stack in plan.stacks:
         for member in stack.on_shards():

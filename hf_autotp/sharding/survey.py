@@ -10,8 +10,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hf_autotp._upstream import shape_of
-from hf_autotp.errors import RefusalError
-from hf_autotp.sharding.families import WITHOUT_TP, family_of, home_of
+from hf_autotp.sharding.families import family_of, home_of
 from hf_autotp.sharding.model_configs import text_config_of
 from hf_autotp.sharding.peft import layers_behind, without_adapters
 from hf_autotp.sharding.styles import Style, StyleRule, by_pattern, from_names_and_plan, from_partition_config
@@ -24,11 +23,10 @@ _KNOWN_CODE = ("torch.nn.", "transformers.", "peft.", "liger_kernel.")
 class Survey:
     """The facts about a model's modules that are known before any is planned."""
 
-    def __init__(self, model: nn.Module, tp_specs: AutoTPConfig | None) -> None:
+    def __init__(self, model: nn.Module, tp_specs: AutoTPConfig | None, root: nn.Module) -> None:
+        """Surveys one of the `inner_models` of `root`, whose other modules may share its weights."""
         self.core = core = without_adapters(model)
-        if not isinstance(core, PreTrainedModel):
-            raise RefusalError(f"{type(core).__name__} cannot be split, for it is no transformers model. {WITHOUT_TP}")
-        self.names: dict[nn.Module, str] = {module: name for name, module in model.named_modules()}
+        self.names: dict[nn.Module, str] = {module: name for name, module in root.named_modules()}
         self.towers: list[nn.Module] = []
         self.stacks: dict[PreTrainedModel, list[nn.Module]] = {}  # each innermost transformers model, with its layers
         towers = filter(_TOWER_CONFIG.search, core.config.sub_configs)
@@ -37,7 +35,7 @@ class Survey:
         self._find_layers(core, core)
 
         self._is_stock = all(home_of(part).startswith("transformers.") for part in (core, *self.stacks))
-        self._uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+        self._uses = Counter(parameter for _, parameter in root.named_parameters(remove_duplicate=False))
         self._inner_names = {module: name for name, module in core.named_modules()}
         self._declared: list[StyleRule] = [by_pattern(family_of(part).styles) for part in (*self.stacks, core)]
         if tp_specs is not None:
@@ -67,6 +65,11 @@ class Survey:
         """Tells whether another module holds the same weight, for which a cut that suits this one would be wrong."""
         return any(self._uses[parameter] > 1 for parameter in module.parameters())
 
+    def follows(self, tp_specs: AutoTPConfig) -> bool:
+        """Tells whether the user's specs match any linear layer."""
+        names = filter(self._names_linear, self._inner_names.values())
+        return any(tp_specs.find_matching_spec(f"{name}.weight", self.core.config.model_type) for name in names)
+
     def _names_linear(self, name: str) -> bool:
         module = self.core.get_submodule(name)
         return is_linear(module) and module is not self.core.get_output_embeddings()  # which has keys of its own
@@ -80,6 +83,13 @@ class Survey:
         else:
             for child in module.children():
                 self._find_layers(child, child if isinstance(child, PreTrainedModel) else stack)
+
+
+def inner_models(module: nn.Module) -> list[nn.Module]:
+    """Returns the outermost transformers models in a module, each with its adapters. That may be the module itself."""
+    if isinstance(without_adapters(module), PreTrainedModel):
+        return [module]
+    return list(dict.fromkeys(model for child in module.children() for model in inner_models(child)))
 
 
 def is_linear(slot: nn.Module) -> bool:

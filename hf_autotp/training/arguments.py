@@ -1,11 +1,15 @@
 """transformers' arguments classes, with `autotp_size`."""
 
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import Field, dataclass, field, fields
+from inspect import get_annotations
+from typing import Any
 
 import transformers
 
 from hf_autotp.errors import RefusalError
 from hf_autotp.run.arguments import accelerate_environment, job_of, put_in_force
+from hf_autotp.training.loss_mean import MEANS, check_loss_mean
 from hf_autotp.weights import DEFAULT_SHARD_SIZE
 from hf_autotp.weights.files import check_shard_size
 
@@ -37,8 +41,27 @@ class TrainingArguments(transformers.TrainingArguments):
         default=None,
         metadata={"help": "The tokens of the longest row, for the planner, if the data does not show it."},
     )
+    loss_mean_over: str | None = field(
+        default=None,
+        metadata={
+            "help": "What a loss of the script's own is a mean over, and so what each micro-batch is weighted by.",
+            "choices": MEANS,
+        },
+    )
+
+    refuses_stock_trainers = True  # which ours clear
+
+    def __init_subclass__(cls) -> None:
+        """Keeps the defaults of a base after this one. A dataclass would take those that we inherit in their place."""
+        super().__init_subclass__()
+        for name, theirs in _hidden_fields(cls).items():
+            cls.__annotations__ = {name: theirs.type, **get_annotations(cls)}
+            setattr(cls, name, copy(theirs))
 
     def __post_init__(self) -> None:
+        if any(isinstance(getattr(type(self), each.name, None), Field) for each in fields(self)):
+            raise RefusalError(f"{type(self).__name__} would lose its second base's defaults. Mark it as a @dataclass.")
+        check_loss_mean(self.loss_mean_over)
         if self.autotp_seq_len is not None and not (isinstance(self.autotp_seq_len, int) and self.autotp_seq_len > 0):
             raise RefusalError(f"autotp_seq_len is {self.autotp_seq_len!r}. Give a whole number above 0.")
         check_shard_size(self.max_shard_size)
@@ -49,6 +72,17 @@ class TrainingArguments(transformers.TrainingArguments):
         with accelerate_environment():
             super().__post_init__()
         put_in_force(job, self)
+
+
+def _hidden_fields(kind: type) -> dict[str, Field[Any]]:
+    """Returns the fields of transformers' that only a base after ours defines anew."""
+    stock = {each.name: each for each in fields(transformers.TrainingArguments)}
+    place, hidden = kind.__mro__.index(TrainingArguments), dict[str, Field[Any]]()
+    for base in reversed(kind.__mro__[place + 1 :]):
+        own = vars(base).get("__dataclass_fields__", {})
+        hidden |= {name: each for name, each in own.items() if stock.get(name, each) is not each}
+    declared = {name for base in kind.__mro__[:place] for name in get_annotations(base)}
+    return {name: each for name, each in hidden.items() if name not in declared}
 
 
 @dataclass

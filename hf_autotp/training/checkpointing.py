@@ -10,6 +10,7 @@ from torch import nn
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
+from hf_autotp.checkpoint.store import checkpoints_in
 from hf_autotp.durable import save_pickle
 from hf_autotp.overrides import temporarily
 from hf_autotp.run.checkpointer import Position
@@ -92,13 +93,21 @@ def publish_checkpoint(trainer: MeshTrainer) -> None:
         run.checkpointer.rotate(limit, present_step, [checkpoint, *_best(trainer.state), *run.being_pushed])
 
 
+def rotate_after_resuming(trainer: MeshTrainer, resumed: Path) -> None:
+    """Makes up the rotation that a kill may have prevented, without which the next save would find no room."""
+    run, limit, folder = trainer._autotp, trainer.args.save_total_limit or 0, Path(trainer.args.output_dir)
+    if limit > 0 and run.mesh.broadcast(lambda: resumed.resolve().parent == folder.resolve()):
+        # Later checkpoints are left until this run has one of its own.
+        later = [path for step, path in checkpoints_in(folder).items() if step > trainer.state.global_step]
+        run.checkpointer.rotate(limit + len(later), trainer.state.global_step, [resumed, *later, *_best(trainer.state)])
+
+
 def rotate_at_the_end(trainer: MeshTrainer) -> None:
     run, limit = trainer._autotp, trainer.args.save_total_limit or 0
     if limit > 0 and run.saved:
         best = _best(trainer.state)
         # With a limit of 1, transformers has left only the best checkpoint, but not on every disk.
         last = [] if best and limit == 1 else [run.saved[max(run.saved)]]
-        run.mesh.barrier("end training")
         run.checkpointer.rotate(limit, trainer.state.global_step, [*best, *last])
 
 

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import has_length
 
+from hf_autotp.config.normalise import Config
 from hf_autotp.engine.sharded_model import loss_only
 from hf_autotp.overrides import temporarily
 from hf_autotp.rng import first_ranks_rng
+from hf_autotp.run.job import HALF_TYPES
 from hf_autotp.training.state import MeshTrainer, with_engine
 
 
@@ -24,6 +28,8 @@ class Evaluation(MeshTrainer):
         self.accelerator.activate()
         self._autotp.mesh.barrier("evaluate")
         loader = self.accelerator.prepare_data_loader(dataloader)
+        if not self.is_in_train and (self.args.fp16_full_eval or self.args.bf16_full_eval):
+            _cast_partitions(self, torch.float16 if self.args.fp16_full_eval else torch.bfloat16)
         self.gather_function = partial(
             self.accelerator.gather_for_metrics,
             use_gather_object=self.args.eval_use_gather_object,
@@ -35,6 +41,7 @@ class Evaluation(MeshTrainer):
             temporarily(self.accelerator, _models=[self.model]),
             # Padding waits for the gather, so that preprocess_logits_for_metrics sees each batch as one process does.
             temporarily(self.accelerator, pad_across_processes=lambda tensors, **_: tensors),
+            temporarily(self._autotp.sharded.watch, is_in_loss=True),
             temporarily(self.args, logging_nan_inf_filter=self._autotp.filters_eval_losses),
         ):
             output = super().evaluation_loop(loader, *args, **kwargs)
@@ -69,3 +76,13 @@ class Evaluation(MeshTrainer):
         )
         with nullcontext() if logits_are_read else loss_only(self.model):
             return compute_loss(model, inputs, return_outputs, *args, **kwargs)
+
+
+def _cast_partitions(trainer: MeshTrainer, dtype: torch.dtype) -> None:
+    """Partitions the model anew in `dtype`. transformers' cast would reach ZeRO-3's empty weights alone."""
+    run = trainer._autotp
+    if run.job.zero_stage < 3 or all(weight.dtype == dtype for weight in trainer.model.parameters()):
+        return
+    precision = {name: {"enabled": each == dtype} for name, each in HALF_TYPES.items()}
+    config: Config = run.job.config | precision | {"data_types": {"keep_in_fp32_modules": []}}
+    replace(run.job, config=config).distribute(trainer.model, plan=None)

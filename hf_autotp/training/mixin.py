@@ -20,6 +20,7 @@ from hf_autotp.callbacks import Preempted, PreemptionCallback, ReplicaCheckCallb
 from hf_autotp.checkpoint.store import unwritable
 from hf_autotp.data.loader import GroupLoader
 from hf_autotp.engine.optimizers import check_given_once
+from hf_autotp.engine.sharded_model import updater_of
 from hf_autotp.engine.zero3 import building_engine, loaded_dtype
 from hf_autotp.errors import RefusalError
 from hf_autotp.overrides import temporarily
@@ -28,14 +29,17 @@ from hf_autotp.run.arguments import accelerate_environment, job_of, put_in_force
 from hf_autotp.run.checkpointer import Batching
 from hf_autotp.run.job import Job
 from hf_autotp.run.load_model import load_model
+from hf_autotp.run.steps import require_progress
+from hf_autotp.run.teachers import serve_teachers
 from hf_autotp.training.accelerator import MeshAccelerator
 from hf_autotp.training.auto_layout import choose_layout
 from hf_autotp.training.checkpointing import Checkpointing, publish_checkpoint, rotate_at_the_end, wait_for_pushes
 from hf_autotp.training.evaluation import Evaluation
-from hf_autotp.training.limits import check_trainer
+from hf_autotp.training.limits import check_optimizer_sources, check_trainer, require_all_optimized
+from hf_autotp.training.loss_mean import LossMean, overrides
 from hf_autotp.training.resuming import Resuming, choose_checkpoint, restore_engine
 from hf_autotp.training.state import MeshTrainer, with_engine
-from hf_autotp.training.steps import Steps, counter_for, weighted_step
+from hf_autotp.training.steps import Steps, weighted_step
 from hf_autotp.weights.gathering import count_parameters
 
 DEFAULT_CALLBACKS = ReplicaCheckCallback, ThroughputCallback, PreemptionCallback
@@ -60,6 +64,9 @@ class AutoTPMixin(Steps, Evaluation, Checkpointing, Resuming):
                 _job_for(self, given)  # a subclass may load a model before transformers' constructor runs
         if super().__init__.__module__.startswith("transformers."):  # another's trainer may read names its own way
             args, kwargs = _with_loaded_model(args, kwargs)
+        if any(isinstance(given, TrainingArguments) and job_of(given) for given in (*args, *kwargs.values())):
+            args = tuple(map(_upstream.compiled_in_place, args))
+            kwargs = {name: _upstream.compiled_in_place(value) for name, value in kwargs.items()}
         with suppress(TypeError):  # which the call itself reports
             run.given_rows = signature(super().__init__).bind_partial(*args, **kwargs).arguments.get("train_dataset")
         super().__init__(*args, **kwargs)
@@ -84,6 +91,7 @@ class AutoTPMixin(Steps, Evaluation, Checkpointing, Resuming):
             return
         _switch_off_conflicts(self.args, job)
         run.start(put_in_force(job, self.args, loaded_dtype(self.model)))
+        serve_teachers(run.job)
         _upstream.accelerate_states()[1].clear()  # accelerate would refuse a second trainer's DeepSpeed config
         with accelerate_environment():
             super().create_accelerator_and_postprocess()
@@ -99,7 +107,7 @@ class AutoTPMixin(Steps, Evaluation, Checkpointing, Resuming):
     def call_model_init(self, trial: object = None) -> nn.Module:
         self.accelerator.free_memory()
         self.deepspeed = self._autotp.given_optimizer = self._autotp.given_scheduler = None
-        model = super().call_model_init(trial)
+        model = _upstream.compiled_in_place(super().call_model_init(trial))
         _renew_job(self, model)
         _distribute(self, model)
         return model
@@ -115,8 +123,8 @@ class AutoTPMixin(Steps, Evaluation, Checkpointing, Resuming):
                 "train() has already run on this trainer, and its engine cannot be restarted. Make a new Trainer for "
                 "the same model, and pass resume_from_checkpoint to its train() if it should keep the optimizer state."
             )
-        run.resumed = choose_checkpoint(self, resume_from_checkpoint)
         try:
+            run.resumed = choose_checkpoint(self, resume_from_checkpoint)
             # The filter would log a non-finite loss as the mean so far, which is 0 at the first step after each log.
             with temporarily(self.args, logging_nan_inf_filter=False), run.forecast.explaining():
                 return super().train(None if run.resumed is None else str(run.resumed.folder), *args, **kwargs)
@@ -124,6 +132,8 @@ class AutoTPMixin(Steps, Evaluation, Checkpointing, Resuming):
             wait_for_pushes(self)
             raise
         finally:
+            run.sharded.watch.postponed, run.checkpointer.holds_claims = None, False
+            run.checkpointer.release()
             for callback in self.callback_handler.callbacks:
                 if isinstance(callback, PreemptionCallback):
                     callback.release()  # callbacks do not hear of an error
@@ -154,15 +164,22 @@ class AutoTPMixin(Steps, Evaluation, Checkpointing, Resuming):
         run.given_optimizer = self.optimizer
         run.given_scheduler = None if self._created_lr_scheduler else self.lr_scheduler
         check_given_once(run.job.config, "The trainer", optimizer=run.given_optimizer, scheduler=run.given_scheduler)
-        sharded = run.job.prepare_for_engine(self.model)
+        check_optimizer_sources(self, run.job.config)
+        sharded = run.sharded = run.job.prepare_for_engine(self.model)
         loader = self.accelerator.prepare_data_loader(train_dataloader)
-        with building_engine(run.mesh):
+        self.accelerator.given_scheduler = run.given_scheduler
+        with building_engine(run.mesh), sharded.watch.paused():
             engine, loader = super()._prepare_for_training(max_steps, loader, resume_from_checkpoint=None)
         sharded.adopt_engine(engine)
-        run.has_trained, run.count_targets = True, counter_for(self)
+        engine.zero_grad = sharded.watch.paused()(engine.zero_grad)  # which the Trainer calls at each step
+        run.has_trained, run.loss_mean = True, LossMean(self, run.mesh)
+        run.has_own_training_step = overrides(self, {"training_step"})
+        require_all_optimized(updater_of(engine), engine.gradient_clipping())
         run.job.log_summary(sharded)
         if run.resumed is not None:
             restore_engine(self, run.resumed)
+        run.steps_before, run.skipped_before = engine.global_steps, engine.skipped_steps
+        sharded.watch.postponed = []
         return engine, loader
 
     @with_engine
@@ -177,10 +194,13 @@ class AutoTPMixin(Steps, Evaluation, Checkpointing, Resuming):
         return super().create_scheduler(*args, **kwargs)
 
     @with_engine
-    def _maybe_log_save_evaluate(self, tr_loss: Tensor, *args: Any, **kwargs: Any) -> None:
+    def _maybe_log_save_evaluate(self, tr_loss: Tensor, grad_norm: object, *args: Any, **kwargs: Any) -> None:
         self._autotp.mesh.barrier("end a training step")
+        _raise_postponed(self)
         logs = self.control.should_log
-        super()._maybe_log_save_evaluate(tr_loss, *args, **kwargs)
+        if logs and grad_norm is None and (norm := self.model_wrapped.get_global_grad_norm()) is not None:
+            grad_norm = float(norm)
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
         publish_checkpoint(self)
         if logs:
             tr_loss.zero_()  # transformers subtracts it from itself, which keeps a NaN for ever
@@ -189,9 +209,13 @@ class AutoTPMixin(Steps, Evaluation, Checkpointing, Resuming):
     def _finalize_training(self, *args: Any, **kwargs: Any) -> TrainOutput:
         mesh = self._autotp.mesh
         mesh.barrier("add up the last steps' loss")  # transformers would take this replica's for the job's
+        steps = self.state.global_step - self._autotp.steps_before
+        require_progress(self.model_wrapped, steps, self.model_wrapped.skipped_steps - self._autotp.skipped_before)
         self._tr_loss = all_reduce(self._tr_loss, mesh.dp) / mesh.dp.size
         wait_for_pushes(self)
         output = super()._finalize_training(*args, **kwargs)
+        mesh.barrier_without_timeout("end training")
+        _raise_postponed(self)
         rotate_at_the_end(self)
         return output
 
@@ -236,8 +260,15 @@ def _distribute(trainer: MeshTrainer, model: nn.Module) -> None:
     if run.is_plannable:
         run.forecast.study(run.job, trainer.args, model, plan, run.given_rows)
     with run.forecast.explaining():
-        run.job.distribute(model, plan, checks=getattr(trainer.args, "autotp_check", True))
+        run.sharded = run.job.distribute(model, plan, checks=getattr(trainer.args, "autotp_check", True))
     run.counts = count_parameters(model, run.mesh.tp.size)
+
+
+def _raise_postponed(trainer: MeshTrainer) -> None:
+    """Raises on all ranks if a callback has misused a shard on any."""
+    run = trainer._autotp
+    if reason := run.mesh.first_reason(next(iter(run.sharded.watch.postponed or ()), None)):
+        raise RefusalError(reason)
 
 
 def _add_default_callbacks(callbacks: list[TrainerCallback]) -> None:

@@ -4,14 +4,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from accelerate.utils import DeepSpeedSchedulerWrapper
 from transformers import DefaultFlowCallback, TrainerControl
 from transformers.trainer import TRAINER_STATE_NAME
 
 from hf_autotp.checkpoint.integrity import Checkpoint
+from hf_autotp.checkpoint.manifest import files_of
 from hf_autotp.data.loader import GroupLoader, LoaderState
 from hf_autotp.errors import RefusalError
 from hf_autotp.log import logger
-from hf_autotp.training.checkpointing import note_best_checkpoint
+from hf_autotp.training.checkpointing import note_best_checkpoint, rotate_after_resuming
 from hf_autotp.training.state import MeshTrainer, with_engine
 
 
@@ -42,6 +44,7 @@ class Resuming(MeshTrainer):
             self.control, run.owed = run.owed, None
             context = (loop[name] for name in ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time"))
             self._maybe_log_save_evaluate(self._tr_loss, None, *context)
+            rotate_after_resuming(self, run.resumed.folder)
             if self.control.should_training_stop:
                 return
         super()._run_epoch(train_dataloader=train_dataloader.tracking(run.loader_state), **loop)
@@ -63,6 +66,10 @@ def choose_checkpoint(trainer: MeshTrainer, wanted: str | Path | bool | None) ->
     """Checks that the output folder can be written, and returns the checkpoint that `resume_from_checkpoint` means."""
     checkpointer, folder = trainer._autotp.checkpointer, Path(trainer.args.output_dir)
     checkpointer.open(folder)
+    checkpointer.holds_claims = True
+    checkpointer.settings = {"seed": trainer._autotp.stepper.seed, "data_seed": trainer.args.data_seed}
+    if trainer.args.save_strategy != "no":
+        checkpointer.claim()
     wanted = {"true": True, "false": False}.get(str(wanted).lower(), wanted)  # as a command line gives them
     request = Path(wanted).name if isinstance(wanted, str | Path) else bool(wanted)
     if len(set(trainer._autotp.mesh.all_gather(request))) > 1:
@@ -81,8 +88,10 @@ def choose_checkpoint(trainer: MeshTrainer, wanted: str | Path | bool | None) ->
 def restore_engine(trainer: MeshTrainer, checkpoint: Checkpoint) -> None:
     """Loads a checkpoint into the engine that has just been built."""
     run = trainer._autotp
-    run.checkpointer.restore(trainer.model_wrapped, checkpoint)
+    regrouping = run.checkpointer.restore(trainer.model_wrapped, checkpoint)
     run.checkpointer.load(checkpoint, partial(trainer._load_optimizer_and_scheduler, str(checkpoint.folder)))
+    if not isinstance(trainer.lr_scheduler, DeepSpeedSchedulerWrapper):  # which the engine has restored
+        regrouping.apply_to(trainer.lr_scheduler)
     run.read_files(checkpoint.folder)
     if run.mesh.rank == 0:
         logger.info("  resuming from %s", checkpoint.folder)
@@ -114,7 +123,7 @@ def _find_what_is_owed(trainer: MeshTrainer, is_finished: bool) -> TrainerContro
 
 
 def _check_has_trainer_state(checkpoint: Checkpoint) -> None:
-    if not (checkpoint.folder / TRAINER_STATE_NAME).exists():
+    if TRAINER_STATE_NAME not in files_of(checkpoint.folder):
         raise RefusalError(
             f"it has no {TRAINER_STATE_NAME}, since a hand-written loop wrote it. Resume it there, or start from its "
             "weights with load_model"

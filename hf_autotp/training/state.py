@@ -11,11 +11,13 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from hf_autotp.checkpoint.integrity import Checkpoint
 from hf_autotp.data.loader import LoaderState
+from hf_autotp.engine.sharded_model import ShardedModel
 from hf_autotp.mesh import Mesh
 from hf_autotp.run.checkpointer import Batching, Checkpointer
 from hf_autotp.run.job import Job
-from hf_autotp.run.steps import CountTargets, MicroBatch, Stepper
+from hf_autotp.run.steps import MicroBatch, Stepper
 from hf_autotp.training.forecast import Forecast
+from hf_autotp.training.loss_mean import LossMean
 from hf_autotp.weights.gathering import ParameterCounts
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -34,6 +36,7 @@ class RunState:
     stepper: Stepper
     checkpointer: Checkpointer
     forecast: Forecast
+    sharded: ShardedModel
     counts: ParameterCounts
     filters_eval_losses: bool  # the user's logging_nan_inf_filter
 
@@ -42,7 +45,9 @@ class RunState:
     given_optimizer: torch.optim.Optimizer | None = None
     given_scheduler: LRScheduler | None = None
     batching: Batching
-    count_targets: CountTargets
+    loss_mean: LossMean
+    has_own_training_step = False
+    steps_before = skipped_before = 0  # by the run that this one resumes
     loader_state: LoaderState
     resumed: Checkpoint | None = None
     owed: transformers.TrainerControl | None = None  # what an unbroken run would do between that and the next step

@@ -1,16 +1,18 @@
 """Hands `Trainer`'s micro-batches to the core's stepper, and counts each token and operation of the job once."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hf_autotp.engine.lockstep import leaves_of
+from hf_autotp.engine.sharded_model import updater_of
+from hf_autotp.engine.updater import Updater
+from hf_autotp.errors import RefusalError
 from hf_autotp.overrides import temporarily
-from hf_autotp.run.steps import CountTargets, weighted_term
-from hf_autotp.run.targets import count_targets, shifts_labels, takes_own_mean
+from hf_autotp.run.steps import weighted_term
 from hf_autotp.training.state import MeshTrainer, with_engine
 
 Batch = Mapping[str, Any]
@@ -21,19 +23,39 @@ class Steps(MeshTrainer):
     def get_batch_samples(
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
     ) -> tuple[list[Batch], Tensor | int | None]:
-        run, are_padding = self._autotp, []
+        run, rows = self._autotp, []
 
-        def noting_padding() -> Iterator[Batch]:
+        def noting_rows() -> Iterator[Batch]:
             for batch in epoch_iterator:
-                are_padding.append(self.accelerator.gradient_state.active_dataloader.rows == 0)
+                rows.append(self.accelerator.gradient_state.active_dataloader.rows)
                 run.forecast.note_batch(batch)
                 yield batch
 
-        batches, num_items = super().get_batch_samples(noting_padding(), num_batches, device)
+        batches, num_items = super().get_batch_samples(noting_rows(), num_batches, device)
         if batches:
-            is_summed = bool(self.loss_is_scaled_for_ga)
-            run.upcoming = iter(run.stepper.weigh(batches, are_padding, run.count_targets, is_summed))
+            counts, sizes = run.loss_mean.counts(batches), run.loss_mean.sizes(batches, rows)
+            are_padding, is_summed = [count == 0 for count in rows], bool(self.loss_is_scaled_for_ga)
+            run.upcoming = iter(run.stepper.weigh(counts, are_padding, sizes, is_summed))
+        elif self.state.global_step == 0:
+            raise RefusalError(
+                "train_dataset gave no batch. Check its filters, and dataloader_drop_last if it is short."
+            )
         return batches, num_items
+
+    @with_engine
+    def _prepare_input(self, data: Any) -> Any:
+        # transformers would round every float of a batch. The model casts those that enter it.
+        with temporarily(self, is_deepspeed_enabled=False):
+            return super()._prepare_input(data)
+
+    @with_engine
+    def _clip_grad_norm(self, model: nn.Module) -> None:
+        """Leaves the clipping to the engine's step."""
+
+    @with_engine
+    def _get_grad_norm(self, model: nn.Module, grad_norm: float | None = None) -> None:
+        """Leaves the norm to the engine's step. From here on, one process's gradients are clipped."""
+        updater_of(self.model_wrapped).clips_first = True
 
     @with_engine
     def _get_num_items_in_batch(self, batch_samples: list[Batch], device: torch.device) -> Tensor | int | None:
@@ -79,7 +101,7 @@ def weighted_step(
     run = trainer._autotp
     if (micro_batch := next(run.upcoming, None)) is None:  # a call from outside the training loop
         return step(model, inputs, num_items_in_batch)
-    is_first = micro_batch.number < run.mesh.dp.size
+    updater, is_first = updater_of(trainer.model_wrapped), micro_batch.number < run.mesh.dp.size
     # Within a step, replicas with short rows may run ahead of the others.
     (run.mesh if is_first else run.mesh.tp).barrier("train a step")
     run.is_padding = micro_batch.is_padding
@@ -89,31 +111,23 @@ def weighted_step(
         temporarily(model, train=lambda: model) if trainer.model.training and not is_first else nullcontext(),
         temporarily(run.stepper, micro_batch=micro_batch),
         run.stepper.own_rng(trainer.state.global_step, micro_batch.number),
+        temporarily(updater.watch, is_in_loss=True),
+        _refusing_bare_backward(updater) if run.has_own_training_step else nullcontext(),
     ):
         loss = step(model, inputs, None if num_items_in_batch is None else micro_batch.divisor)
+    updater.is_due = micro_batch.is_last  # also if the script has skipped its backward pass
     return weighted_term(loss, micro_batch.weight)
 
 
-def counter_for(trainer: MeshTrainer) -> CountTargets:
-    """Returns the function that counts what a micro-batch's loss is a mean over.
+def _refusing_bare_backward(updater: Updater) -> AbstractContextManager[None]:
+    backward = Tensor.backward
 
-    That is the trainer's own count, which the loss is told to divide by, unless it has none or the loss ignores it.
-    """
-    count_own = partial(count_targets, shifts=shifts_labels(trainer.model))
-    if takes_own_mean(trainer.model) and _has_models_loss(trainer):
-        return count_own
+    def checked(loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        if not updater.is_in_backward and any(leaf in updater.buffers.fragments for leaf in leaves_of(loss)):
+            raise RefusalError(
+                "training_step calls backward on the loss or on the engine, which leaves out the micro-batch's share "
+                "of the step. Call self.accelerator.backward(loss)."
+            )
+        backward(loss, *args, **kwargs)
 
-    def count(batch: Batch) -> Tensor | int:
-        told = trainer._get_num_items_in_batch([batch], trainer._autotp.mesh.device)
-        return count_own(batch) if told is None else told
-
-    return count
-
-
-def _has_models_loss(trainer: MeshTrainer) -> bool:
-    """Tells whether neither the script nor a subclass has changed the loss or its count."""
-    if trainer.compute_loss_func is not None or trainer.label_smoother is not None:
-        return False
-    methods = {"compute_loss", "_get_num_items_in_batch"}
-    overriding = (kind for kind in type(trainer).__mro__ if not methods.isdisjoint(vars(kind)))
-    return all(kind.__module__.startswith(("hf_autotp.training.", "transformers.")) for kind in overriding)
+    return temporarily(Tensor, backward=checked)

@@ -11,11 +11,7 @@ from hf_autotp.training.arguments import TrainingArguments
 class SFTConfig(trl.SFTConfig, TrainingArguments):
     """Extends `trl.SFTConfig` with tensor parallelism."""
 
-    refuses_stock_trainers = True
-
 
 @dataclass
 class DPOConfig(trl.DPOConfig, TrainingArguments):
     """Extends `trl.DPOConfig` with tensor parallelism."""
-
-    refuses_stock_trainers = True

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from hf_autotp.checkpoint.manifest import files_of
 from hf_autotp.overrides import temporarily
 from hf_autotp.training.mixin import AutoTPMixin
 from hf_autotp.training.state import RunState, with_engine
@@ -56,7 +57,7 @@ class TrlRunState(RunState):
     def read_files(self, checkpoint: Path) -> None:
         file = checkpoint / TOKEN_COUNT_NAME  # which another trainer's checkpoint lacks
         self.trainer._total_train_tokens = self.mesh.broadcast(
-            lambda: json.loads(file.read_text())["num_tokens"] if file.exists() else 0
+            lambda: json.loads(file.read_text())["num_tokens"] if file.name in files_of(checkpoint) else 0
         )
 
 

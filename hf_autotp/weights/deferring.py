@@ -19,6 +19,7 @@ from hf_autotp import _upstream
 from hf_autotp.deferred import Deferred, Values, values_of
 
 _callers: list[object] = []  # not a context variable, because transformers loads on several threads
+_quantizers: list[object] = []
 _our_configs: WeakSet[Any] = WeakSet()
 _as_built: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
 
@@ -45,13 +46,24 @@ def _defers() -> bool:
 
 @cache
 def _wrap_loader() -> None:
-    _upstream.wrap_loader(
-        read=_read, convert=_convert, uses_zero_init=lambda: is_deepspeed_zero3_enabled() and not _defers()
-    )
+    _upstream.wrap_loader(_load, _read, _convert, uses_zero_init=lambda: is_deepspeed_zero3_enabled() and not _defers())
+
+
+def _load(
+    load: Callable[..., Any], model: nn.Module, state_dict: Any, load_config: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Defers nothing for a quantizer, whose own tensor classes would take a deferred weight's placeholder."""
+    if load_config.hf_quantizer is not None:
+        _quantizers.append(load_config.hf_quantizer)
+    try:
+        return load(model, state_dict, load_config, *args, **kwargs)
+    finally:
+        if load_config.hf_quantizer is not None:
+            _quantizers.pop()
 
 
 def _read(read: Callable[..., Tensor], tensor: Any, device: Any = None, dtype: torch.dtype | None = None) -> Tensor:
-    if not _defers() or str(device or "cpu") != "cpu":
+    if not _defers() or _quantizers or str(device or "cpu") != "cpu":
         return read(tensor, device, dtype)
     mapped = tensor[...]  # which reads nothing yet, from safetensors or from a .bin file
     return Deferred.of(mapped.shape, Values(lambda: mapped, dtype or mapped.dtype))
@@ -59,7 +71,7 @@ def _read(read: Callable[..., Tensor], tensor: Any, device: Any = None, dtype: t
 
 def _convert(convert: Callable[..., Any], converter: Any, name: str, **context: Any) -> dict[str, Any]:
     """Has a weight that is put together from several (fused experts, say) converted when it is read."""
-    if not _defers() or context.get("hf_quantizer") is not None:
+    if not _defers() or _quantizers:
         return convert(converter, name, **context)
     converter.collected_tensors = converter.materialize_tensors()
     if all(isinstance(part, Deferred) for parts in converter.collected_tensors.values() for part in parts):

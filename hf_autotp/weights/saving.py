@@ -1,18 +1,33 @@
 """Saves a model as the plain files that `from_pretrained` or PEFT loads, however its weights are divided."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from inspect import signature
 from pathlib import Path
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_autotp.engine.guards import library_models_in
+from hf_autotp.engine.zero3 import has_partitions
+from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import temporarily
-from hf_autotp.weights.files import replacing_model, without_progress_bars, write_weights
-from hf_autotp.weights.gathering import FullWeights, adapter_names, can_stream, full_state_dict, holders_of
+from hf_autotp.parallel.layer import shardings_of
+from hf_autotp.weights import DEFAULT_SHARD_SIZE
+from hf_autotp.weights.files import check_shard_size, replacing_model, without_progress_bars, write_weights
+from hf_autotp.weights.gathering import (
+    FullWeights,
+    adapter_names,
+    can_stream,
+    full_shape_of,
+    full_state_dict,
+    holders_of,
+)
 
 
 @dataclass
@@ -55,9 +70,68 @@ class ModelSaver:
                 self._write(scratch, weights)
 
     def _write(self, folder: Path, weights: dict[str, Tensor]) -> None:
-        unguarded = {}  # the guard refuses shards, and these weights are whole
+        own_method = {}  # in place of the one that would come here again
         if hasattr(type(self.model), "save_pretrained"):
             options = {"max_shard_size": self.max_shard_size} if can_stream(self.model) else {}
-            unguarded["save_pretrained"] = partial(type(self.model).save_pretrained, self.model, **options)
-        with temporarily(self.model, **unguarded):
+            own_method["save_pretrained"] = partial(type(self.model).save_pretrained, self.model, **options)
+        with temporarily(self.model, **own_method):
             self.write_files(folder, weights)
+
+
+def serve_save_pretrained(model: nn.Module, mesh: Mesh) -> None:
+    """Has `save_pretrained` write full weights, or gives its own back to a model that is no longer partitioned."""
+    for part in library_models_in(model):
+        if mesh.tp.size > 1 or has_partitions(model):
+            vars(part)["save_pretrained"] = partial(_save_pretrained, part, mesh)
+        elif getattr(vars(part).get("save_pretrained"), "func", None) is _save_pretrained:
+            del vars(part)["save_pretrained"]
+
+
+def _save_pretrained(model: Any, mesh: Mesh, *args: Any, **kwargs: Any) -> None:
+    """Saves on all ranks as `save_model` does. A rank that brings a full state dict needs no other."""
+    save = partial(type(model).save_pretrained, model)
+    options = _by_name(save, args, kwargs)
+    folder, given = Path(options.pop("save_directory")), options.pop("state_dict", None)
+    is_main = options.pop("is_main_process", True)
+    if options.get("push_to_hub"):
+        raise RefusalError("The model is split across ranks. Save it without push_to_hub, and upload the folder.")
+    if given is not None and not _holds_shards(model, given):
+        if is_main:  # it cannot know who else calls, so it writes for itself, and may read the files afterwards
+            with replacing_model(folder, mesh.rank) as scratch, _as_writer(model):
+                save(scratch, state_dict=given, **options)
+        return
+
+    def write_files(scratch: Path, weights: dict[str, Tensor]) -> None:
+        kept = weights if given is None else {name: weights[name] for name in given}
+        save(scratch, state_dict=kept, **options)
+
+    limit = check_shard_size(options.get("max_shard_size", DEFAULT_SHARD_SIZE))
+    needs_all_weights = (
+        given is not None or options.get("variant") is not None or not options.get("save_original_format", True)
+    )
+    ModelSaver(model, mesh, mesh.rank == 0, write_files, limit, needs_all_weights).save(folder)
+
+
+def _as_writer(model: nn.Module) -> AbstractContextManager[None]:
+    """Keeps transformers from leaving the files to the job's first rank."""
+    if not isinstance(model, PreTrainedModel):
+        return nullcontext()
+    return temporarily(model, should_save_on_this_rank=lambda is_main_process: True)
+
+
+def _by_name(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(signature(function).parameters, args, strict=False)) | kwargs
+
+
+def _holds_shards(model: nn.Module, state_dict: Mapping[str, Tensor]) -> bool:
+    """Tells whether a state dict has this rank's own parts of the weights, and refuses one with other shards."""
+    own, shardings = model.state_dict(keep_vars=True), shardings_of(model)
+    if all(name not in own or each.shape == full_shape_of(own[name], shardings) for name, each in state_dict.items()):
+        return False
+    for name, tensor in state_dict.items():
+        if name not in own or tensor.data_ptr() != own[name].data_ptr():
+            raise RefusalError(
+                f"The state_dict for save_pretrained holds shards, and its {name} is not the model's own. Take it from "
+                "accelerator.get_state_dict(model) or hf_autotp.full_weights(model), on all ranks."
+            )
+    return True

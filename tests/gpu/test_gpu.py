@@ -27,9 +27,18 @@ from cases import (
 from interrupted import DROPPING_JOB, JOB, assert_identical, resume
 from models import FAMILIES
 from processes import Ranks
+from scripts import (
+    LORA_AT_DP_3,
+    STAGES,
+    assert_copies_are_equal,
+    clamp_weights,
+    copies_after_training,
+    two_heads_case,
+    with_callback,
+)
 from trl_cases import JOBS
 
-from hf_autotp import load_model
+from hf_autotp import full_gradients, full_weights, load_model
 from hf_autotp.kernels import plain
 from hf_autotp.kernels.choice import kernels_for
 
@@ -121,6 +130,41 @@ def test_resuming_is_exact_and_moves_to_another_layout(two, replicas, engine, tm
     offloaded = replace(JOB, engine=zero3(**OFFLOAD_BOTH))
     moved = replicas.run(resume, offloaded, tmp_path / "moved", 1, tmp_path / "plain/checkpoint-2")
     assert_same_run(moved, unbroken, JOB.model())
+
+
+@pytest.fixture(scope="module")
+def six():
+    with Ranks(2, 3, environment=gpu_environment, start_method="spawn") as ranks:
+        yield ranks
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_copies_are_bit_equal_on_three_replicas(six, stage, tmp_path):
+    """Nine heads make the TP ranks' buffers differ, so NCCL adds up a copy's three terms in another order on each."""
+    case = replace(LORA_AT_DP_3, engine=zero(stage))
+    assert_copies_are_equal(six.run(copies_after_training, case, tmp_path, 2), 2)
+
+
+@pytest.mark.parametrize("stage", ["1", "2, overlapped", "2, offloaded"])
+def test_replicas_that_use_different_weights_equal_one_process(replicas, one, stage, tmp_path):
+    case = two_heads_case(lambda row: [row // 2 % 2, 0, 1][row // 8], rows=24, engine=STAGES[stage])
+    case = with_callback(case, on_step_end=clamp_weights)
+    runs = replicas.run(train, case, tmp_path / "ranks", 1)
+    assert_same_run(runs, one.run(train, case, tmp_path / "one")[0], case.model())
+
+
+def rescale(step, model):
+    with full_weights(model, "lm_head.weight") as weights, full_gradients(model) as gradients:
+        weights["lm_head.weight"][::2] *= 0.5
+        for gradient in gradients.values():
+            gradient /= gradient.norm() + 0.1
+
+
+@pytest.mark.parametrize("engine", [zero(1), zero3(**OFFLOAD_BOTH)], ids=["1", "3, offloaded"])
+def test_full_weights_and_gradients_equal_one_process(two, one, engine, tmp_path):
+    case = with_callback(Case(engine=engine, micro_batch=4), on_pre_optimizer_step=rescale)
+    runs = two.run(train, case, tmp_path / "ranks", 2)
+    assert_same_run(runs, one.run(train, case, tmp_path / "one")[0], case.model())
 
 
 def test_a_model_from_files_equals_one_process(two, replicas, one, tmp_path):

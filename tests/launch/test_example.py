@@ -13,7 +13,7 @@ from commands import ROOT, accelerate, example, export, needs_compiler, output_o
 
 from examples.chat_files import read_conversations
 from examples.python_docs import write_samples
-from examples.text_files import read_documents
+from examples.text_files import ENCODING, read_documents
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}\n{{ message.content }}{{ eos_token }}{% endfor %}"
@@ -39,13 +39,23 @@ WRITERS = {
 @pytest.mark.parametrize("name", WRITERS)
 def test_tables_give_their_texts(name, tmp_path):
     WRITERS[name](tmp_path / name)
-    assert read_documents(str(tmp_path / name))["text"] == TEXTS
+    encoding = {"windows.csv": "cp1252", "unicode.tsv": "utf-16"}.get(name, ENCODING)
+    assert read_documents(str(tmp_path / name), encoding=encoding)["text"] == TEXTS
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_text_file_is_one_document(encoding, tmp_path):
     (tmp_path / "notes.txt").write_text("\n".join(TEXTS), encoding=encoding, newline="\r\n")
-    assert read_documents(str(tmp_path / "notes.txt"))["text"] == ["\n".join(TEXTS)]
+    options = {} if encoding.startswith("utf-8") else {"encoding": encoding}
+    assert read_documents(str(tmp_path / "notes.txt"), **options)["text"] == ["\n".join(TEXTS)]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl"])
+def test_one_bad_byte_is_named_with_its_line(name, tmp_path):
+    (tmp_path / name).write_bytes("text\ncaf\u00e9\n".encode() + b"caf\xe9\n")
+    for read in (read_documents, lambda file: read_conversations(file, "messages")):
+        with pytest.raises(ValueError, match=r"line 3 has the byte 0xe9.*--encoding"):
+            read(str(tmp_path / name))
 
 
 @pytest.mark.parametrize(
@@ -56,6 +66,8 @@ def test_a_text_file_is_one_document(encoding, tmp_path):
         ("a.jsonl", '{"body": "hello"}\n', "needs one column 'text'.*--text_column"),
         ("a.jsonl", '{"text": ["hello"]}\n', "does not hold plain text"),
         ("a.jsonl", '{"text": "hello"}\n{"text": "cut sho', "line 2 is not one whole JSON object"),
+        ("a.csv", 'text\none\n"two\nthree\nfour\n', "starts at line 3 has a quote that does not close"),
+        ("a.csv", 'text\n"one\ntwo\n"three"\n', "starts at line 2 has a quote that does not close"),
         ("a.csv", "text\n", "a header but no rows"),
         ("a.txt", "", "missing or empty"),
         ("a.xlsx", "x", "must end in"),
@@ -74,7 +86,8 @@ LINE = json.dumps({"id": 1, "messages": CHAT}, ensure_ascii=False)
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\r"), ("utf-8-sig", "\n"), ("utf-16", "\r\n")])
 def test_a_chat_file_gives_its_messages(encoding, newline, tmp_path):
     (tmp_path / "a.jsonl").write_text(f"{LINE}\n\n{LINE}", encoding=encoding, newline=newline)
-    assert read_conversations(str(tmp_path / "a.jsonl"), "messages").to_list() == [{"messages": CHAT}] * 2
+    options = {} if encoding.startswith("utf-8") else {"encoding": encoding}
+    assert read_conversations(str(tmp_path / "a.jsonl"), "messages", **options).to_list() == [{"messages": CHAT}] * 2
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A call that only some ranks make ends with an explanation, and a slow rank is no fault."""
 
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -82,3 +83,26 @@ def test_ddp_timeout_ends_the_wait_for_a_rank_that_never_comes(tmp_path):
         first, _ = ranks.outcomes(script)
     assert isinstance(first, Raised)
     assert "did not come within ddp_timeout" in first.message
+
+
+def test_ddp_timeout_holds_for_zeros_own_group(tmp_path):
+    def script():
+        trainer = make_trainer(Case(engine={"ddp_timeout": 77}, micro_batch=4), tmp_path, 1)
+        trainer.train()
+        return trainer.model_wrapped.optimizer.dp_process_group._get_backend(torch.device("cpu")).options._timeout
+
+    with Ranks(1, 2) as ranks:
+        assert ranks.run(script) == [timedelta(seconds=77)] * 2
+
+
+@pytest.mark.full
+def test_a_slow_save_is_waited_for_beyond_ddp_timeout(tmp_path):
+    def script():
+        trainer = make_trainer(Case(engine={"ddp_timeout": 10}), tmp_path, 1)
+        write = trainer._save
+        trainer._save = lambda *args, **kwargs: time.sleep(15) or write(*args, **kwargs)
+        trainer.save_model()
+        return (tmp_path / "model.safetensors").exists()
+
+    with Ranks(1, 2) as ranks:
+        assert ranks.run(script) == [True, True]

@@ -86,6 +86,18 @@ def test_throughput(ranks, family, tmp_path):
     assert_true_throughput(ranks.run(train_by_ticks, case, tmp_path, ranks.tp)[0], case.model(), ranks.size)
 
 
+def test_mfu_counts_only_the_experts_that_a_token_is_routed_to(tp2, tmp_path):
+    def operations_a_token(chosen):
+        options = {"callbacks": [ThroughputCallback(peak_flops=1.0)]}
+        model = partial(make_model, "mixtral", num_experts_per_tok=chosen)
+        (log, *_) = train(Case(model, micro_batch=8, options=lambda model: options), tmp_path, 2).logs
+        return log["mfu"] / log["tokens_per_second_per_gpu"]
+
+    one, three = (tp2.run(operations_a_token, chosen)[0] for chosen in (1, 3))
+    layers, weights_of_an_expert = 2, 3 * 32 * 48
+    assert three - one == pytest.approx(6 * layers * 2 * weights_of_an_expert, rel=1e-4)
+
+
 def drifting(name, on_rank, callbacks=lambda: []):
     def options(model):
         def drift():

@@ -169,6 +169,8 @@ def stored_weights(model):
     if hasattr(model, "peft_config"):
         prefix = "" if isinstance(model, peft.PeftModel) else "base_model.model."
         return {prefix + name: weight for name, weight in peft.get_peft_model_state_dict(model).items()}
+    if not isinstance(model, transformers.PreTrainedModel):
+        return model.state_dict()
     return revert_weight_conversion(model, model.state_dict())
 
 

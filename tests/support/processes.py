@@ -88,6 +88,10 @@ class Ranks:
     def outcomes(self, function, *args, **kwargs):
         return self._call(function, args, kwargs, stop_at_failure=False)
 
+    def kill(self):
+        """Ends the ranks in the middle of a call, from another thread."""
+        self._signal(signal.SIGKILL)
+
     def stop(self):
         for process in self._processes:
             process.kill()

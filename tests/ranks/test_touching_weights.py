@@ -1,0 +1,357 @@
+"""A script's own code on weights and gradients is served, or stopped with a way out that works."""
+
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from cases import (
+    Case,
+    assert_equals_one_process,
+    assert_same_run,
+    finish,
+    lora_model,
+    make_model,
+    make_rows,
+    make_trainer,
+    rank,
+    train,
+    zero,
+    zero3,
+)
+from deepspeed.runtime.zero import GatheredParameters
+from interrupted import JOB, assert_identical, resume
+from loops import CLIP, Loop, start
+from scripts import (
+    ADAMW,
+    STAGES,
+    STAGES_3,
+    assert_refused,
+    clamp_weights,
+    l1_penalty,
+    outcome_of,
+    warnings_of,
+    with_callback,
+    with_penalty,
+)
+
+from hf_autotp import full_gradients, full_weights
+
+ALL_STAGES = STAGES | STAGES_3
+CASE = Case(partial(make_model, "smol"), micro_batch=2)
+EMBEDDING, OLD_TOKENS = "model.embed_tokens.weight", 50
+
+
+@torch.no_grad()
+def clamp_in_place(step, model):
+    for weight in model.parameters():
+        weight.clamp_(-0.15, 0.9)
+
+
+def assign_to_data(step, model):
+    for weight in model.parameters():
+        weight.data = weight.data.clamp(-0.15, 0.9)
+
+
+def prune(step, model):
+    mask = (torch.arange(50 * 36).view(50, 36) % 3 > 0).float()  # of the full weight
+    model.model.layers[0].mlp.up_proj.weight.data.mul_(mask)
+
+
+EDITS = {"through data": clamp_weights, "in place": clamp_in_place, "by assignment": assign_to_data, "a mask": prune}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("stage", ["1", "2", "2, offloaded"])
+@pytest.mark.covering
+def test_a_callbacks_changes_to_weights_last(tp2xdp2, stage, edit, tmp_path):
+    case = with_callback(replace(CASE, engine=STAGES[stage]), on_step_end=EDITS[edit])
+    assert_equals_one_process(tp2xdp2, case, tmp_path)
+
+
+def test_a_change_reaches_a_checkpoints_master_weights_and_no_other_loses_digits(tp2xdp2, tmp_path):
+    job = with_callback(replace(JOB, engine={"bf16": True}), on_step_end=clamp_weights)
+    unbroken = tp2xdp2.run(train, job, tmp_path / "unbroken", 2)[0]
+    assert_identical(tp2xdp2.run(resume, job, tmp_path / "resumed", 2, tmp_path / "unbroken/checkpoint-2")[0], unbroken)
+
+    def touch(step, model):
+        model.model.norm.weight.data.add_(0)
+
+    plain = replace(JOB, engine={"bf16": True}, arguments={**JOB.arguments, "save_strategy": "no"})
+    touched, untouched = (
+        tp2xdp2.run(train, each, tmp_path / str(at), 2)[0]
+        for at, each in enumerate([with_callback(plain, on_step_end=touch), plain])
+    )
+    assert_identical(touched, untouched)
+
+
+def clamp_gathered(step, model):
+    with GatheredParameters(list(model.parameters()), modifier_rank=0):
+        clamp_weights(step, model)
+
+
+@pytest.mark.parametrize(
+    ("engine", "edit"), [(zero(3), clamp_weights), (zero3(), clamp_gathered)], ids=["kept gathered", "gathered"]
+)
+def test_zero_3_keeps_changes_to_weights_that_are_at_hand(dp2, engine, edit, tmp_path):
+    assert_equals_one_process(dp2, with_callback(replace(CASE, engine=engine), on_step_end=edit), tmp_path)
+
+
+def restore_old_rows(step, model):
+    model.get_parameter(EMBEDDING).data[:OLD_TOKENS] = 0
+
+
+def normalise(step, model):
+    weight = model.model.layers[0].mlp.up_proj.weight
+    weight.data.div_(weight.data.norm())
+
+
+def on_first_rank(edit):
+    return lambda step, model: edit(step, model) if rank() == 0 else None
+
+
+@pytest.mark.parametrize(
+    "edit", [restore_old_rows, normalise, on_first_rank(restore_old_rows)], ids=["rows", "norm", "one"]
+)
+def test_a_change_that_takes_a_shard_for_the_weight_is_refused(tp2, edit, tmp_path):
+    assert_refused(tp2, "hf_autotp.full_weights", train, with_callback(CASE, on_step_end=edit), tmp_path, 2)
+
+
+def test_a_change_on_one_replica_is_refused(dp2, tmp_path):
+    case = with_callback(CASE, on_step_end=on_first_rank(clamp_weights))
+    assert_refused(dp2, "The replicas disagree on", train, case, tmp_path, 1)
+
+
+def test_a_statistic_of_a_shard_is_warned_of_and_a_description_is_not(tp2, tmp_path):
+    norms = with_callback(CASE, on_step_end=lambda step, model: [p.norm() for p in model.parameters()])
+    assert (
+        "norm of model.embed_tokens.weight covers one rank's shard"
+        in tp2.run(warnings_of, train, norms, tmp_path, 2)[0]
+    )
+
+    def harmless(step, model):
+        model.zero_grad()
+        deepcopy(model.state_dict())
+        return [(p.shape, p.numel(), p.dtype, p.requires_grad, repr(p)) for p in model.parameters()]
+
+    assert "The script" not in tp2.run(warnings_of, train, with_callback(CASE, on_step_end=harmless), tmp_path, 2)[0]
+
+
+def averaging(weights_of):
+    """Ends a run with the mean of each step's weights."""
+    sums = {}
+
+    def add(step, model):
+        with weights_of(model) as weights:
+            for name, weight in weights.items():
+                sums[name] = weight.clone() if step == 1 else sums[name] + weight
+
+    def put_back(step, model):
+        with weights_of(model) as weights:
+            for name, weight in weights.items():
+                weight.copy_(sums[name] / step)
+
+    return {"on_step_end": add, "on_train_end": put_back}
+
+
+class own_weights:
+    def __init__(self, model):
+        self.model = model
+
+    def __enter__(self):
+        return {name: weight.data for name, weight in self.model.named_parameters()}
+
+    def __exit__(self, *error):
+        pass
+
+
+def test_a_running_mean_of_the_shards_is_right_and_under_zero_3_refused(tp2xdp2, tmp_path):
+    case = with_callback(CASE, **averaging(own_weights))
+    assert_equals_one_process(tp2xdp2, case, tmp_path)
+    assert_refused(tp2xdp2, "hf_autotp.full_weights", train, replace(case, engine=zero3()), tmp_path, 2)
+
+
+def rescale_rows(step, model):
+    with full_weights(model, "lm_head.weight", "*.0.mlp.*") as weights:
+        assert len(weights) == 4
+        weights["lm_head.weight"][:OLD_TOKENS] *= 0.5
+        weights["model.layers.0.mlp.up_proj.weight"] /= weights["model.layers.0.mlp.up_proj.weight"].norm() / 4
+
+
+@pytest.mark.parametrize("stage", ALL_STAGES)
+@pytest.mark.covering("1", "3, offloaded")
+def test_full_weights_at_every_stage(tp2xdp2, stage, tmp_path):
+    case = with_callback(replace(CASE, engine=ALL_STAGES[stage]), on_train_begin=rescale_rows, on_step_end=rescale_rows)
+    assert_equals_one_process(tp2xdp2, with_callback(case, **averaging(full_weights)), tmp_path)
+
+
+def test_full_weights_of_a_frozen_part_before_training(tp2xdp2, tmp_path):
+    case = Case(partial(lora_model, "smol"), engine=zero3(), micro_batch=2)
+
+    def script(folder, tp=None):
+        trainer = make_trainer(case, folder, tp)
+        with full_weights(trainer.model.get_input_embeddings()) as weights:
+            weights["weight"][3::2] *= 2 + rank()  # the first rank's change counts
+        return finish(trainer, folder)
+
+    assert_same_run(tp2xdp2.run(script, tmp_path / "ranks", 2), script(tmp_path / "one"), case.model())
+
+
+def test_full_weights_gives_master_weights_and_names_a_wrong_pattern(tp2, tmp_path):
+    def script():
+        trainer = make_trainer(replace(CASE, engine={"bf16": True}), tmp_path, 2)
+        trainer.train()
+        with full_weights(trainer.model, EMBEDDING, write_back=False) as weights:
+            pass
+        refusals = (outcome_of(lend(trainer.model, "*.wieght").__enter__) for lend in (full_weights, full_gradients))
+        return weights[EMBEDDING], *refusals, outcome_of(full_gradients(trainer.model).__enter__)
+
+    weight, *refusals, too_late = tp2.run(script)[1]
+    assert (weight.shape, weight.dtype) == ((67, 36), torch.float32)
+    assert not torch.equal(weight, weight.bfloat16().float())
+    assert all("'*.wieght' matches no weight" in refusal.message for refusal in refusals)
+    assert "Call it in on_pre_optimizer_step" in too_late.message
+
+
+def edit_gradients(step, model):
+    with full_gradients(model) as gradients:
+        gradients[EMBEDDING][:OLD_TOKENS] = 0
+        for gradient in gradients.values():
+            gradient.div_(gradient.norm() + 0.1).clamp_(-0.02, 0.02)
+
+
+@pytest.mark.parametrize("stage", ALL_STAGES)
+@pytest.mark.covering("1", "2, offloaded", "3")
+def test_full_gradients_at_every_stage(tp2xdp2, stage, tmp_path):
+    case = with_callback(replace(CASE, engine=ALL_STAGES[stage]), on_pre_optimizer_step=edit_gradients)
+    assert_equals_one_process(tp2xdp2, case, tmp_path)
+
+
+def test_a_callback_that_reads_grad_is_warned(dp2, tmp_path):
+    case = with_callback(CASE, on_pre_optimizer_step=lambda step, model: [p.grad for p in model.parameters()])
+    assert all("hf_autotp.full_gradients" in each for each in dp2.run(warnings_of, train, case, tmp_path, 1))
+
+
+def add_hooks(model):
+    def zero_old_rows(gradient):
+        gradient = gradient.clone()
+        gradient[:OLD_TOKENS] = 0
+        return gradient
+
+    layer = model.model.layers[0]
+    model.get_parameter(EMBEDDING).register_hook(zero_old_rows)
+    for weight in (layer.input_layernorm.weight, layer.self_attn.k_proj.weight, layer.mlp.down_proj.weight):
+        weight.register_hook(lambda gradient: gradient.roll(1, -1).flip(0))
+    return model
+
+
+@pytest.mark.parametrize("stage", ["1", "2, overlapped", "3"])
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("layout", ["tp2xdp2", "tp4"])
+@pytest.mark.covering
+def test_a_gradient_hook_gets_the_full_gradient(layouts, layout, when, stage, tmp_path):
+    case = replace(CASE, engine=ALL_STAGES[stage])
+    if when == "before":
+        case = replace(case, model=lambda: add_hooks(CASE.model()))
+    else:
+        case = with_callback(case, on_train_begin=lambda step, model: add_hooks(model))
+    assert_equals_one_process(layouts[layout], case, tmp_path)
+
+
+def test_a_hook_on_the_first_rank_alone_may_watch(tp2, tmp_path):
+    def script():
+        trainer, shapes = make_trainer(CASE, tmp_path, 2), set()
+        if rank() == 0:
+            trainer.model.lm_head.weight.register_hook(lambda gradient: shapes.add(gradient.shape))
+        trainer.train()
+        return shapes
+
+    assert tp2.run(script) == [{(67, 36)}, set()]
+
+
+def test_a_hook_after_accumulation_is_refused(tp2, tmp_path):
+    def add(step, model):
+        model.lm_head.weight.register_post_accumulate_grad_hook(lambda weight: None)
+
+    assert_refused(tp2, "Use register_hook", train, with_callback(CASE, on_train_begin=add), tmp_path, 2)
+
+
+def norm_penalty(model):
+    return 1e-2 * sum(weight.float().view(-1).norm() for weight in model.parameters())
+
+
+PENALTIES = {"L1": (l1_penalty, CASE.model), "norms": (norm_penalty, CASE.model), "LoRA": (l1_penalty, lora_model)}
+
+
+@pytest.mark.parametrize("name", PENALTIES)
+@pytest.mark.parametrize(("layout", "stage"), [("tp2xdp2", "1"), ("tp4", "2")])
+@pytest.mark.covering
+def test_a_penalty_in_the_loss_gets_full_weights(layouts, layout, stage, name, tmp_path):
+    penalty, model = PENALTIES[name]
+    case = replace(CASE, model=model, engine=STAGES[stage], trainer=with_penalty(penalty))
+    case = replace(case, arguments={"eval_strategy": "epoch"}, options=lambda model: {"eval_dataset": make_rows(3)})
+    assert_equals_one_process(layouts[layout], case, tmp_path)
+
+
+def test_a_penalty_on_the_distance_from_the_start(tp2, tmp_path):
+    starts = []
+
+    def remember(step, model):
+        starts[:] = [weight.detach().clone() for weight in model.parameters()]
+
+    def distance(model):
+        return sum((weight - old).pow(2).sum() for weight, old in zip(model.parameters(), starts, strict=True))
+
+    case = with_callback(replace(CASE, trainer=with_penalty(distance), arguments=ADAMW), on_train_begin=remember)
+    assert_equals_one_process(tp2, case, tmp_path)
+
+
+def test_under_zero_3_a_penalty_is_refused_and_its_gradient_can_be_added(dp2, tmp_path):
+    case = replace(CASE, engine=zero3(), arguments={"max_grad_norm": 0})
+    penalised = replace(case, trainer=with_penalty(l1_penalty))
+    assert_refused(dp2, "hf_autotp.full_gradients", train, penalised, tmp_path, 1)
+
+    def add_gradient(step, model):
+        with full_weights(model, write_back=False) as weights, full_gradients(model) as gradients:
+            for name, gradient in gradients.items():
+                gradient += 1e-3 * weights[name].sign()
+
+    run = dp2.run(train, with_callback(case, on_pre_optimizer_step=add_gradient), tmp_path / "ranks", 1)[0]
+    torch.testing.assert_close(run.weights, train(penalised, tmp_path / "one").weights, rtol=0, atol=1e-5)
+
+
+def loop_with_habits(engine):
+    engine, _, loader, _ = start(Loop(engine=engine), 2, lr_scheduler=None)
+    for batch in loader:
+        loss = engine.compute_loss(batch)
+        engine.backward(loss + l1_penalty(engine) if engine.zero_optimization_stage() < 3 else loss)
+        if engine.is_gradient_accumulation_boundary():
+            edit_gradients(0, engine)
+        engine.step()
+    with full_weights(engine, write_back=False) as weights:
+        return weights
+
+
+@pytest.mark.parametrize("stage", ["1", "2, offloaded", "3"])
+@pytest.mark.covering("2, offloaded")
+def test_a_loop_with_a_penalty_and_changed_gradients(tp2xdp2, stage, tmp_path):
+    model, loop = CASE.model(), Loop()
+    optimizer = loop.optimizer(model.parameters())
+    for batch in torch.utils.data.DataLoader(loop.data(), 8, collate_fn=loop.collate):
+        (model(**batch).loss + (0 if stage == "3" else l1_penalty(model))).backward()
+        edit_gradients(0, model)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+        optimizer.step()
+        optimizer.zero_grad()
+    weights = tp2xdp2.run(loop_with_habits, ALL_STAGES[stage])[0]
+    torch.testing.assert_close(weights, dict(model.named_parameters()), rtol=0, atol=1e-5)
+
+
+def test_a_loops_penalty_from_before_the_forward_pass_is_refused(tp2):
+    def script():
+        engine, _, loader, _ = start(Loop(), 2)
+        for batch in loader:
+            engine.backward(l1_penalty(engine) + engine.compute_loss(batch))
+
+    assert_refused(tp2, "between the forward and the backward pass", script)
