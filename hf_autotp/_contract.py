@@ -122,6 +122,7 @@ REQUIRED: Contract = {
         "_ZERO_PARAM_INTRA_PARALLEL_GROUP": "is hpZ's group, which must not mix TP ranks",
         "_init_tp_mesh_device(tensor_model_parallel_size)": "makes the TP and DP groups before the engine exists",
     },
+    "datasets:IterableDataset": {"self._distributed": "tells of a stream that is already split by node"},
     "accelerate:Accelerator": {"self._models": "tells evaluation that the model needs no engine"},
     "accelerate:DeepSpeedPlugin": {"select(_from_accelerator_state)": "puts a trainer's own config in force"},
     "accelerate.state:AcceleratorState": {"_shared_state": "is restored for each trainer"},

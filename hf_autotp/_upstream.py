@@ -39,7 +39,7 @@ _GLOBAL_HOOKS = (
     torch.nn.modules.module._global_backward_pre_hooks,
     torch.nn.modules.module._global_backward_hooks,
 )
-_HARMLESS_HOOKS = "deepspeed.", "torch.utils.module_tracker"
+_HARMLESS_HOOKS = "deepspeed.", "hf_autotp.engine.", "torch.utils.module_tracker"
 
 
 def foreach_norm(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> tuple[torch.Tensor, ...]:

@@ -92,8 +92,7 @@ class Restorer:
 
         for counter in ("global_steps", "global_samples", "skipped_steps"):
             setattr(self._engine, counter, self._shards.engine_state[counter])
-        self._load_scheduler()
-        regrouping.apply_to(self._engine.lr_scheduler)
+        self._load_scheduler(regrouping)
         return regrouping
 
     @property
@@ -163,7 +162,7 @@ class Restorer:
             f"the optimizer's state {key!r} cannot be cut anew (it may be quantized). {self._old_layout}"
         )
 
-    def _load_scheduler(self) -> None:
+    def _load_scheduler(self, regrouping: Regrouping) -> None:
         scheduler, saved = self._engine.lr_scheduler, self._shards.engine_state["lr_scheduler"]
         if (scheduler is None) != (saved is None):
             raise RefusalError(
@@ -171,7 +170,7 @@ class Restorer:
                 "Use the scheduler that it was trained with"
             )
         if scheduler is not None:
-            scheduler.load_state_dict(saved)
+            scheduler.load_state_dict(regrouping.rearranged(saved))
 
     def _check_weights(self) -> None:
         saved, way_out = self._shards.first_names, "Pass the model that it was trained with"

@@ -39,7 +39,7 @@ class Copies:
             copies = [self._values(weight, source) for weight in weights if weight not in apart_from]
             for pieces in in_slices(copies):
                 flat = torch.cat([piece.to(self._mesh.device) for piece in pieces])
-                dist.broadcast(flat, tp.ranks[source], group=tp.device_group)
+                dist.broadcast(flat.view(torch.uint8), tp.ranks[source], group=tp.device_group)
                 if tp.rank != source:
                     unpack(flat, pieces)
             for weight in filter(_upstream.is_partitioned, weights):

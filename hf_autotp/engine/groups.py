@@ -1,9 +1,11 @@
 """Fits an optimizer's parameter groups to ZeRO, which makes a flat buffer of each: none is empty or mixes types."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+
+Scheduler = TypeVar("Scheduler")
 
 ORIGIN = "unsplit_group"  # a key of each group, if any is split: the number that it or its source would have had
 
@@ -41,11 +43,20 @@ class Regrouping(NamedTuple):
     old_count: int
     sources: Sequence[int]  # each group's old number
 
-    def apply_to(self, scheduler: object) -> None:
-        """Rearranges what a scheduler keeps for each of the old groups."""
-        settings = getattr(scheduler, "__dict__", {})
-        for name in _BY_GROUP.split():
-            if isinstance(values := settings.get(name), list) and len(values) == self.old_count:
-                settings[name] = [values[source] for source in self.sources]
-        for inner in settings.get("_schedulers", ()):
-            self.apply_to(inner)
+    def rearranged(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """Returns a scheduler's attributes, or its state dict, with a value for each of the new groups."""
+        lists = {name: settings.get(name) for name in _BY_GROUP.split()}
+        by_group = {
+            name: each for name, each in lists.items() if isinstance(each, list) and len(each) == self.old_count
+        }
+        changed: dict[str, Any] = {name: [each[source] for source in self.sources] for name, each in by_group.items()}
+        if inner := settings.get("_schedulers"):
+            changed["_schedulers"] = [
+                self.rearranged(each) if isinstance(each, dict) else self.apply_to(each) for each in inner
+            ]
+        return settings | changed
+
+    def apply_to(self, scheduler: Scheduler) -> Scheduler:
+        if hasattr(scheduler, "__dict__"):
+            vars(scheduler).update(self.rearranged(vars(scheduler)))
+        return scheduler

@@ -4,8 +4,7 @@ Each rank holds a part of every weight, so a module can run only if all replicas
 """
 
 from collections.abc import Iterator, Mapping
-from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 from zlib import crc32
 
 import torch
@@ -21,8 +20,8 @@ def keep_in_lockstep(model: nn.Module, dp: Group, hooks: Hooks) -> None:
     if dp.size == 1:
         return
     for name, module in _branch_points(model, ""):
-        hooks.before(module, partial(_enter, dp, name), prepend=True, with_kwargs=True)
-    hooks.after(model, partial(_leave, dp), prepend=True)
+        hooks.before(module, _Comparison(dp, name).enter, prepend=True, with_kwargs=True)
+    hooks.after(model, _Comparison(dp, "").leave, prepend=True)
 
 
 def require_same_weights(loss: Tensor, names: Mapping[Tensor, str], dp: Group) -> None:
@@ -64,21 +63,25 @@ def _are_alike(modules: nn.ModuleList) -> bool:
     return len(set(map(type, modules))) == 1
 
 
-@torch.compiler.disable
-def _enter(dp: Group, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    # A layer skips its cross-attention if it is given nothing to attend to.
-    attends = any(value is not None for key, value in kwargs.items() if key.startswith(("encoder_hid", "cross_att")))
-    _require_same(dp, f"run {name[-64:] or 'the model'}{' with cross-attention' if attends else ''}")
+class _Comparison(NamedTuple):
+    """The hooks with which the replicas compare their paths at one module."""
 
+    dp: Group
+    name: str
 
-@torch.compiler.disable
-def _leave(dp: Group, model: nn.Module, args: tuple[Any, ...], output: object) -> None:
-    _require_same(dp, "end the forward pass")
+    @torch.compiler.disable
+    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # A layer skips its cross-attention if it is given nothing to attend to.
+        attends = any(each is not None for key, each in kwargs.items() if key.startswith(("encoder_hid", "cross_att")))
+        self._require_same(f"run {self.name[-64:] or 'the model'}{' with cross-attention' if attends else ''}")
 
+    @torch.compiler.disable
+    def leave(self, model: nn.Module, args: tuple[Any, ...], output: object) -> None:
+        self._require_same("end the forward pass")
 
-def _require_same(dp: Group, operation: str) -> None:
-    if len(set(operations := dp.announce(operation))) > 1:
-        _refuse(dp.places(operations))
+    def _require_same(self, operation: str) -> None:
+        if len(set(operations := self.dp.announce(operation))) > 1:
+            _refuse(self.dp.places(operations))
 
 
 def _refuse(difference: str) -> NoReturn:

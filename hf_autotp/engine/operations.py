@@ -1,8 +1,7 @@
 """Sorts torch's operations by what they would make of a shard, and tells whose code has asked for one."""
 
-import sys
+import inspect
 from functools import cache
-from types import FrameType
 
 import torch
 
@@ -47,7 +46,7 @@ def is_elementwise(operation: str) -> bool:
 
 def calling_library() -> str | None:
     """Returns the library whose code has asked for the running operation, or None if that is a script's."""
-    frame: FrameType | None = sys._getframe()
+    frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith(_GO_BETWEENS):
         if frame.f_code.co_name in ("zero_grad", "_apply"):  # a module's own housekeeping
             return "torch"

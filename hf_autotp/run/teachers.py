@@ -3,13 +3,14 @@
 TRL's `prepare_deepspeed` does that. Stock AutoTP would split the model in its own way, and fail under ZeRO-3.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
 import deepspeed
 from torch import nn
 
+from hf_autotp.config.resolve import tp_size_of
 from hf_autotp.engine.sharded_model import record_of
 from hf_autotp.run.job import Job
 
@@ -40,7 +41,7 @@ def _wrap_initialize() -> None:
 
 
 def _is_teacher(model: nn.Module, config: object, job: Job) -> bool:
-    if not isinstance(config, Mapping) or "optimizer" in config or record_of(model) is not None:
+    if not isinstance(config, dict) or "optimizer" in config or record_of(model) is not None:
         return False
-    # Our own settings show where the config comes from.
-    return all(config.get(key) == job.config.get(key) for key in ("tensor_parallel", "timers"))
+    is_ours = config.get("zero_force_ds_cpu_optimizer") is False  # which every job of ours sets
+    return is_ours and tp_size_of(config) == job.mesh.tp.size

@@ -92,7 +92,9 @@ class Plan:
 def build_plan(model: nn.Module, tp_size: int, tp_specs: AutoTPConfig | None = None) -> Plan:
     """Returns the plan of `model`, or raises the reason why it has none. The model is left as it is."""
     if not (models := inner_models(model)):
-        raise RefusalError(f"{type(model).__name__} cannot be split, for it holds no transformers model. {WITHOUT_TP}")
+        raise RefusalError(
+            f"{type(model).__name__} cannot be split, for it is no transformers model and holds none. {WITHOUT_TP}"
+        )
     plans = {each: _plan_model(each, model, tp_size, tp_specs) for each in models}
     plan = plans[model] if model in plans else _joined(model, plans)
     if not plan.specs():

@@ -4,7 +4,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from accelerate.utils import DeepSpeedSchedulerWrapper
 from transformers import DefaultFlowCallback, TrainerControl
 from transformers.trainer import TRAINER_STATE_NAME
 
@@ -13,6 +12,7 @@ from hf_autotp.checkpoint.manifest import files_of
 from hf_autotp.data.loader import GroupLoader, LoaderState
 from hf_autotp.errors import RefusalError
 from hf_autotp.log import logger
+from hf_autotp.overrides import temporarily
 from hf_autotp.training.checkpointing import note_best_checkpoint, rotate_after_resuming
 from hf_autotp.training.state import MeshTrainer, with_engine
 
@@ -89,9 +89,9 @@ def restore_engine(trainer: MeshTrainer, checkpoint: Checkpoint) -> None:
     """Loads a checkpoint into the engine that has just been built."""
     run = trainer._autotp
     regrouping = run.checkpointer.restore(trainer.model_wrapped, checkpoint)
-    run.checkpointer.load(checkpoint, partial(trainer._load_optimizer_and_scheduler, str(checkpoint.folder)))
-    if not isinstance(trainer.lr_scheduler, DeepSpeedSchedulerWrapper):  # which the engine has restored
-        regrouping.apply_to(trainer.lr_scheduler)
+    load_state = trainer.lr_scheduler.load_state_dict
+    with temporarily(trainer.lr_scheduler, load_state_dict=lambda state: load_state(regrouping.rearranged(state))):
+        run.checkpointer.load(checkpoint, partial(trainer._load_optimizer_and_scheduler, str(checkpoint.folder)))
     run.read_files(checkpoint.folder)
     if run.mesh.rank == 0:
         logger.info("  resuming from %s", checkpoint.folder)

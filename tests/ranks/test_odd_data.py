@@ -15,7 +15,6 @@ from cases import Case, Stream, assert_equals_one_process, make_rows, make_train
 from datasets import Dataset
 from datasets.distributed import split_dataset_by_node
 from interrupted import JOB, assert_identical, resume
-from processes import Raised
 from scripts import IN_ORDER, assert_refused, subclass, warnings_of
 from torch.utils.data import DataLoader
 
@@ -77,6 +76,11 @@ class DrawingAsItGoes(torch.utils.data.RandomSampler):
         return (int(torch.randint(len(self), ())) for _ in range(len(self)))
 
 
+def drawing(rows):
+    torch.rand(())
+    return pad_rows(rows)
+
+
 def in_small_chunks(function, *args):
     with patch.object(dispatch, "CHUNK_ROUNDS", 2):
         return function(*args)
@@ -85,15 +89,11 @@ def in_small_chunks(function, *args):
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.covering("0")
 def test_the_order_does_not_depend_on_the_chunks(dp2, workers, tmp_path):
-    def collate(rows):
-        torch.rand(())
-        return pad_rows(rows)
-
     def sampler(self, inherited, *args):
         return DrawingAsItGoes(self.train_dataset)
 
     job = replace(JOB, data=partial(make_rows, 27), trainer=subclass(_get_train_sampler=sampler))
-    job = replace(job, options=lambda model: {"data_collator": collate}, engine={"dataloader_num_workers": workers})
+    job = replace(job, options=lambda model: {"data_collator": drawing}, engine={"dataloader_num_workers": workers})
     unbroken = dp2.run(in_small_chunks, train, job, tmp_path / "unbroken", 1)[0]
     resumed = dp2.run(in_small_chunks, resume, job, tmp_path / "resumed", 1, tmp_path / "unbroken/checkpoint-2")[0]
     assert_identical(resumed, unbroken)
@@ -148,9 +148,9 @@ def test_one_replicas_collator_raises_and_the_script_still_saves(tp2xdp2, tmp_pa
         try:
             trainer.train()
         except (KeyError, RuntimeError) as error:
-            return Raised(str(error), "")
+            return str(error)
         finally:
             trainer.save_model()
 
-    assert all("a bad row" in outcome.message for outcome in tp2xdp2.run(script))
+    assert all("a bad row" in message for message in tp2xdp2.run(script))
     assert (tmp_path / "model.safetensors").exists()

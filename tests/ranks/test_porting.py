@@ -158,7 +158,9 @@ def test_such_a_module_resumes_on_another_layout_and_runs_in_a_loop(layouts, tmp
 
 
 def test_a_module_without_a_transformers_model_is_refused(tp2, tmp_path):
-    assert_refused(tp2, "holds no transformers model", train, Case(partial(torch.nn.Linear, 2, 2)), tmp_path, 2)
+    assert_refused(
+        tp2, "no transformers model and holds none", train, Case(partial(torch.nn.Linear, 2, 2)), tmp_path, 2
+    )
 
 
 def test_a_compiled_model_is_sharded_and_stays_compiled(tp2, tmp_path):

@@ -159,8 +159,8 @@ def test_a_failed_write_is_an_error_on_every_rank(tp2xdp2, target, tmp_path):
 @pytest.mark.parametrize(
     ("method", "way_out"),
     [
-        ("save_pretrained", "trainer.save_model"),
-        ("model.save_pretrained", "trainer.save_model"),
+        ("push_to_hub", "trainer.push_to_hub"),
+        ("model.push_to_hub", "trainer.push_to_hub"),
         ("resize_token_embeddings", "before you make the Trainer"),
     ],
 )

@@ -30,7 +30,7 @@ from scripts import (
     assert_refused,
     clamp_weights,
     l1_penalty,
-    outcome_of,
+    refusal_of,
     warnings_of,
     with_callback,
     with_penalty,
@@ -204,14 +204,14 @@ def test_full_weights_gives_master_weights_and_names_a_wrong_pattern(tp2, tmp_pa
         trainer.train()
         with full_weights(trainer.model, EMBEDDING, write_back=False) as weights:
             pass
-        refusals = (outcome_of(lend(trainer.model, "*.wieght").__enter__) for lend in (full_weights, full_gradients))
-        return weights[EMBEDDING], *refusals, outcome_of(full_gradients(trainer.model).__enter__)
+        refusals = (refusal_of(lend(trainer.model, "*.wieght").__enter__) for lend in (full_weights, full_gradients))
+        return weights[EMBEDDING], *refusals, refusal_of(full_gradients(trainer.model).__enter__)
 
     weight, *refusals, too_late = tp2.run(script)[1]
     assert (weight.shape, weight.dtype) == ((67, 36), torch.float32)
     assert not torch.equal(weight, weight.bfloat16().float())
-    assert all("'*.wieght' matches no weight" in refusal.message for refusal in refusals)
-    assert "Call it in on_pre_optimizer_step" in too_late.message
+    assert all("'*.wieght' matches no weight" in refusal for refusal in refusals)
+    assert "Call it in on_pre_optimizer_step" in too_late
 
 
 def edit_gradients(step, model):

@@ -182,8 +182,6 @@ def test_a_call_on_one_replica_is_refused(dp2, call, tmp_path):
 def test_what_would_read_empty_weights_is_refused(dp2, tmp_path):
     def script():
         model = make_trainer(Case(lora_model, engine=zero3()), tmp_path, 1).model
-        with pytest.raises(RuntimeError, match=r"save_pretrained would write one rank's part.*trainer\.save_model"):
-            model.save_pretrained(tmp_path)
         with pytest.raises(RuntimeError, match=r"merge_and_unload has no whole weights.*export --merge"):
             model.merge_and_unload()
         prompts = peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM")

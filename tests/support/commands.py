@@ -58,7 +58,7 @@ def example(name, *words, ranks=2, typed=""):
         sys.argv, sys.stdin = [name, *map(str, words)], StringIO(typed)
         sys.path.insert(0, str(ROOT / "examples"))
         with redirect_stdout(output := StringIO()), redirect_stderr(output):
-            runpy.run_path(ROOT / "examples" / name, run_name="__main__")
+            runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
         return output.getvalue()
 
     with Ranks(ranks) as job:

@@ -8,7 +8,6 @@ import torch
 import transformers
 from cases import OFFLOAD_OPTIMIZER, Case, lora_model, make_model, make_rows, make_trainer, pad_rows, zero, zero3
 from models import IMAGE_TOKEN
-from processes import Raised
 from torch.nn.functional import cross_entropy
 
 from hf_autotp import RefusalError
@@ -125,19 +124,19 @@ def two_heads_case(task_of_row, rows=32, model=TwoHeads, **fields):
     )
 
 
-def outcome_of(function, *args, **kwargs):
-    """A refusal as a result, so that the ranks stay up for the next case."""
+def refusal_of(function, *args, **kwargs):
+    """A RefusalError's message as a result, so that the ranks stay up for the next case."""
     try:
-        return function(*args, **kwargs)
+        function(*args, **kwargs)
     except RefusalError as error:
-        return Raised(str(error), "")
+        return str(error)
+    raise AssertionError("It was not refused.")
 
 
 def assert_refused(ranks, text, function, *args):
     """All ranks raise a RefusalError with `text` in it."""
-    for outcome in ranks.run(outcome_of, function, *args):
-        assert isinstance(outcome, Raised), "It was not refused."
-        assert text in outcome.message
+    for message in ranks.run(refusal_of, function, *args):
+        assert text in message
 
 
 def warnings_of(function, *args, **kwargs):
