@@ -114,7 +114,7 @@ REQUIRED: Contract = {
         "_create_fp16_sub_groups(params_group)": "must make as many groups on each TP rank",
         "_get_norm_groups()": "gives the norm to clip by",
         "_post_step(timer_names)": "gathers the small weights, whose copies must be equal by then",
-        "reduce_ready_partitions_and_remove_grads(param)": "tells that a weight has a gradient",
+        "self._grad_acc_hooks": "are removed with the engine, and ours with them",
         **{f"self.{name}": "describes the flat buffers" for name in _ZERO3_BUFFERS.split()},
     },
     "deepspeed.utils.groups": {

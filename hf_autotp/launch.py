@@ -19,6 +19,8 @@ from deepspeed.accelerator import get_accelerator
 from hf_autotp import _upstream
 from hf_autotp.errors import RefusalError
 
+_SIZE_VARIABLES = "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"
+
 
 def on_cpu() -> bool:
     return get_accelerator().device_name() == "cpu"
@@ -28,15 +30,7 @@ def rank_count() -> int:
     """Returns the size of the job. It is known before the ranks have joined, so bad settings can be refused at once."""
     if dist.is_initialized():
         return dist.get_world_size()
-    if (ranks := get_int_from_env(["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"], 0)) > 0:
-        return ranks
-    if (tasks := _slurm_tasks()) > 1:
-        raise RefusalError(
-            f"srun has started {tasks} tasks, but none has RANK and WORLD_SIZE, so each would train alone. Start one "
-            "torchrun on each node, or in each task export RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS "
-            "LOCAL_RANK=$SLURM_LOCALID and MASTER_ADDR. For tasks that are meant to be alone, set WORLD_SIZE=1."
-        )
-    return 1
+    return get_int_from_env(_SIZE_VARIABLES, 0) or _slurm_tasks()
 
 
 def local_rank() -> int:
@@ -90,6 +84,12 @@ def _slurm_tasks() -> int:
 def _complete_environment() -> None:
     """Fills in, for one machine, those of torchrun's variables that are missing. DeepSpeed wants them all."""
     ranks = rank_count()
+    if ranks > 1 and not dist.is_initialized() and not get_int_from_env(_SIZE_VARIABLES, 0):
+        raise RefusalError(
+            f"srun has started {ranks} tasks, but none has RANK and WORLD_SIZE, so each would train alone. Start one "
+            "torchrun on each node, or in each task export RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS "
+            "LOCAL_RANK=$SLURM_LOCALID and MASTER_ADDR. For tasks that are meant to be alone, set WORLD_SIZE=1."
+        )
     rank_variables = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"]
     rank = dist.get_rank() if dist.is_initialized() else get_int_from_env(rank_variables, 0 if ranks == 1 else -1)
     if not 0 <= rank < ranks:

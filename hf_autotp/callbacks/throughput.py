@@ -120,8 +120,9 @@ def _active_share(module: nn.Module, model: PreTrainedModel) -> float:
     experts = max((shape[0] for shape in map(shape_of, module.parameters(recurse=False)) if len(shape) == 3), default=0)
     if not experts or "Expert" not in getattr(module, "original_class", type(module)).__name__:
         return 1
-    config = getattr(module, "config", None) or model.config.get_text_config()
-    return min(1, (experts_per_token(config) or experts) / experts)
+    configs = (part.config.get_text_config() for part in model.modules() if isinstance(part, PreTrainedModel))
+    chosen = filter(None, map(experts_per_token, configs))
+    return min(1, next(chosen, experts) / experts)
 
 
 def _peak_bytes(device: torch.device) -> int:

@@ -1,6 +1,7 @@
 """Fits an optimizer's parameter groups to ZeRO, which makes a flat buffer of each: none is empty or mixes types."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -33,8 +34,12 @@ def _part_of(group: dict[str, Any], width: int, origin: int) -> dict[str, Any]:
 
 
 def origins_of(groups: Sequence[dict[str, Any]]) -> list[int]:
-    """Returns the number that each group had before any was split."""
-    return [group.get(ORIGIN, index) for index, group in enumerate(groups)]
+    """Returns the number that each group of a state dict had before any was split.
+
+    Empty groups are not counted, which ZeRO-3 checkpoints of version 0.3 and before may have.
+    """
+    numbers = accumulate((bool(group["params"]) for group in groups), initial=0)
+    return [group.get(ORIGIN, number) for group, number in zip(groups, numbers, strict=False)]
 
 
 class Regrouping(NamedTuple):

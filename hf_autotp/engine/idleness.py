@@ -120,7 +120,8 @@ class _SpanStep:
 
     def take(self, span: slice, gradient: Tensor, missed: int) -> None:
         state = {key: old[span] if _is_buffer(old) else deepcopy(old) for key, old in self._before.items()}
-        if missed and missed >= self._steps:  # the optimizer makes these weights' first state
+        # The optimizer makes a weight's first state, unless it has done so in its constructor.
+        if missed and missed >= self._steps and not isinstance(self._optimizer, torch.optim.Adagrad):
             state = {}
         elif missed and "step" in state:
             state["step"] -= missed
@@ -134,8 +135,11 @@ class _SpanStep:
 
     def finish(self) -> None:
         """Counts the step even if all of this rank's weights have missed some, so that all ranks' states look alike."""
-        if self._is_counted:
-            return
+        if not self._is_counted:
+            self._count()
+        self._group.update({key: value for key, value in self._group_after.items() if key != "params"})
+
+    def _count(self) -> None:
         state = {key: old[:1].clone() if _is_buffer(old) else deepcopy(old) for key, old in self._before.items()}
         for key, value in self._run(self._master.new_zeros(1), self._master.new_zeros(1), state).items():
             if _is_buffer(value):
@@ -145,8 +149,10 @@ class _SpanStep:
 
     def _run(self, part: Tensor, gradient: Tensor, state: State) -> State:
         part.grad, self._optimizer.state[part] = gradient, state
-        with temporarily(self._optimizer, param_groups=[self._group | {"params": [part]}]):
+        self._group_after = self._group | {"params": [part]}  # in which some optimizers count the steps
+        with temporarily(self._optimizer, param_groups=[self._group_after]):
             self._step()
+        part.grad = None  # or it would outlive its slice
         return self._optimizer.state.pop(part)
 
     def _whole(self, key: str, like: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 from zlib import crc32
 
 import torch
+from deepspeed.utils import z3_leaf_module, z3_leaf_parameter
 from torch import Tensor, nn
 
 from hf_autotp.errors import RefusalError
@@ -28,7 +29,7 @@ def require_same_weights(loss: Tensor, names: Mapping[Tensor, str], dp: Group) -
     """Refuses a backward pass that would reach other weights on another replica."""
     if dp.size == 1:
         return
-    reached = sorted(names[leaf] for leaf in leaves_of(loss) if leaf in names)
+    reached = sorted(names[leaf] for leaf in leaves_of(loss) if leaf in names and not z3_leaf_parameter(leaf))
     operation = "run a backward pass"
     operations = dp.announce(f"{operation} {crc32(' '.join(reached).encode())}")
     if len(set(operations)) == 1:
@@ -45,6 +46,8 @@ def _branch_points(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Modul
     A comparison is a message between hosts, which for every module would slow each pass down.
     """
     yield name, module
+    if z3_leaf_module(module):  # whose weights are gathered together, whichever of them it uses
+        return
     for child_name, child in module.named_children():
         path = f"{name}.{child_name}" if name else child_name
         if isinstance(module, nn.ModuleList) and all(map(_has_one_path, child.modules())):

@@ -5,14 +5,11 @@ from functools import cache
 
 import torch
 
-DESCRIPTIONS = frozenset(
-    """__format__ __hash__ __len__ __repr__ _backward_hooks _base _grad _post_accumulate_grad_hooks _version data_ptr
-    device dim dtype element_size get_device grad_dtype grad_fn is_complex is_contiguous is_cpu is_cuda
-    is_floating_point is_inference is_leaf is_meta is_mps is_nested is_quantized is_sparse itemsize layout names nbytes
-    ndim ndimension nelement new_empty new_full new_ones new_tensor new_zeros numel register_hook
-    register_post_accumulate_grad_hook requires_grad requires_grad_ retain_grad retains_grad shape size storage_offset
-    stride untyped_storage _has_compatible_shallow_copy_type""".split()  # noqa: SIM905
-)
+_DESCRIPTIONS = """__hash__ __len__ _has_compatible_shallow_copy_type data_ptr dim element_size get_device is_complex
+    is_contiguous is_floating_point is_inference ndimension nelement new_empty new_full new_ones new_tensor new_zeros
+    numel register_hook register_post_accumulate_grad_hook requires_grad_ retain_grad size storage_offset stride
+    untyped_storage"""
+_PROPERTIES_WITH_VALUES = {"H", "T", "data", "grad", "imag", "mH", "mT", "real"}
 ALIASES = frozenset({"data", "detach"})
 CONVERSIONS = ALIASES | {"bfloat16", "clone", "contiguous", "cpu", "cuda", "double", "float", "half", "to", "type"}
 
@@ -20,6 +17,12 @@ _ALSO_ELEMENTWISE = {"and", "copy", "fill", "invert", "normal", "or", "truediv",
 _ALSO_REDUCTIONS = {"max", "min"}
 _LIBRARIES = {"accelerate", "bitsandbytes", "deepspeed", "hf_autotp", "liger_kernel", "peft", "transformers", "trl"}
 _GO_BETWEENS = "torch.", "copy", "contextlib", "hf_autotp.engine.watch", __name__
+
+
+@cache
+def describes(operation: str, is_property: bool) -> bool:
+    """Tells whether an operation has nothing to do with a tensor's values."""
+    return operation not in _PROPERTIES_WITH_VALUES if is_property else operation in _DESCRIPTIONS.split()
 
 
 @cache

@@ -33,7 +33,7 @@ def require_keepable(kept: dict[Tensor, str], zero3_config: Config) -> None:
 class InputCast:
     """Casts floating-point inputs where a script hands them to the model, or to a part of it outside its layers.
 
-    So what only the loss reads keeps its digits. Labels do too, since torch's losses take them in any type.
+    So what only the loss reads keeps its digits. Labels and single numbers do too: torch takes them in any type.
     """
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, hooks: Hooks) -> None:
@@ -77,7 +77,7 @@ def _type_of(layer: nn.Module) -> torch.dtype:
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
     if isinstance(value, Tensor):
-        return value.to(dtype) if value.is_floating_point() else value
+        return value.to(dtype) if value.is_floating_point() and value.ndim > 0 else value
     if type(value) in (list, tuple):
         return type(value)(_cast(each, dtype) for each in value)
     if type(value) is dict:

@@ -41,6 +41,9 @@ class Reduction(ABC):
     def finish(self, used_anywhere: Collection[Tensor]) -> None:
         """Leaves each rank with its part of the step's gradients, where ZeRO's step looks for it."""
 
+    def expect_idle(self, weights: Collection[Tensor]) -> None:  # noqa: B027
+        """Hears between two steps of the weights that have been without a gradient before."""
+
 
 def reduction_for(engine: DeepSpeedEngine, buffers: Buffers, names: Mapping[Tensor, str], dp: Group) -> Reduction:
     stage = engine.zero_optimization_stage()
@@ -133,10 +136,9 @@ class _InFixedOrder(_DuringBackward):
         self._has_seen_last = is_last
         yield
 
-    def finish(self, used_anywhere: Collection[Tensor]) -> None:
-        super().finish(used_anywhere)
-        # A weight that is likely to get no gradient would hold up all those after it.
-        self._order = sorted(self._backwards, key=lambda weight: weight not in used_anywhere)
+    def expect_idle(self, weights: Collection[Tensor]) -> None:
+        """Puts them last, since a weight that gets no gradient holds up all those after it."""
+        self._order = sorted(self._backwards, key=lambda weight: weight in weights)
         self._waiting = deque(self._order)
 
     def _on_gradient(self, weight: Tensor, buffer: int) -> None:
@@ -169,8 +171,7 @@ class _InLockstep(_DuringBackward):
 
     def __init__(self, engine: DeepSpeedEngine, buffers: Buffers, names: Mapping[Tensor, str], dp: Group) -> None:
         super().__init__(engine, buffers, names, dp)
-        self._reduce = self._zero.reduce_ready_partitions_and_remove_grads
-        self._zero.reduce_ready_partitions_and_remove_grads = self._on_gradient
+        _upstream.hook_gradients(self._zero, buffers.fragments, self._on_gradient)
 
     @contextmanager
     def backward_pass(self, loss: Tensor, is_last: bool) -> Iterator[None]:
@@ -180,4 +181,3 @@ class _InLockstep(_DuringBackward):
 
     def _on_gradient(self, weight: Tensor) -> None:
         self._used.add(weight)
-        self._reduce(weight)

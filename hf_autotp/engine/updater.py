@@ -39,6 +39,8 @@ class Updater:
         self._reduction = reduction_for(engine, self.buffers, self.names, mesh.dp)
         self._copies = Copies(self.buffers, shardings_of(engine.module), mesh)
         self._frozen = [each for each in self.names if each not in self.buffers.fragments and not each.requires_grad]
+        for weight in self._frozen:
+            weight.grad = None
 
         # Within a step:
         self.is_due = False  # whether the last micro-batch has run
@@ -58,7 +60,7 @@ class Updater:
         require_full_loss(loss)
         if self._used is not None:
             raise RefusalError("A backward pass cannot follow full_gradients in one step. Call that after the last.")
-        self.is_due = is_last
+        self.is_due, self.watch.has_gradients = is_last, True
         with (
             self.watch.paused(),
             temporarily(self, is_in_backward=True),
@@ -90,9 +92,10 @@ class Updater:
                 self._copies.make_equal(apart_from=edited)
             if engine.was_step_applied():
                 self.idleness.missed.update(self.idleness.idle)
+                self._reduction.expect_idle(self.idleness.missed)
             self._versions, self._may_be_edited = self._count_versions(), False
         self._hooked = self._used = self._norm = None
-        self.is_due = self.clips_first = False
+        self.is_due = self.clips_first = self.watch.has_gradients = False
 
     def reduce(self) -> Collection[Tensor]:
         """Completes the step's gradients, unless that is done, and returns the weights that have one on any replica."""
@@ -113,6 +116,16 @@ class Updater:
         self._reduction.finish(self._used)
         return self._used
 
+    def has_gradients(self) -> bool:
+        with self.watch.paused():
+            return bool(self._reduction.used())
+
+    def drop_gradients(self) -> None:
+        """Has the step leave all weights alone, as after a `zero_grad`. Its norm is still logged."""
+        with self.watch.paused():
+            self._norm = self._gradient_norm() if self._norm is None else self._norm
+        self._used = ()
+
     def take_edits(self) -> None:
         """Brings a script's changes to the weights into their master copies, as each step does."""
         with self.watch.paused():
@@ -123,6 +136,7 @@ class Updater:
         """Takes on a checkpoint's step counts, and makes the copies equal, which a stock one's need not be."""
         self._copies.make_equal()
         self.idleness.missed = Counter({weight: missed[name] for weight, name in self.names.items() if name in missed})
+        self._reduction.expect_idle(self.idleness.missed)
 
     def missed_by_name(self) -> dict[str, int]:
         return {self.names[weight]: count for weight, count in self.idleness.missed.items()}

@@ -35,6 +35,7 @@ class Watch:
     has_lent_values: bool = False  # whether someone may change a weight without autograd's noticing
     is_in_loss: bool = False  # whether all ranks of a TP group are running the same code on the same batch
     is_training: bool = False  # whether an engine takes the gradients
+    has_gradients: bool = False  # whether it holds some for its next step
     postponed: list[str] | None = None  # refusals that a front will raise on all ranks, if it is going to
 
     def __post_init__(self) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hf_autotp import _upstream
-from hf_autotp.engine.operations import ALIASES, CONVERSIONS, DESCRIPTIONS, calling_library, is_elementwise, writes
+from hf_autotp.engine.operations import ALIASES, CONVERSIONS, calling_library, describes, is_elementwise, writes
 from hf_autotp.engine.zero3 import set_partition
 from hf_autotp.errors import RefusalError
 from hf_autotp.overrides import LeftOutOfCopies
@@ -62,10 +62,21 @@ class Watched(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _intercept(function, args, kwargs or {})
 
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return repr(_plain(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(_plain(self), spec)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Files must not name this class."""
-        with _upstream.disable_torch_function():
-            return self.as_subclass(Tensor).__reduce_ex__(protocol)
+        if (note := _note_of(self)) is not None and is_part(self) and calling_library() is None:
+            note.watch.warn_once(
+                "pickle",
+                f"The script stores one rank's part of {note.name}. For whole weights, call trainer.save_model or "
+                "accelerator.get_state_dict on all ranks.",
+            )
+        return _plain(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone()
@@ -74,14 +85,20 @@ class Watched(Tensor):
 class WatchedParameter(nn.Parameter, Watched):
     __torch_function__ = Watched.__torch_function__
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        with _upstream.disable_torch_function():
-            return nn.Parameter(self.data, self.requires_grad).__reduce_ex__(protocol)
+    __repr__ = Watched.__repr__
+    __reduce_ex__ = Watched.__reduce_ex__
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         with _upstream.disable_torch_function():
             kind = GuardedParameter if vars(self)[NOTE].is_vocabulary else nn.Parameter
             return memo.setdefault(id(self), kind(self.data.clone(), self.requires_grad))
+
+
+def is_part(tensor: Tensor) -> bool:
+    """Tells whether a tensor is known to be a shard, or a weight that ZeRO-3 has emptied."""
+    if (note := _note_of(tensor)) is None or not note.is_faithful:
+        return False
+    return note.is_sharded or (tensor.numel() == 0 and _upstream.is_partitioned(note.weight))
 
 
 def require_full_loss(loss: Tensor) -> None:
@@ -96,7 +113,8 @@ def require_full_loss(loss: Tensor) -> None:
 def _intercept(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     operation = operation_name(function)
     with _upstream.disable_torch_function():
-        if operation in DESCRIPTIONS:
+        is_property = getattr(function, "__name__", "") in ("__get__", "__set__")
+        if describes(operation, is_property) or _upstream.is_in_backward():
             return function(*args, **kwargs)
         notes = {each: note for each in tree_leaves((args, kwargs)) if (note := _note_of(each)) is not None}
         if not notes:
@@ -123,7 +141,7 @@ class _Operation:
         is_vocabulary = any(note.is_vocabulary and tensor.ndim > 1 for tensor, note in self._notes.items())
         if is_vocabulary:
             refuse_direct_use(self._name, args)
-        is_write = writes(self._name) or self._function.__name__ == "__set__"
+        is_write = writes(self._name) or getattr(self._function, "__name__", "") == "__set__"
         target = tree_leaves(args[:1])[0] if is_write and args else kwargs.get("out")
         if self._library is None:
             self._refuse_empty(is_write)
@@ -190,7 +208,7 @@ class _Operation:
         return watched
 
     def _refuse_empty(self, is_write: bool) -> None:
-        if self._name in CONVERSIONS and not is_write:
+        if (self._name in CONVERSIONS or self._name.endswith("_like")) and not is_write:
             return
         for tensor, note in self._notes.items():
             if tensor.numel() == 0 and _upstream.is_partitioned(note.weight):
@@ -201,13 +219,23 @@ class _Operation:
                 )
 
     def _warn_of_gradient(self) -> None:
-        if self._library is None and self._watch.is_training:
+        clears = self._library == "torch" and self._watch.has_gradients
+        if clears or (self._library is None and self._watch.is_training):
             self._watch.warn_once(
                 "grad",
                 f"The script uses {self._note.name}.grad, which under ZeRO is None or one rank's part. To read or "
                 "change gradients, use `with hf_autotp.full_gradients(model) as gradients:` on all ranks, in "
                 "on_pre_optimizer_step or before a loop's engine.step().",
             )
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    with _upstream.disable_torch_function():
+        return (
+            nn.Parameter(tensor.data, tensor.requires_grad)
+            if isinstance(tensor, nn.Parameter)
+            else tensor.as_subclass(Tensor)
+        )
 
 
 def _note_of(value: object) -> Note | None:

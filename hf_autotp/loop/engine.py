@@ -29,8 +29,9 @@ from hf_autotp.rng import first_ranks_rng
 from hf_autotp.run.checkpointer import Batching, Checkpointer, Position
 from hf_autotp.run.job import Job
 from hf_autotp.run.preemption import NOTICES, SignalWatch
-from hf_autotp.run.replica_check import check_replicas
+from hf_autotp.run.replica_check import check_losses, check_replicas
 from hf_autotp.run.steps import Stepper, require_progress, weighted_term
+from hf_autotp.sharding.survey import inner_models
 from hf_autotp.weights import DEFAULT_SHARD_SIZE
 from hf_autotp.weights.files import check_shard_size
 from hf_autotp.weights.saving import ModelSaver
@@ -52,6 +53,7 @@ class Engine(DeepSpeedEngine):
     _batching: Batching
     _replica_check_steps: int
     _loss_so_far: Tensor | None = None  # None between two steps
+    _own_loss: Tensor | None = None  # this rank's term of `step_loss`
     _calls = 0  # of forward, for this micro-batch
     _save_if_preempted: Callable[[], None] | None = None
 
@@ -107,7 +109,10 @@ class Engine(DeepSpeedEngine):
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         ends_step, self._watch.is_in_loss = self._ends_step(), False
+        if ends_step and self._loss_so_far is None:
+            self._refuse_bare_backward()
         if ends_step and self._loss_so_far is not None:
+            self._own_loss = self._loss_so_far
             self.mesh.barrier("train a step")
             self.step_loss, self._loss_so_far = all_reduce(self._loss_so_far, self.mesh.dp) / self.mesh.dp.size, None
         self._calls = 0
@@ -115,6 +120,11 @@ class Engine(DeepSpeedEngine):
             super().step(lr_kwargs)
         if ends_step and (self.global_steps == 1 or self.global_steps % max(1, self._replica_check_steps) == 0):
             self._check_replicas()
+
+    @contextmanager
+    def coalesce_grad_reduction(self) -> Iterator[None]:
+        """Changes nothing: the updater chooses when to reduce, and takes any number of backward passes."""
+        yield
 
     def prepare_loader(self, loader: DataLoader[Any]) -> GroupLoader:
         """Dispatches one process's evaluation batches to the replicas. The result's `gather` joins their results."""
@@ -226,6 +236,18 @@ class Engine(DeepSpeedEngine):
             self.set_gradient_accumulation_boundary(micro_batch.is_last)
         return self.is_gradient_accumulation_boundary()
 
+    def _refuse_bare_backward(self) -> None:
+        """Refuses a step from `loss.backward()` where that misweighs the micro-batches.
+
+        It knows no weights, and DeepSpeed divides by the accumulation at each output: at both the loss and the logits.
+        """
+        accumulates = self.gradient_accumulation_steps() > 1
+        is_weighted = self._stepper.micro_batch is not None and (accumulates or self.mesh.dp.size > 1)
+        if (is_weighted or (accumulates and inner_models(self.module))) and updater_of(self).has_gradients():
+            raise RefusalError(
+                "loss.backward() would give the micro-batches wrong weights. Call engine.backward(loss)."
+            )
+
     def _between_steps(self) -> None:
         """Acts on a signal. By now the script has done all that it does after a step, so its state is consistent."""
         if self._save_if_preempted is not None and self._loss_so_far is None:
@@ -234,6 +256,8 @@ class Engine(DeepSpeedEngine):
     def _check_replicas(self) -> None:
         if self._replica_check_steps:
             check_replicas(self.module, self.mesh, self.global_steps)
+            if self._own_loss is not None:
+                check_losses(self._own_loss, self.mesh, self.global_steps)
 
     def _training_rng(self) -> AbstractContextManager[None]:
         if (micro_batch := self._stepper.micro_batch) is None:

@@ -115,7 +115,7 @@ class Checkpointer:
         def load() -> None:
             check_same_optimizer(checkpoint, type(optimizer).__name__, optimizer.defaults)
             if self._mesh.rank == 0:
-                changes.extend(changed_settings(checkpoint, engine, self.settings | settings_of(engine.module)))
+                changes.extend(changed_settings(checkpoint, engine, self.settings | settings_of(engine)))
             restorer = Restorer(engine, shards := open_shards(checkpoint.folder), self._mesh)
             restorer.load_weights()
             regroupings.append(restorer.load_optimizer(manifest.progress.learning_rates if manifest else None))
@@ -166,7 +166,7 @@ class Checkpointer:
         self._mesh.barrier_without_timeout("save a checkpoint")
         self.open(folder)
         updater_of(engine).take_edits()
-        settings = self._mesh.broadcast(lambda: self.settings | settings_of(engine.module))
+        settings = self._mesh.broadcast(lambda: self.settings | settings_of(engine))
         write_small_files = self._small_files_writer(position, write_state)
 
         def write_part(checkpoint: Path) -> None:

@@ -111,12 +111,12 @@ class Job(LeftOutOfCopies):
             sharded = self.distribute(model, self.plan(model))
         for record in records_in(model):
             record.release_engine()
+        self._warn_of_long_accumulation()
         return sharded
 
     def log_summary(self, sharded: ShardedModel) -> None:
         if self.mesh.rank > 0:
             return
-        self._warn_of_long_accumulation()
         tp, dp, counts = self.mesh.tp.size, self.mesh.dp.size, count_parameters(sharded.module, self.mesh.tp.size)
         parts = [f"{held / counts.total:.1%}" for held in counts.by_rank]
         holding = f"each rank holds {parts[0]}" if len(set(parts)) == 1 else f"the ranks hold {', '.join(parts)}"
@@ -132,7 +132,7 @@ class Job(LeftOutOfCopies):
 
     def _warn_of_long_accumulation(self) -> None:
         is_wide = lookup(self.config, "data_types.grad_accum_dtype") in ("fp32", "float32", "torch.float32", "float")
-        if not is_wide and self.accumulation * torch.finfo(self.dtype).eps > _SAFE_ACCUMULATION:
+        if self.mesh.rank == 0 and not is_wide and self.accumulation * torch.finfo(self.dtype).eps > _SAFE_ACCUMULATION:
             warnings.warn(
                 f"gradient_accumulation_steps is {self.accumulation}, and gradients are added up in {self.dtype}, "
                 "where so long a sum can be off by 1% or more. For 4 more bytes a trained weight, set "

@@ -10,6 +10,7 @@ from hf_autotp.parallel.collectives import all_gather, all_reduce
 from hf_autotp.parallel.layer import shardings_of
 
 _SAMPLED_VALUES = 2**18  # of each weight; only a replicated embedding or head has more
+_LOSS_TOLERANCE = 0.01  # a GPU's kernels need not round alike
 
 
 def check_replicas(model: nn.Module, mesh: Mesh, step: int, tolerance: float | None = None) -> None:
@@ -24,6 +25,18 @@ def check_replicas(model: nn.Module, mesh: Mesh, step: int, tolerance: float | N
         raise RuntimeError(
             f"At step {step}, the ranks of a TP group disagree on {drifted[0]}{others}. Look for code that changes "
             "weights, batches or random numbers on some ranks only, and resume from an earlier checkpoint."
+        )
+
+
+def check_losses(loss: Tensor, mesh: Mesh, step: int) -> None:
+    """Raises on all ranks if a TP group's have different losses, which equal copies of the weights would not show."""
+    if mesh.tp.size == 1:
+        return
+    losses = mesh.tp.all_gather(float(loss))
+    if mesh.dp.max(max(losses) - min(losses) > _LOSS_TOLERANCE * max(map(abs, losses))):
+        raise RuntimeError(
+            f"At step {step}, the ranks of a TP group disagree on the loss. Look for code that changes batches or "
+            "draws random numbers in another way on each rank, and resume from an earlier checkpoint."
         )
 
 

@@ -152,6 +152,10 @@ class SteppingOptimizer(DeepSpeedOptimizerWrapper):
             )
         take_step(self._engine)
 
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        if (updater := updater_of(self._engine)).clips_first:  # from on_pre_optimizer_step, to skip the step
+            updater.drop_gradients()
+
 
 def take_step(engine: DeepSpeedEngine) -> None:
     """Has the engine step, if a step's last micro-batch has run since it last did."""

@@ -29,6 +29,7 @@ from hf_autotp.run.arguments import accelerate_environment, job_of, put_in_force
 from hf_autotp.run.checkpointer import Batching
 from hf_autotp.run.job import Job
 from hf_autotp.run.load_model import load_model
+from hf_autotp.run.replica_check import check_losses
 from hf_autotp.run.steps import require_progress
 from hf_autotp.run.teachers import serve_teachers
 from hf_autotp.training.accelerator import MeshAccelerator
@@ -173,7 +174,7 @@ class AutoTPMixin(Steps, Evaluation, Checkpointing, Resuming):
         sharded.adopt_engine(engine)
         engine.zero_grad = sharded.watch.paused()(engine.zero_grad)  # which the Trainer calls at each step
         run.has_trained, run.loss_mean = True, LossMean(self, run.mesh)
-        run.has_own_training_step = overrides(self, {"training_step"})
+        run.modules, run.has_own_training_step = list(engine.modules()), overrides(self, {"training_step"})
         require_all_optimized(updater_of(engine), engine.gradient_clipping())
         run.job.log_summary(sharded)
         if run.resumed is not None:
@@ -198,6 +199,8 @@ class AutoTPMixin(Steps, Evaluation, Checkpointing, Resuming):
         self._autotp.mesh.barrier("end a training step")
         _raise_postponed(self)
         logs = self.control.should_log
+        if logs and any(isinstance(each, ReplicaCheckCallback) for each in self.callback_handler.callbacks):
+            check_losses(tr_loss, self._autotp.mesh, self.state.global_step)
         if logs and grad_norm is None and (norm := self.model_wrapped.get_global_grad_norm()) is not None:
             grad_norm = float(norm)
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)

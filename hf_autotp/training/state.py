@@ -46,6 +46,7 @@ class RunState:
     given_scheduler: LRScheduler | None = None
     batching: Batching
     loss_mean: LossMean
+    modules: list[torch.nn.Module]  # of the engine
     has_own_training_step = False
     steps_before = skipped_before = 0  # by the run that this one resumes
     loader_state: LoaderState

@@ -106,9 +106,10 @@ def weighted_step(
     (run.mesh if is_first else run.mesh.tp).barrier("train a step")
     run.is_padding = micro_batch.is_padding
     trainer.current_gradient_accumulation_steps = 1  # or transformers divides by it, which the weight has done
+    is_training = all(module.training for module in run.modules) if is_first else trainer.model.training
     with (
-        # transformers would visit every module again for each micro-batch.
-        temporarily(model, train=lambda: model) if trainer.model.training and not is_first else nullcontext(),
+        # transformers would set every module's mode again for each micro-batch, which keeps the GPU waiting.
+        temporarily(model, train=lambda: model) if is_training else nullcontext(),
         temporarily(run.stepper, micro_batch=micro_batch),
         run.stepper.own_rng(trainer.state.global_step, micro_batch.number),
         temporarily(updater.watch, is_in_loss=True),

@@ -15,7 +15,7 @@ from hf_autotp.engine.updater import Updater
 from hf_autotp.engine.zero3 import set_partition
 from hf_autotp.errors import RefusalError
 from hf_autotp.parallel.collectives import all_reduce
-from hf_autotp.weights.gathering import own_shard
+from hf_autotp.weights.gathering import full_shape_of, own_shard
 
 Device = torch.device | str | None
 
@@ -133,9 +133,17 @@ class _Lender:
         return shard
 
     def _cut(self, weight: Tensor, full: Tensor) -> Tensor:
-        full = full.detach().to(self._mesh.device, copy=True, memory_format=torch.contiguous_format)
+        if full.shape != (shape := full_shape_of(weight, self._shardings)):
+            raise RefusalError(
+                f"A tensor of the shape {shape} was replaced by one of {tuple(full.shape)}. Keep its shape."
+            )
+        full = full.detach().to(self._mesh.device, _wide(weight), copy=True, memory_format=torch.contiguous_format)
         dist.broadcast(full, src=0)
         return self._shardings[weight].spec.cut(full, self._mesh.tp.rank) if weight in self._shardings else full
+
+
+def _wide(weight: Tensor) -> torch.dtype:
+    return torch.float32 if weight.is_floating_point() else weight.dtype
 
 
 def _select(model: nn.Module, patterns: tuple[str, ...]) -> dict[str, Tensor]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_autotp.engine.guards import library_models_in
+from hf_autotp.engine.watched import is_part
 from hf_autotp.engine.zero3 import has_partitions
 from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Mesh
@@ -126,7 +127,8 @@ def _by_name(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
 def _holds_shards(model: nn.Module, state_dict: Mapping[str, Tensor]) -> bool:
     """Tells whether a state dict has this rank's own parts of the weights, and refuses one with other shards."""
     own, shardings = model.state_dict(keep_vars=True), shardings_of(model)
-    if all(name not in own or each.shape == full_shape_of(own[name], shardings) for name, each in state_dict.items()):
+    fits = (name not in own or each.shape == full_shape_of(own[name], shardings) for name, each in state_dict.items())
+    if all(fits) and not any(map(is_part, state_dict.values())):
         return False
     for name, tensor in state_dict.items():
         if name not in own or tensor.data_ptr() != own[name].data_ptr():

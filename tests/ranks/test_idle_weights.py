@@ -183,3 +183,25 @@ def test_a_loops_replicas_use_different_weights(tp2xdp2, stage, tmp_path):
     optimizer = partial(torch.optim.AdamW, lr=1e-2, eps=1e-4)
     loop = Loop(case.model, case.data, zero(stage), optimizer, collate=case.options(None)["data_collator"])
     assert_equals_plain_loop(tp2xdp2, loop, tmp_path)
+
+
+class Chooser(torch.nn.ModuleList):
+    def forward(self, pooled, task):
+        return torch.stack([self[head](row) for row, head in zip(pooled, task.tolist(), strict=True)])
+
+
+class ChoosingHeads(TwoHeads):
+    def __init__(self):
+        super().__init__()
+        self.heads = Chooser(self.heads)
+
+    def forward(self, input_ids, attention_mask, labels, task):
+        pooled = self.backbone(input_ids, attention_mask).last_hidden_state.mean(1)
+        logits = self.heads(pooled, task)
+        return {"loss": torch.nn.functional.cross_entropy(logits, labels)}
+
+
+def test_zero_3_lets_replicas_differ_inside_a_leaf_module(dp2, tmp_path):
+    engine = zero3(leaf_module={"classes": ["Chooser"]})
+    case = two_heads_case(lambda row: by_replica(row) * (row >= 8), model=ChoosingHeads, engine=engine)
+    assert_equals_one_process(dp2, case, tmp_path)

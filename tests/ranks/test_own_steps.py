@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from cases import Case, assert_equals_one_process, assert_same_run, make_model, make_rows, train, zero
-from loops import Loop, assert_equals_plain_loop
+from loops import Loop, assert_equals_plain_loop, start
 from scripts import STAGES, STAGES_3, assert_refused, subclass, warnings_of
 from torch.nn.functional import cross_entropy
 
@@ -151,3 +151,22 @@ def test_a_loss_that_is_a_mean_over_rows(tp2xdp2, tmp_path):
     said = [tp2xdp2.run(warnings_of, train, each, tmp_path, 2)[0] for each in (case, declared, even, CASE)]
     assert ["loss_mean_over" in each for each in said] == [True, False, False, False]
     assert_refused(tp2xdp2, "one of rows, labels", train, replace(case, engine={"loss_mean_over": "row"}), tmp_path, 2)
+
+
+@pytest.mark.parametrize("stage", ["1", "2, overlapped"])
+def test_a_loop_in_deepspeeds_other_idioms(tp2, stage, tmp_path):
+    loop = Loop(engine=STAGES[stage])
+
+    def script(idiom):
+        engine, _, loader, _ = start(loop, 2)
+        for batch in loader:
+            idiom(engine, engine(**batch).loss)
+            engine.step()
+        return [weight.detach().tolist() for weight in engine.parameters()]
+
+    def coalescing(engine, loss):
+        with engine.coalesce_grad_reduction():
+            engine.backward(loss)
+
+    assert tp2.run(script, coalescing) == tp2.run(script, lambda engine, loss: engine.backward(loss))
+    assert_refused(tp2, "Call engine.backward(loss)", script, lambda engine, loss: loss.backward())

@@ -163,6 +163,11 @@ def test_a_module_without_a_transformers_model_is_refused(tp2, tmp_path):
     )
 
 
+def test_auto_cannot_plan_for_such_a_module(tp2, tmp_path):
+    case = Case(OwnHead, engine={"autotp_size": "auto"})
+    assert_refused(tp2, "cannot plan for this model, so give a number", train, case, tmp_path, 2)
+
+
 def test_a_compiled_model_is_sharded_and_stays_compiled(tp2, tmp_path):
     def script():
         graphs = []
@@ -212,7 +217,9 @@ def test_a_launchers_settings_that_would_be_misread_are_refused(environment, tex
         hf_autotp.TrainingArguments(tmp_path, autotp_size=1)
 
 
-def test_one_process_in_a_batch_script_is_a_job_of_one():
+def test_slurms_variables_mean_nothing_in_a_batch_script_or_without_a_job(tmp_path):
+    with patch.dict(os.environ, SLURM_PROCID="1", SLURM_NTASKS="2"):
+        assert hf_autotp.TrainingArguments(tmp_path).deepspeed is None
     with patch.dict(os.environ, SLURM_PROCID="0", SLURM_NTASKS="8", ENVIRONMENT="BATCH"):
         assert rank_count() == 1
 

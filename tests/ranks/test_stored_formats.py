@@ -1,7 +1,7 @@
 """Checkpoints that released versions wrote must keep opening, so those under `stored/` are never rewritten.
 
 Each is `checkpoint-2` of one of `JOBS` or of `released_jobs.JOBS` at TP 2 x DP 2, beside the weights that its run
-started from. `losses.json` has the losses that the release which wrote the latter got in its unbroken runs.
+started from. `losses*.json` have the losses that the release which wrote the latter got in its unbroken runs.
 """
 
 import json
@@ -72,9 +72,11 @@ def test_it_resumes(layouts, layout, name, tmp_path):
 @pytest.mark.parametrize("name", released_jobs.JOBS)
 def test_a_resumed_run_goes_on_as_the_releases_did(tp2xdp2, name, tmp_path):
     checkpoint = shutil.copytree(STORED / name, tmp_path / "checkpoint-2")
-    released = json.loads((STORED / "losses.json").read_text())[name]
+    released = {key: each for file in STORED.glob("losses*.json") for key, each in json.loads(file.read_text()).items()}
+    # Another CPU rounds otherwise. In bf16, the weights that are now kept in fp32 do too: by a fourth of its step.
+    tolerance = 1e-3 if name == "format-1-bf16" else 1e-5
     for losses in tp2xdp2.run(released_jobs.JOBS[name], tmp_path / "out", checkpoint):
-        assert losses == pytest.approx(released, rel=1e-5)  # another CPU rounds otherwise
+        assert losses == pytest.approx(released[name], rel=tolerance)
 
 
 @pytest.mark.parametrize("name", ["format-1", "format-1-zero3"])

@@ -116,11 +116,35 @@ def noisy_loop(folder, checkpoint):
     return losses
 
 
+def frozen_group(folder, checkpoint):
+    """Under ZeRO-3, the release that wrote the sample kept a parameter group that has only frozen weights."""
+    model = starting_model()
+    model.model.norm.requires_grad_(False)
+    groups = [{"params": [each for each in model.parameters() if each.requires_grad == trains]} for trains in (0, 1)]
+    args = hf_autotp.TrainingArguments(str(folder), deepspeed={"zero_optimization": {"stage": 3}}, **ARGUMENTS)
+    optimizers = torch.optim.AdamW(groups, 1e-2), None
+    return finish(hf_autotp.Trainer(model, args, train_dataset=rows(), optimizers=optimizers), checkpoint)
+
+
+def in_bf16(folder, checkpoint):
+    """The release that wrote the sample had another ZeRO optimizer for fp32 sums, and rounded the kept weights."""
+    sizes = {"vocab_size": 67, "d_model": 8, "d_kv": 2, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    torch.manual_seed(0)
+    model = transformers.T5ForConditionalGeneration(
+        transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)
+    )
+    config, model._keep_in_fp32_modules_strict = {"data_types": {"grad_accum_dtype": "fp32"}}, ["wo"]
+    args = hf_autotp.TrainingArguments(str(folder), bf16=True, deepspeed=config, **ARGUMENTS)
+    return finish(hf_autotp.Trainer(model, args, train_dataset=rows()), checkpoint)
+
+
 JOBS = {
     "format-1-noise": noisy_trainer,
     "format-1-loop": noisy_loop,
     "format-1-sft": sft,
     "format-1-linear-subclass": linear_subclass,
+    "format-1-frozen-group": frozen_group,
+    "format-1-bf16": in_bf16,
 }
 
 if __name__ == "__main__":

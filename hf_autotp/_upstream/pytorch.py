@@ -1,0 +1,90 @@
+"""Calls of torch's private names."""
+
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+# torch 2.13 renamed them, and warns of the old names.
+all_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+group_all_gather: Callable[..., Any] = dist.ProcessGroup._allgather_base
+group_reduce_scatter: Callable[..., Any] = dist.ProcessGroup._reduce_scatter_base
+assert_async = torch._assert_async
+disable_torch_function = torch._C.DisableTorchFunctionSubclass
+_GLOBAL_HOOKS = (
+    torch.nn.modules.module._global_forward_pre_hooks,
+    torch.nn.modules.module._global_forward_hooks,
+    torch.nn.modules.module._global_backward_pre_hooks,
+    torch.nn.modules.module._global_backward_hooks,
+)
+_HARMLESS_HOOKS = "deepspeed.", "hf_autotp.engine.", "torch.utils.module_tracker"
+
+
+def foreach_norm(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+    return torch._foreach_norm(list(tensors), dtype=dtype)
+
+
+def foreach_copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Returns a count that each change in place raises."""
+    return tensor._version
+
+
+def is_bare(module: torch.nn.Module) -> bool:
+    """Tells whether a call would run its class's forward and nothing else."""
+    hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    return not hooks and not any(_GLOBAL_HOOKS) and "forward" not in vars(module)
+
+
+def is_last_pre_hook(pre_hook: Callable[..., Any], module: torch.nn.Module) -> bool:
+    """Tells whether the forward gets the very objects that `pre_hook` gives.
+
+    A backward hook would have them wrapped.
+    """
+    if module._backward_pre_hooks or module._backward_hooks or any(_GLOBAL_HOOKS):
+        return False
+    return list(module._forward_pre_hooks.values())[-1] == pre_hook
+
+
+def hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    """Returns a module's own hooks and the global ones, apart from the engine's and those of torch's counters."""
+    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    hooks = (hook for table in (*tables, *_GLOBAL_HOOKS) for hook in table.values())
+    return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith(_HARMLESS_HOOKS)]
+
+
+def gradient_hooks_of(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
+    """Returns the table of the hooks from `register_hook`, which autograd runs in its order."""
+    return tensor._backward_hooks or {}
+
+
+def accumulation_hooks_of(tensor: torch.Tensor) -> Iterable[Callable[..., Any]]:
+    return (tensor._post_accumulate_grad_hooks or {}).values()
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def compiled_in_place(model: Any) -> Any:
+    """Returns the module inside what `torch.compile` gives, compiled in the same way. Any other is left as it is."""
+    if not isinstance(model, import_module("torch._dynamo").OptimizedModule):
+        return model
+    module = model._orig_mod
+    module._compiled_call_impl = model.dynamo_ctx(module._call_impl)
+    return module
+
+
+def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    dist.distributed_c10d._set_pg_timeout(timeout, group)
