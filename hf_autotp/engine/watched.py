@@ -114,7 +114,8 @@ def _intercept(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     operation = operation_name(function)
     with _upstream.disable_torch_function():
         is_property = getattr(function, "__name__", "") in ("__get__", "__set__")
-        if describes(operation, is_property) or _upstream.is_in_backward():
+        takes_type = operation in ("to", "type_as") and _note_of(args[0]) is None  # of a weight, for another tensor
+        if describes(operation, is_property) or takes_type or _upstream.is_in_backward():
             return function(*args, **kwargs)
         notes = {each: note for each in tree_leaves((args, kwargs)) if (note := _note_of(each)) is not None}
         if not notes:
@@ -170,7 +171,7 @@ class _Operation:
         if not left:
             return self._function(*args, **kwargs)
         note = max(left, key=lambda each: (not each.is_faithful, each.is_sharded))
-        misreads = note.is_sharded and not is_elementwise(self._name)
+        misreads = note.is_sharded and not (is_elementwise(self._name) or _fills_by_mask(self._name, args))
         changed = _weight_behind(target)
         if changed is not None and (misreads or not note.is_faithful):
             self._watch.refuse(
@@ -231,15 +232,20 @@ class _Operation:
 
 def _plain(tensor: Tensor) -> Tensor:
     with _upstream.disable_torch_function():
-        return (
-            nn.Parameter(tensor.data, tensor.requires_grad)
-            if isinstance(tensor, nn.Parameter)
-            else tensor.as_subclass(Tensor)
-        )
+        if isinstance(tensor, nn.Parameter):
+            return nn.Parameter(tensor.data, tensor.requires_grad)
+        return tensor.as_subclass(Tensor)
 
 
 def _note_of(value: object) -> Note | None:
     return vars(value).get(NOTE) if isinstance(value, Watched) else None
+
+
+def _fills_by_mask(operation: str, args: tuple[Any, ...]) -> bool:
+    """Tells an assignment such as `weight[weight.abs() < limit] = 0`, which treats each element alone."""
+    if operation != "__setitem__" or (note := _note_of(mask := args[1])) is None:
+        return False
+    return note.is_faithful and mask.dtype == torch.bool and isinstance(args[2], int | float)
 
 
 def _weight_behind(target: Tensor | None) -> Note | None:

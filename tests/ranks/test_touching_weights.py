@@ -56,7 +56,18 @@ def prune(step, model):
     model.model.layers[0].mlp.up_proj.weight.data.mul_(mask)
 
 
-EDITS = {"through data": clamp_weights, "in place": clamp_in_place, "by assignment": assign_to_data, "a mask": prune}
+def prune_small(step, model):
+    for weight in model.parameters():
+        weight.data[weight.abs() < torch.tensor(0.01).type_as(weight)] = 0
+
+
+EDITS = {
+    "by a condition": prune_small,
+    "through data": clamp_weights,
+    "in place": clamp_in_place,
+    "by assignment": assign_to_data,
+    "a mask": prune,
+}
 
 
 @pytest.mark.parametrize("edit", EDITS)
