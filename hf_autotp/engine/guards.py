@@ -35,6 +35,10 @@ def guard_methods(model: nn.Module, mesh: Mesh) -> None:
         if hasattr(type(core), "generate"):
             guards[core, "generate"] = partial(_generate, core, mesh)
             guards[core, "get_compiled_call"] = partial(_uncompiled_call, core)
+    if has_partitions(model):
+        vars(model)["__deepcopy__"] = _refuse_copy
+    else:
+        vars(model).pop("__deepcopy__", None)
     is_sharded = mesh.tp.size > 1 or has_partitions(model)
     for (part, method), guard in guards.items():
         if is_sharded:
@@ -51,6 +55,13 @@ def library_models_in(model: nn.Module) -> list[nn.Module]:
 
 def _refuse(method: str, *args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError(f"The model is split across ranks, so {method} {_REFUSALS[method]}")
+
+
+def _refuse_copy(memo: dict[int, Any]) -> NoReturn:
+    raise RefusalError(
+        "A model cannot be copied under ZeRO-3, which holds its weights. Keep what hf_autotp.full_weights(model, "
+        "write_back=False) gives, or copy the model before you make the Trainer."
+    )
 
 
 def _uncompiled_call(model: PreTrainedModel, config: object) -> Any:

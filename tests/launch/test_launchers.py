@@ -72,6 +72,14 @@ def test_accelerate_with_tensor_parallel_inline_in_its_yaml(script, assert_train
 
 
 @pytest.mark.full
+def test_parallelism_config_in_accelerates_yaml_is_refused(script, tmp_path):
+    file = yaml_file(tmp_path, "zero_stage: 1")
+    file.write_text(file.read_text() + "parallelism_config:\n  parallelism_config_tp_size: 2\n")
+    output = output_of(start([*accelerate("--config_file", file), *script, *FLAG]), succeeds=False)
+    assert "RefusalError: parallelism_config does not work with hf_autotp" in output
+
+
+@pytest.mark.full
 def test_accelerate_with_a_yaml_that_names_a_config_file(script, assert_trained, tmp_path):
     file = yaml_file(tmp_path, f"deepspeed_config_file: {ROOT / 'tests/configs/train-notepad.json'}")
     assert "TP 2 x DP 1, ZeRO-2" in output_of(start([*accelerate("--config_file", file), *script]))

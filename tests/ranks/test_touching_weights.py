@@ -31,6 +31,7 @@ from scripts import (
     warnings_of,
     with_callback,
 )
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from hf_autotp import full_gradients, full_weights
 from hf_autotp.engine.copies import Copies
@@ -178,6 +179,20 @@ def test_a_running_mean_of_the_shards_is_right_and_under_zero_3_refused(tp2xdp2,
     case = with_callback(CASE, **averaging(own_weights))
     assert_equals_one_process(tp2xdp2, case, tmp_path)
     assert_refused(tp2xdp2, "hf_autotp.full_weights", train, replace(case, engine=zero3()), tmp_path, 2)
+
+
+def test_torchs_averaged_model_is_right_and_under_zero_3_refused(tp2, tmp_path):
+    averages = []
+
+    def average(step, model):
+        if step == 1:
+            averages[:] = [AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.5))]
+        averages[0].update_parameters(model)
+        model.load_state_dict(averages[0].module.state_dict())
+
+    case = with_callback(CASE, on_step_end=average)
+    assert_equals_one_process(tp2, case, tmp_path)
+    assert_refused(tp2, "cannot be copied under ZeRO-3", train, replace(case, engine=zero3()), tmp_path, 2)
 
 
 def rescale_rows(step, model):
