@@ -125,9 +125,9 @@ class _SpanStep:
             state = {}
         elif missed and "step" in state:
             state["step"] -= missed
-        given = set(state)
+        views = dict(state)
         for key, value in self._run(self._master.detach()[span], gradient, state).items():
-            if _is_buffer(value) and (key not in given or self._before[key] is None):
+            if _is_buffer(value) and value is not views.get(key):
                 self._whole(key, value)[span] = value
             elif not _is_buffer(value) and not missed:
                 self._optimizer.state[self._master][key] = value
@@ -147,11 +147,14 @@ class _SpanStep:
             else:
                 self._optimizer.state[self._master][key] = value
 
-    def _run(self, part: Tensor, gradient: Tensor, state: State) -> State:
+    def _run(self, values: Tensor, gradient: Tensor, state: State) -> State:
+        part = values.detach()
         part.grad, self._optimizer.state[part] = gradient, state
         self._group_after = self._group | {"params": [part]}  # in which some optimizers count the steps
         with temporarily(self._optimizer, param_groups=[self._group_after]):
             self._step()
+        if part.data_ptr() != values.data_ptr():  # the optimizer has assigned to `.data`
+            values.copy_(part)
         part.grad = None  # or it would outlive its slice
         return self._optimizer.state.pop(part)
 

@@ -70,7 +70,22 @@ def test_zero_3_refuses_replicas_with_different_heads(dp2, runs_both, tmp_path):
         assert "Use ZeRO stage 1 or 2" in message
 
 
+class HandWritten(torch.optim.Optimizer):
+    """It replaces its state and the weights, where torch's change them in place, and counts its steps in the group."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1, "steps": 0})
+
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group["steps"] += 1
+            for weight in (each for each in group["params"] if each.grad is not None):
+                self.state[weight]["mean"] = 0.5 * self.state[weight].get("mean", 0) + weight.grad
+                weight.data = weight.data - group["lr"] / group["steps"] * self.state[weight]["mean"]
+
+
 OPTIMIZERS = {
+    "hand-written": HandWritten,
     "SGD with dampening": partial(torch.optim.SGD, lr=0.2, momentum=0.9, dampening=0.5, weight_decay=0.1),
     "fused AdamW": partial(torch.optim.AdamW, lr=1e-2, eps=1e-4, fused=True),
     "Adagrad": partial(torch.optim.Adagrad, lr=1e-2, lr_decay=0.5, initial_accumulator_value=0.1),
