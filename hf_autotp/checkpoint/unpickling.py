@@ -3,9 +3,10 @@
 torch's `weights_only` has the same aim, but cannot fill a `defaultdict` or a `deque`, which a loop's state may hold.
 """
 
+import dataclasses
+import inspect
 import pickle
 import sys
-from dataclasses import is_dataclass
 from enum import Enum
 from pathlib import Path
 from types import SimpleNamespace
@@ -37,6 +38,7 @@ _ALLOWED = {
     "types": "SimpleNamespace",
 }
 _PYTHON_2_NAMES = {"xrange": "range", "long": "int", "unicode": "str"}  # in protocol 2
+_CALLED_BY_PICKLES = "__call__", "__del__", "__init__", "__post_init__", "__setstate__"
 
 
 def load_shard(path: Path) -> dict[str, Any]:
@@ -67,10 +69,16 @@ def _is_data(found: Any) -> bool:
         return True
     if not isinstance(found, type):
         return False
-    is_record = issubclass(found, Enum) or (issubclass(found, tuple) and hasattr(found, "_fields"))
-    # A library's class may act when it is made. The script's own are its author's to trust.
-    is_plain = is_dataclass(found) and not hasattr(found, "__post_init__")
-    return is_record or is_plain or not _is_installed(found)
+    is_record = dataclasses.is_dataclass(found) or (issubclass(found, tuple) and hasattr(found, "_fields"))
+    # A library's class may act when it is made or called. The script's own are its author's to trust.
+    return issubclass(found, Enum) or (is_record and not _acts(found)) or not _is_installed(found)
+
+
+def _acts(kind: type) -> bool:
+    """Tells whether a pickle could run a method of the class that `dataclasses` has not made."""
+    methods = (vars(base).get(name) for base in kind.__mro__ for name in _CALLED_BY_PICKLES)
+    files = {each.__code__.co_filename for each in methods if inspect.isfunction(each)}
+    return bool(files - {"<string>", dataclasses.__file__})
 
 
 def _is_installed(kind: type) -> bool:
