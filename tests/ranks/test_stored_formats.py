@@ -23,6 +23,7 @@ from safetensors.torch import load_file, load_model
 from hf_autotp.checkpoint.manifest import FORMAT_VERSION
 
 STORED = Path(__file__).parents[1] / "stored"
+LOSSES = {key: each for file in STORED.glob("losses*.json") for key, each in json.loads(file.read_text()).items()}
 TINY = {"hidden_size": 9, "head_dim": 2, "intermediate_size": 10, "num_hidden_layers": 1}
 
 
@@ -72,11 +73,17 @@ def test_it_resumes(layouts, layout, name, tmp_path):
 @pytest.mark.parametrize("name", released_jobs.JOBS)
 def test_a_resumed_run_goes_on_as_the_releases_did(tp2xdp2, name, tmp_path):
     checkpoint = shutil.copytree(STORED / name, tmp_path / "checkpoint-2")
-    released = {key: each for file in STORED.glob("losses*.json") for key, each in json.loads(file.read_text()).items()}
-    # Another CPU rounds otherwise. In bf16, the weights that are now kept in fp32 do too: by a fourth of its step.
-    tolerance = 1e-3 if name == "format-1-bf16" else 1e-5
+    tolerance = 1e-3 if name == "format-1-bf16" else 1e-5  # another CPU rounds otherwise
     for losses in tp2xdp2.run(released_jobs.JOBS[name], tmp_path / "out", checkpoint):
-        assert losses == pytest.approx(released[name], rel=tolerance)
+        assert losses == pytest.approx(LOSSES[name], rel=tolerance)
+
+
+def test_weights_that_the_release_rounded_go_on_in_fp32(tp2xdp2, tmp_path):
+    checkpoint = shutil.copytree(STORED / "format-1-bf16", tmp_path / "checkpoint-2")
+    for losses in tp2xdp2.run(released_jobs.in_bf16, tmp_path / "out", checkpoint, ["wo"]):
+        assert losses == pytest.approx(LOSSES["format-1-bf16"], rel=1e-3)
+    for name, weight in load_file(tmp_path / "out/model.safetensors").items():
+        assert weight.dtype == (torch.float32 if ".wo." in name else torch.bfloat16), name
 
 
 @pytest.mark.parametrize("name", ["format-1", "format-1-zero3"])

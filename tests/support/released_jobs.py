@@ -126,14 +126,15 @@ def frozen_group(folder, checkpoint):
     return finish(hf_autotp.Trainer(model, args, train_dataset=rows(), optimizers=optimizers), checkpoint)
 
 
-def in_bf16(folder, checkpoint):
+def in_bf16(folder, checkpoint, kept_in_fp32=()):
     """The release that wrote the sample had another ZeRO optimizer for fp32 sums, and rounded the kept weights."""
     sizes = {"vocab_size": 67, "d_model": 8, "d_kv": 2, "d_ff": 16, "num_layers": 1, "num_heads": 2}
     torch.manual_seed(0)
     model = transformers.T5ForConditionalGeneration(
         transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)
     )
-    config, model._keep_in_fp32_modules_strict = {"data_types": {"grad_accum_dtype": "fp32"}}, ["wo"]
+    model._keep_in_fp32_modules_strict = list(kept_in_fp32)
+    config = {"data_types": {"grad_accum_dtype": "fp32"}}
     args = hf_autotp.TrainingArguments(str(folder), bf16=True, deepspeed=config, **ARGUMENTS)
     return finish(hf_autotp.Trainer(model, args, train_dataset=rows()), checkpoint)
 
