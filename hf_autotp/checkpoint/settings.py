@@ -58,8 +58,10 @@ def changed_settings(checkpoint: Checkpoint, engine: DeepSpeedEngine, settings: 
 
 def _digest_of_base(model: nn.Module) -> dict[str, str]:
     """Identifies the weights under an adapter by each matrix's first values, which the first rank has on any layout."""
-    frozen = [each for each in model.parameters() if not each.requires_grad and len(shape_of(each)) > 1]
-    if not adapter_configs(model) or not (frozen := [each for each in frozen if each.is_floating_point()]):
+    if not adapter_configs(model):
+        return {}
+    matrices = (each for each in model.parameters() if each.is_floating_point() and len(shape_of(each)) > 1)
+    if not (frozen := [each for each in matrices if not each.requires_grad]):
         return {}
     values = torch.cat([held_values(each).flatten()[:_SAMPLED_VALUES].float().cpu() for each in frozen])
     # A digest from another precision goes by another name, and so is not compared.

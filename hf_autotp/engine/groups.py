@@ -50,11 +50,10 @@ class Regrouping(NamedTuple):
 
     def rearranged(self, settings: dict[str, Any]) -> dict[str, Any]:
         """Returns a scheduler's attributes, or its state dict, with a value for each of the new groups."""
-        lists = {name: settings.get(name) for name in _BY_GROUP.split()}
-        by_group = {
-            name: each for name, each in lists.items() if isinstance(each, list) and len(each) == self.old_count
-        }
-        changed: dict[str, Any] = {name: [each[source] for source in self.sources] for name, each in by_group.items()}
+        changed: dict[str, Any] = {}
+        for name in _BY_GROUP.split():
+            if isinstance(values := settings.get(name), list) and len(values) == self.old_count:
+                changed[name] = [values[source] for source in self.sources]
         if inner := settings.get("_schedulers"):
             changed["_schedulers"] = [
                 self.rearranged(each) if isinstance(each, dict) else self.apply_to(each) for each in inner

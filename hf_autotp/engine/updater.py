@@ -123,7 +123,7 @@ class Updater:
     def drop_gradients(self) -> None:
         """Has the step leave all weights alone, as after a `zero_grad`. Its norm is still logged."""
         with self.watch.paused():
-            self._norm = self._gradient_norm() if self._norm is None else self._norm
+            self._keep_norm()
         self._used = ()
 
     def take_edits(self) -> None:
@@ -146,12 +146,18 @@ class Updater:
         scale, clip = float(self._engine.optimizer.loss_scale), self._engine.gradient_clipping()
         if not self.clips_first:
             return scale
-        self._norm = self._gradient_norm() if self._norm is None else self._norm
-        return scale * max(1.0, (float(self._norm) / scale + 1e-6) / clip) if clip > 0 else scale
+        norm = self._keep_norm()
+        return scale * max(1.0, (float(norm) / scale + 1e-6) / clip) if clip > 0 else scale
 
     def note_changed_gradients(self) -> None:
         if not self.clips_first:  # under offload, DeepSpeed has taken the norm during backward
             self._norm = self._gradient_norm()
+
+    def _keep_norm(self) -> Tensor:
+        """Returns the norm that the step will clip by and log, whatever the script does to the gradients from now."""
+        if self._norm is None:
+            self._norm = self._gradient_norm()
+        return self._norm
 
     def _gradient_norm(self) -> Tensor:
         mesh, squares = self._mesh, torch.zeros((), dtype=torch.float64, device=self._mesh.device)

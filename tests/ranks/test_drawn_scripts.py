@@ -10,7 +10,16 @@ from cases import TOLERANCE, Case, assert_same_run, make_rows, pad_rows, train
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from processes import Raised
-from scripts import IN_ORDER, STAGES, STAGES_3, TwoHeads, clamp_weights, l1_penalty, with_callback, with_penalty
+from scripts import (
+    ALL_STAGES,
+    IN_ORDER,
+    STAGES_3,
+    TwoHeads,
+    clamp_weights,
+    l1_penalty,
+    with_callback,
+    with_penalty,
+)
 
 from hf_autotp import full_gradients, full_weights
 
@@ -89,7 +98,7 @@ class Script:
             case = HABITS[habit](case)
         accumulation = GLOBAL_BATCH // (self.micro_batch * replicas)
         batches = {"per_device_train_batch_size": self.micro_batch, "gradient_accumulation_steps": accumulation}
-        engine = (STAGES | STAGES_3)[self.stage] | {"bf16": self.is_bf16}
+        engine = ALL_STAGES[self.stage] | {"bf16": self.is_bf16}
         alone = {"per_device_train_batch_size": GLOBAL_BATCH}
         return replace(case, arguments=IN_ORDER | batches, engine=engine), replace(case, arguments=IN_ORDER | alone)
 
@@ -111,7 +120,7 @@ PAIRS = GLOBAL_BATCH // 2
 SCRIPTS = st.builds(
     Script,
     layout=st.sampled_from(["tp2xdp2", "tp2xdp3", "dp2", "tp4", "tp2"]),
-    stage=st.sampled_from([*STAGES, *STAGES_3]),
+    stage=st.sampled_from(list(ALL_STAGES)),
     micro_batch=st.sampled_from([2, 1]),
     is_bf16=st.sampled_from([False, False, False, True]),
     family=st.sampled_from(["smol", "llama"]),

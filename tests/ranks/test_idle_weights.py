@@ -11,6 +11,7 @@ from interrupted import assert_identical, assert_moves, resume
 from loops import Loop, assert_equals_plain_loop
 from scripts import (
     ADAMW,
+    ALL_STAGES,
     IN_ORDER,
     STAGES,
     STAGES_3,
@@ -105,7 +106,7 @@ def with_optimizer(case, make):
 @pytest.mark.parametrize("stage", ["1", "2, offloaded", "3"])
 @pytest.mark.covering
 def test_each_weight_has_its_own_step_count(dp2, stage, optimizer, tmp_path):
-    case = two_heads_case(by_step, rows=48, engine=(STAGES | STAGES_3)[stage], micro_batch=4)
+    case = two_heads_case(by_step, rows=48, engine=ALL_STAGES[stage], micro_batch=4)
     assert_equals_one_process(dp2, with_optimizer(case, OPTIMIZERS[optimizer]), tmp_path)
 
 
@@ -114,7 +115,7 @@ def test_each_weight_has_its_own_step_count(dp2, stage, optimizer, tmp_path):
 @pytest.mark.parametrize("stage", ["2, offloaded", "3, offloaded"])
 def test_deepspeeds_cpu_adam_keeps_step_counts_too(dp2, stage, tmp_path):
     section = {"type": "AdamW", "params": {"lr": 1e-2, "eps": 1e-4, "weight_decay": 0.1}}
-    engine = {"deepspeed": (STAGES | STAGES_3)[stage]["deepspeed"] | {"optimizer": section}}
+    engine = {"deepspeed": ALL_STAGES[stage]["deepspeed"] | {"optimizer": section}}
     case = two_heads_case(by_step, rows=48, engine=engine, micro_batch=4)
     reference = with_optimizer(case, partial(torch.optim.AdamW, **section["params"]))
     assert_same_run(dp2.run(train, case, tmp_path / "ranks", 1), train(reference, tmp_path / "one"), case.model())
@@ -141,7 +142,7 @@ SAVED = {**ADAMW, **IN_ORDER, "save_strategy": "steps", "save_steps": 2}
 
 @pytest.mark.parametrize(("source", "target", "stages"), [("tp2xdp2", "dp2", "13"), ("dp2", "tp2", "32")])
 def test_step_counts_resume_on_another_layout(layouts, source, target, stages, tmp_path):
-    before, after = ((STAGES | STAGES_3)[stage] for stage in stages)
+    before, after = (ALL_STAGES[stage] for stage in stages)
     job = two_heads_case(by_step, rows=48, arguments=SAVED, engine=before)
     assert_moves(layouts, job, source, target, tmp_path, engine=after)
 
@@ -159,10 +160,10 @@ def trains_first_layer(*steps):
     return {"on_step_begin": set_layer}
 
 
-@pytest.mark.parametrize("stage", STAGES | STAGES_3)
+@pytest.mark.parametrize("stage", ALL_STAGES)
 @pytest.mark.covering("1", "3")
 def test_a_callback_freezes_and_thaws_a_layer(tp2xdp2, stage, tmp_path):
-    case = Case(data=partial(make_rows, 32), arguments=ADAMW, engine=(STAGES | STAGES_3)[stage], micro_batch=2)
+    case = Case(data=partial(make_rows, 32), arguments=ADAMW, engine=ALL_STAGES[stage], micro_batch=2)
     assert_equals_one_process(tp2xdp2, with_callback(case, **trains_first_layer(1, 3)), tmp_path)
 
 
@@ -175,7 +176,7 @@ def with_frozen_layer():
 @pytest.mark.parametrize("stage", ["1", "2, overlapped", "3"])
 @pytest.mark.covering("1", "3")
 def test_thawing_a_layer_that_zero_has_left_out_is_refused(tp2xdp2, stage, tmp_path):
-    case = Case(with_frozen_layer, engine=(STAGES | STAGES_3)[stage], micro_batch=2)
+    case = Case(with_frozen_layer, engine=ALL_STAGES[stage], micro_batch=2)
     case = with_callback(with_optimizer(case, torch.optim.AdamW), **trains_first_layer(1, 2))
     assert_refused(tp2xdp2, "freeze it in on_train_begin", train, case, tmp_path, 2)
 

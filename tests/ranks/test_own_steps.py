@@ -7,7 +7,7 @@ import pytest
 import torch
 from cases import Case, assert_equals_one_process, assert_same_run, make_model, make_rows, train, zero
 from loops import Loop, assert_equals_plain_loop, start
-from scripts import STAGES, STAGES_3, assert_refused, subclass, warnings_of
+from scripts import ALL_STAGES, STAGES, assert_refused, subclass, warnings_of
 from torch.nn.functional import cross_entropy
 
 CASE = Case(micro_batch=2)
@@ -18,10 +18,10 @@ def twice(self, inherited, model, inputs, num_items_in_batch=None):
     return inherited(model, inputs, num_items_in_batch) + inherited(model, changed, num_items_in_batch)
 
 
-@pytest.mark.parametrize("stage", STAGES | STAGES_3)
+@pytest.mark.parametrize("stage", ALL_STAGES)
 @pytest.mark.covering("1", "2, overlapped", "3")
 def test_a_training_step_with_two_backward_passes(tp2xdp2, stage, tmp_path):
-    case = replace(CASE, engine=(STAGES | STAGES_3)[stage], trainer=subclass(training_step=twice))
+    case = replace(CASE, engine=ALL_STAGES[stage], trainer=subclass(training_step=twice))
     assert_equals_one_process(tp2xdp2, case, tmp_path)
 
 
@@ -89,7 +89,7 @@ def with_scheduler(model):
 
 @pytest.mark.parametrize("stage", ["1", "3"])
 def test_groups_with_nothing_to_train(tp2, stage, tmp_path):
-    case = replace(CASE, model=partly_frozen, options=with_scheduler, engine=(STAGES | STAGES_3)[stage])
+    case = replace(CASE, model=partly_frozen, options=with_scheduler, engine=ALL_STAGES[stage])
     assert_equals_one_process(tp2, case, tmp_path)
 
 

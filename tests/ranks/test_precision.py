@@ -26,9 +26,8 @@ from loops import Loop, start, train_on
 from safetensors.torch import load_file
 from scripts import (
     ADAMW,
+    ALL_STAGES,
     LORA_AT_DP_3,
-    STAGES,
-    STAGES_3,
     assert_copies_are_equal,
     assert_refused,
     copies_after_training,
@@ -40,7 +39,6 @@ from scripts import (
 
 from hf_autotp import full_gradients, load_model
 
-ALL_STAGES = STAGES | STAGES_3
 BF16 = {"bf16": True}
 
 

@@ -21,8 +21,8 @@ from cases import (
 from loops import CLIP, Loop, start
 from scripts import (
     ADAMW,
+    ALL_STAGES,
     STAGES,
-    STAGES_3,
     assert_refused,
     l1_penalty,
     warnings_of,
@@ -32,7 +32,6 @@ from scripts import (
 
 from hf_autotp import full_gradients, full_weights
 
-ALL_STAGES = STAGES | STAGES_3
 CASE = Case(partial(make_model, "smol"), micro_batch=2)
 EMBEDDING, OLD_TOKENS = "model.embed_tokens.weight", 50
 

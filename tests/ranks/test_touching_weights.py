@@ -23,8 +23,8 @@ from cases import (
 from deepspeed.runtime.zero import GatheredParameters
 from interrupted import EVALUATES, JOB, assert_identical, resume
 from scripts import (
+    ALL_STAGES,
     STAGES,
-    STAGES_3,
     assert_refused,
     clamp_weights,
     refusal_of,
@@ -36,7 +36,6 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from hf_autotp import full_gradients, full_weights
 from hf_autotp.engine.copies import Copies
 
-ALL_STAGES = STAGES | STAGES_3
 CASE = Case(partial(make_model, "smol"), micro_batch=2)
 EMBEDDING, OLD_TOKENS = "model.embed_tokens.weight", 50
 

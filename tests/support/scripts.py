@@ -28,6 +28,7 @@ STAGES = {
     "2, offloaded": zero(2, **OFFLOAD_OPTIMIZER),
 }
 STAGES_3 = {"3": zero3(), "3, offloaded": zero3(**OFFLOAD_OPTIMIZER)}
+ALL_STAGES = STAGES | STAGES_3
 
 
 def callback(**events):
