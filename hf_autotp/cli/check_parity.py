@@ -8,7 +8,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import ModuleType
 
-import torch
 import transformers
 from deepspeed import DeepSpeedEngine
 from safetensors.torch import load_file
@@ -18,8 +17,8 @@ from hf_autotp.cli.check_ranks import ProcessError, run_on_ranks
 from hf_autotp.engine.sharded_model import records_in
 from hf_autotp.errors import RefusalError
 from hf_autotp.sharding.model_configs import ModelSource, text_config_of
-from hf_autotp.verify.dry_run import TOLERANCE, worst_difference
-from hf_autotp.verify.tiny_model import build_tiny_model, sample_inputs
+from hf_autotp.verify.tiny_model import build_tiny_model, sample_inputs, with_labels
+from hf_autotp.verify.trial import TOLERANCE, worst_difference
 
 # The first step shows what a pass leaves behind. It changes no weight, for a deep random model would blow up the
 # rounding of that change until one process differed from itself.
@@ -72,17 +71,11 @@ def _train(
         remove_unused_columns=False,
         **engine,
     )
-    batches = [_with_labels(sample_inputs(model, seed)) for seed in range(_STEPS)]
+    batches = [with_labels(sample_inputs(model, seed)) for seed in range(_STEPS)]
     trainer = library.Trainer(model=model, args=args, train_dataset=batches, data_collator=lambda rows: rows[0])
     trainer.train()
     trainer.save_model()
     return trainer.state.log_history[:_STEPS]
-
-
-def _with_labels(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    if "decoder_input_ids" in inputs:
-        return inputs | {"labels": inputs["decoder_input_ids"].roll(-1, 1)}
-    return inputs | {"labels": inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)}
 
 
 class Outcome(StrEnum):

@@ -20,7 +20,7 @@ from hf_autotp.engine.updater import Updater
 from hf_autotp.engine.watch import Watch
 from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import LeftOutOfCopies
-from hf_autotp.parallel.causal_loss import chunked_loss
+from hf_autotp.parallel.chunked_loss import chunked_loss
 from hf_autotp.parallel.gradients import GradientSums
 from hf_autotp.parallel.hooks import Hooks
 from hf_autotp.parallel.layer import Sharding, shardings_of
@@ -50,7 +50,7 @@ class ShardedModel(LeftOutOfCopies):
 
     module: nn.Module
     mesh: Mesh
-    plan: Plan | None = None  # None at autotp_size=1
+    plan: Plan | None = None
     hooks: Hooks = field(default_factory=Hooks)  # that the plan has added
     gradient_sums: GradientSums = field(default_factory=dict)
     placement: Placement | None = None
@@ -126,7 +126,7 @@ def records_in(model: nn.Module) -> list[ShardedModel]:
     return list(dict.fromkeys(filter(None, map(record_of, model.modules()))))
 
 
-def loss_only(model: nn.Module) -> AbstractContextManager[None]:
+def loss_only(model: nn.Module) -> AbstractContextManager[object]:
     """Lets a call with labels compute its loss without full logits, if the model has that capability."""
     record = record_of(without_adapters(model))
     return nullcontext() if record is None or record.plan is None else chunked_loss(model, record.plan)

@@ -105,11 +105,11 @@ def start_watch(model: nn.Module, plan: Plan | None, gradient_sums: GradientSums
 
 
 def _unwatched_modules(model: nn.Module, plan: Plan | None) -> list[nn.Module]:
-    if plan is None and not has_partitions(model):  # every weight is whole
+    if (plan is None or plan.tp_size == 1) and not has_partitions(model):  # every weight is whole
         return [model]
     models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     modules: list[nn.Module] = [each for each in models if not set(list(each.modules())[1:]).intersection(models)]
-    for stack in plan.stacks if plan else ():
+    for stack in (*plan.stacks, *plan.towers) if plan else ():
         # Without sequence parallelism, a model's code may call the layers and not their stack.
         modules += [stack.model] if stack.capabilities.sequence_parallel else [stack.model, *stack.layers]
     return list(dict.fromkeys(modules))

@@ -1,61 +1,99 @@
-"""Wraps the RoPE and SwiGLU kernels for autograd."""
+"""Wraps the kernels of RoPE, the gated activation and RMSNorm for autograd."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hf_autotp.errors import RefusalError
+from hf_autotp.kernels import plain
 from hf_autotp.kernels.choice import kernels_for
+from hf_autotp.kernels.variants import Activation, Rope
+
+
+def differentiable_gradients(
+    formula: Callable[..., Tensor], inputs: Sequence[Tensor | None], gradient: Tensor
+) -> tuple[Tensor | None, ...]:
+    """Returns the gradients of `formula(*inputs)` for a backward pass with `create_graph`, which no kernel can serve."""
+    needed = [each for each in inputs if each is not None and each.requires_grad]
+    by_input = dict(
+        zip(needed, torch.autograd.grad(formula(*inputs), needed, gradient, create_graph=True), strict=True)
+    )
+    return tuple(None if each is None else by_input.get(each) for each in inputs)
 
 
 class _Rope(torch.autograd.Function):
-    """Applies RoPE to query and key. cos and sin get no gradient."""
+    """Rotates tensors [rows, positions, heads, D] in one launch. The tables get no gradient."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-        if cos.size(-1) != query.size(-1):  # transformers fails too, but a kernel would read whatever lies there
-            raise RefusalError(
-                f"The rotary tables have {cos.size(-1)} features, and a head has {query.size(-1)}. This architecture "
-                "turns whole heads: remove partial_rotary_factor from its config."
-            )
-        ctx.tables = cos, sin
-        return _rotated(query, key, cos, sin, backwards=False)
+    def forward(ctx: Any, rope: Rope, backwards: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.rope, ctx.backwards = rope, backwards
+        joined = torch.cat(tensors, 2).contiguous()
+        kernels_for(joined.device).rotate(joined.flatten(2), joined.size(2), rope, backwards)
+        return joined.unsafe_split_with_sizes([tensor.size(2) for tensor in tensors], 2)
 
     @staticmethod
-    def backward(ctx: Any, query_gradient: Tensor, key_gradient: Tensor) -> tuple[Tensor | None, ...]:
-        cos, sin = ctx.tables
-        return *_rotated(query_gradient, key_gradient, cos, sin, backwards=True), None, None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *_Rope.apply(ctx.rope, not ctx.backwards, *gradients)
 
 
-def _rotated(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backwards: bool) -> tuple[Tensor, ...]:
-    """Rotates query and key [rows, heads, positions, D].
-
-    The results lie by token, as the layers around attention want.
-    """
-    both = torch.cat([query.transpose(1, 2), key.transpose(1, 2)], 2).contiguous()
-    kernels_for(cos.device).rotate(both.flatten(2), both.size(2), cos, sin, backwards)
-    return both.transpose(1, 2).unsafe_split_with_sizes([query.size(1), key.size(1)], 1)
-
-
-class _SwiGlu(torch.autograd.Function):
-    """Computes silu(gate) * up."""
+class _Glu(torch.autograd.Function):
+    """Computes activation(gate) * up."""
 
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return kernels_for(gate.device).swiglu(gate, up)
+        ctx.activation = activation
+        return kernels_for(gate.device).glu(gate, up, activation)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        both, _ = kernels_for(gradient.device).swiglu_backward(gradient, *ctx.saved_tensors)
-        return both.chunk(2, -1)
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, activation = ctx.saved_tensors, ctx.activation
+        if torch.is_grad_enabled():
+            return *differentiable_gradients(lambda gate, up: activation.apply(gate) * up, inputs, gradient), None
+        both, _ = kernels_for(gradient.device).glu_backward(gradient, *inputs, activation)
+        return *both.chunk(2, -1), None
 
 
-def rotate(query: Tensor, key: Tensor, cos: Tensor | None, sin: Tensor | None) -> tuple[Tensor, ...]:
-    """Applies RoPE. With no tables, query and key have been rotated already."""
-    return (query, key) if cos is None else _rotate(query, key, cos, sin)
+class _Norm(torch.autograd.Function):
+    """Computes the RMSNorm of [T, heads, D], and keeps only its input and one number a head."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, offset: int, eps: float) -> Tensor:
+        output, inverse_rms = kernels_for(hidden.device).norm(hidden, weight, offset, eps)
+        ctx.save_for_backward(hidden, weight, inverse_rms)
+        ctx.offset, ctx.eps = offset, eps
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, inverse_rms = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            gradients = differentiable_gradients(
+                lambda *given: plain.norm(*given, ctx.offset, ctx.eps)[0], inputs, gradient
+            )
+        else:
+            gradients = kernels_for(gradient.device).norm_backward(gradient, *inputs, ctx.offset, inverse_rms)
+        return *gradients, None, None
 
 
-_rotate = torch.compiler.disable(_Rope.apply)
-swiglu = torch.compiler.disable(_SwiGlu.apply)
+@torch.compiler.disable
+def rotate(rope: Rope, *tensors: Tensor) -> tuple[Tensor, ...]:
+    return _Rope.apply(rope, False, *tensors)
+
+
+@torch.compiler.disable
+def norm(hidden: Tensor, weight: Tensor, offset: int, eps: float) -> Tensor:
+    """Returns the RMSNorm over the last dimension times `offset + weight`. A slice of a projection is not copied."""
+    if hidden.ndim == 4 and hidden.stride(1) < hidden.stride(2):  # [rows, heads, positions, D], which lies by token
+        return norm(hidden.transpose(1, 2), weight, offset, eps).transpose(1, 2)
+    return _Norm.apply(as_heads(hidden), weight, offset, eps).view(hidden.shape)
+
+
+def as_heads(hidden: Tensor) -> Tensor:
+    """Returns [T, heads, D] with each head's features side by side, as the norm's kernels take them."""
+    heads = hidden.reshape(-1, hidden.size(2) if hidden.ndim == 4 else 1, hidden.size(-1))
+    return heads if heads.stride(2) == 1 else heads.contiguous()
+
+
+glu = torch.compiler.disable(_Glu.apply)

@@ -10,14 +10,18 @@ import torch
 from torch import Tensor
 
 from hf_autotp.kernels import plain
+from hf_autotp.kernels.variants import Activation
 
 
 class Kernels(Protocol):
     """The functions that both plain.py, which documents them, and fused/ have."""
 
     rotate: Callable[..., Tensor]
-    swiglu: Callable[..., Tensor]
-    swiglu_backward: Callable[..., tuple[Tensor, Tensor]]
+    glu: Callable[..., Tensor]
+    glu_backward: Callable[..., tuple[Tensor, Tensor]]
+    norm: Callable[..., tuple[Tensor, Tensor]]
+    norm_dot: Callable[..., Tensor]
+    norm_backward: Callable[..., tuple[Tensor, Tensor]]
     summary: Callable[..., Tensor]
     logit_gradient: Callable[..., Tensor]
 
@@ -30,7 +34,8 @@ def kernels_for(device: torch.device) -> Kernels:
     try:
         kernels = cast(Kernels, import_module("hf_autotp.kernels.fused"))
         for gate, up in torch.arange(32.0, device=device).view(2, 2, 1, 8) / 16:  # the second launch is `Launcher`'s
-            torch.testing.assert_close(kernels.swiglu(gate, up), plain.swiglu(gate, up), rtol=1e-2, atol=1e-2)
+            results = (each.glu(gate, up, Activation.SILU) for each in (kernels, plain))
+            torch.testing.assert_close(*results, rtol=1e-2, atol=1e-2)
     except Exception as error:  # no Triton, no C compiler, no Python headers, a GPU that is too old
         warnings.warn(f"hf_autotp runs without its fused kernels, since Triton failed: {error!r:.200}", stacklevel=2)
         return cast(Kernels, plain)

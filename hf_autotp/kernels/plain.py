@@ -2,32 +2,63 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
-from hf_autotp.kernels.logit_transform import IDENTITY, LogitTransform
+from hf_autotp.kernels.variants import IDENTITY, Activation, LogitTransform, Rope
 
 
-def rotate(features: Tensor, heads: int, cos: Tensor, sin: Tensor, backwards: bool) -> Tensor:
-    """Rotates each token's first `heads` in place.
-
-    features is [..., F], contiguous; cos and sin are [rows or 1, positions, D].
-    """
-    by_token = features.view(-1, *cos.shape[:2], features.size(-1))
-    rotated = by_token[..., : heads * cos.size(2)].unflatten(-1, (heads, -1))
-    first, second = sin[:, :, None].chunk(2, -1)
-    cos, sin = cos[:, :, None], torch.cat([second, -first] if backwards else [-first, second], -1)
-    rotated.copy_(torch.addcmul(rotated * cos, rotated.roll(first.size(-1), -1), sin))
+def rotate(features: Tensor, heads: int, rope: Rope, backwards: bool) -> Tensor:
+    """Rotates each token's first `heads` in place. `features` is [..., F], and contiguous."""
+    rows, positions, width = rope.cos.shape
+    by_token = features.view(-1, rows, positions, features.size(-1))
+    rotated = by_token[..., : heads * rope.head_width].unflatten(-1, (heads, -1))[..., :width]
+    shape, dim = ((-1, 2), -1) if rope.is_interleaved else ((2, -1), -2)  # `dim` runs over the two of a pair
+    pairs, cos, sin = (each.unflatten(-1, shape) for each in (rotated, rope.cos[:, :, None], rope.sin[:, :, None]))
+    first, second = sin.unbind(dim)
+    sin = torch.stack([second, -first] if backwards else [-first, second], dim)
+    pairs.copy_(torch.addcmul(pairs * cos, pairs.flip(dim), sin))
     return features
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return silu(gate).mul_(up)
+def glu(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    return activation.apply(gate).mul_(up)
 
 
-def swiglu_backward(gradient: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns gate's and up's gradients side by side in one tensor, and `swiglu` again, which need thus not be kept."""
-    active = silu(gate)
-    return torch.cat([torch.ops.aten.silu_backward(gradient * up, gate), gradient * active], -1), active.mul_(up)
+def glu_backward(gradient: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
+    """Returns gate's and up's gradients side by side in one tensor, and `glu` again, which need thus not be kept."""
+    active = activation.apply(gate)
+    if activation is Activation.SILU:
+        gate_gradient = torch.ops.aten.silu_backward(gradient * up, gate)
+    else:
+        gate_gradient = torch.ops.aten.gelu_backward(gradient * up, gate, approximate=activation.approximation)
+    return torch.cat([gate_gradient, gradient * active], -1), active.mul_(up)
+
+
+def norm(
+    hidden: Tensor, weight: Tensor, offset: int, eps: float, inverse_rms: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Returns the RMSNorm of `hidden` [T, heads, D] times `offset + weight`, and 1/RMS as [T, heads, 1] in fp32.
+
+    A norm of more features than these is given its `inverse_rms`.
+    """
+    if inverse_rms is None:
+        inverse_rms = (hidden.float().square().mean(-1, keepdim=True) + eps).rsqrt()
+    return (hidden * inverse_rms * (offset + weight.float())).to(hidden.dtype).contiguous(), inverse_rms
+
+
+def norm_dot(gradient: Tensor, hidden: Tensor, weight: Tensor, offset: int) -> Tensor:
+    """Returns the sum over the features that a norm's backward pass needs, as [T, heads, 1] in fp32."""
+    return (gradient * (offset + weight.float()) * hidden).sum(-1, keepdim=True)
+
+
+def norm_backward(
+    gradient: Tensor, hidden: Tensor, weight: Tensor, offset: int, inverse_rms: Tensor, mean_dot: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Returns the gradients of `hidden` and `weight`. A norm of more features is given the mean of their `norm_dot`."""
+    if mean_dot is None:
+        mean_dot = norm_dot(gradient, hidden, weight, offset) / hidden.size(-1)
+    normalised = hidden * inverse_rms
+    hidden_gradient = inverse_rms * (gradient * (offset + weight.float()) - normalised * inverse_rms * mean_dot)
+    return hidden_gradient.to(hidden.dtype), (gradient * normalised).sum((0, 1)).to(weight.dtype)
 
 
 def summary(logits: Tensor, targets: Tensor, transform: LogitTransform, with_statistics: bool) -> Tensor:

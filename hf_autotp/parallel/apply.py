@@ -6,6 +6,7 @@ from functools import partial, singledispatch
 from deepspeed.checkpoint.constants import UNIVERSAL_CHECKPOINT_INFO
 from deepspeed.module_inject.layers import collect_autotp_universal_checkpoint_info
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from hf_autotp import _upstream
 from hf_autotp._contract import Speedup, is_available
@@ -13,20 +14,23 @@ from hf_autotp.mesh import Group
 from hf_autotp.parallel.all_reduce import AllReduceBoundary
 from hf_autotp.parallel.attention import keep_own_heads
 from hf_autotp.parallel.experts import ExpertsBoundary, ShardedExperts
-from hf_autotp.parallel.fused_ops import drop_default_hub_kernels, use_fused_ops
+from hf_autotp.parallel.fused_ops import use_fused_ops
 from hf_autotp.parallel.gradients import GradientSums, sum_gradient_over
 from hf_autotp.parallel.hooks import Hooks
+from hf_autotp.parallel.hub_kernels import drop_default_kernels, keep_replacements
 from hf_autotp.parallel.layer import ShardedLayer, shardings_of
-from hf_autotp.parallel.linear import ColumnParallelLinear, GatheredLinear, RowParallelLinear
+from hf_autotp.parallel.linear import ColumnParallelLinear, GatheredLinear, GatheringLinear, RowParallelLinear
 from hf_autotp.parallel.lora import hand_over_rows
-from hf_autotp.parallel.masks import PlainRows
+from hf_autotp.parallel.masks import PlainRows, counts_own_positions
+from hf_autotp.parallel.mixers import keep_own_channels
 from hf_autotp.parallel.sequence import SequenceBoundary
 from hf_autotp.parallel.stack import StackBoundary
 from hf_autotp.parallel.vocabulary import VocabParallelEmbedding, VocabParallelHead, refuse_bypass
-from hf_autotp.sharding.parts import Attention, Experts, Gathered, Mlp, Part, Replicated
+from hf_autotp.sharding.parts import Attention, Experts, Gathered, Mixer, Mlp, Part, Replicated
 from hf_autotp.sharding.peft import is_token_adapter, without_adapters
-from hf_autotp.sharding.plan import Plan, Stack
+from hf_autotp.sharding.plan import Plan
 from hf_autotp.sharding.spec import ShardSpec
+from hf_autotp.sharding.stacks import Stack
 
 
 def apply_plan(model: nn.Module, plan: Plan, group: Group) -> tuple[Hooks, GradientSums]:
@@ -34,12 +38,20 @@ def apply_plan(model: nn.Module, plan: Plan, group: Group) -> tuple[Hooks, Gradi
 
     The sharded parameters are left with their shards' shapes, but not their values.
     """
-    hooks = Hooks()
-    for inner, own_plan in plan.by_model(model).items():
+    hooks, plans = Hooks(), plan.by_model(model)
+    cores = [without_adapters(inner) for inner in plans if isinstance(without_adapters(inner), PreTrainedModel)]
+    # A mixer is many times slower without the Hub's kernels for its convolution and its scan.
+    if plan.tp_size > 1 and not any(hasattr(module, "A_log") for module in model.modules()):
+        for core in cores:
+            drop_default_kernels(core)
+    use_fused_ops(model, plan.fusions)
+    for core in cores:
+        keep_replacements(core)
+    if plan.tp_size == 1:
+        return hooks, {}
+    for inner, own_plan in plans.items():
         _shard_vocabulary(inner, own_plan, group, hooks)
-        if own_plan.family.capabilities.fused_ops and own_plan.capabilities.fused_ops:
-            drop_default_hub_kernels(without_adapters(inner))
-    for stack in plan.stacks:
+    for stack in (*plan.stacks, *plan.towers):
         _shard_stack(stack, group, hooks)
     gradient_sums = _sum_replicated_gradients(model, plan, group)
     _upstream.mark_as_sharded(model)
@@ -67,6 +79,13 @@ def _apply_mlp(mlp: Mlp, boundary: StackBoundary) -> None:
 
 
 @apply_part.register
+def _apply_mixer(mixer: Mixer, boundary: StackBoundary) -> None:
+    _shard_linears(mixer.linears(), boundary.group)
+    keep_own_channels(mixer, boundary.group, boundary.hooks)
+    boundary.add_block(mixer)
+
+
+@apply_part.register
 def _apply_experts(experts: Experts, boundary: StackBoundary) -> None:
     _shard_linears(experts.linears(), boundary.group)
     ShardedExperts.convert(experts.module, experts.weights, boundary.group)
@@ -75,7 +94,8 @@ def _apply_experts(experts: Experts, boundary: StackBoundary) -> None:
 
 @apply_part.register
 def _apply_gathered(linear: Gathered, boundary: StackBoundary) -> None:
-    GatheredLinear.cut(linear.module, linear.spec, boundary.group)
+    kind = GatheringLinear if boundary.sequence_parallel else GatheredLinear
+    kind.cut(linear.module, linear.spec, boundary.group)
 
 
 @apply_part.register
@@ -105,8 +125,6 @@ def _shard_vocabulary(model: nn.Module, plan: Plan, group: Group, hooks: Hooks) 
 
 
 def _shard_stack(stack: Stack, group: Group, hooks: Hooks) -> None:
-    if stack.capabilities.fused_ops:
-        use_fused_ops(stack.model)
     boundary: StackBoundary
     if stack.capabilities.sequence_parallel:
         boundary = SequenceBoundary(stack, group, hooks)
@@ -114,13 +132,13 @@ def _shard_stack(stack: Stack, group: Group, hooks: Hooks) -> None:
         boundary = AllReduceBoundary(stack, group, hooks)
     for part in stack.parts:
         apply_part(part, boundary)
-    if stack.capabilities.fused_ops and is_available(Speedup.PLAIN_ROWS):
+    if counts_own_positions(stack.model) and is_available(Speedup.PLAIN_ROWS):
         PlainRows(stack.model, hooks)
 
 
 def _sum_replicated_gradients(model: nn.Module, plan: Plan, group: Group) -> GradientSums:
     sharded = shardings_of(model)
-    on_shards = {weight for stack in plan.stacks for weight in _parameters_on_shards(stack)}
+    on_shards = {weight for stack in (*plan.stacks, *plan.towers) for weight in _parameters_on_shards(stack)}
     sums: GradientSums = {}
     for parameter in model.parameters():
         if parameter in sharded:

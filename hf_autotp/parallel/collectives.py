@@ -55,6 +55,8 @@ def all_reduce(tensor: Tensor, group: Group) -> Tensor:
 
 def all_gather(tensor: Tensor, group: Group) -> Tensor:
     """Stacks the ranks' tensors: [...] on each -> [n, ...]."""
+    if group.size == 1:
+        return tensor[None]
     gathered = tensor.new_empty(group.size, *tensor.shape)
     _upstream.all_gather_into(gathered.view(-1), tensor.contiguous().view(-1), group=group.device_group)
     return gathered
@@ -93,9 +95,10 @@ def _padded_shards(full: Tensor, group: Group) -> Tensor:
     return full.contiguous().view(ranks, -1, width)
 
 
-def _own_tokens(full: Tensor, group: Group) -> Tensor:
+def own_tokens(full: Tensor, group: Group) -> Tensor:
+    """Returns this rank's tokens, with no communication: [..., H] -> [1, T/n, H]."""
     # A copy, because a view would keep the full tensor alive.
-    return _padded_shards(full, group).narrow_copy(0, group.rank, 1)
+    return _padded_shards(full, group).narrow(0, group.rank, 1).clone()
 
 
 def reduce_scatter_tokens(part: Tensor, group: Group, overlap: ExitStack | None = None) -> Tensor:
@@ -152,11 +155,11 @@ def _unchanged(tensor: Tensor) -> Tensor:
 
 
 def scatter_to_sequence_region(full: Tensor, group: Group) -> Tensor:
-    return exchange(full, partial(_own_tokens, group=group), partial(all_gather_tokens, shape=full.shape, group=group))
+    return exchange(full, partial(own_tokens, group=group), partial(all_gather_tokens, shape=full.shape, group=group))
 
 
 def gather_from_sequence_region(shard: Tensor, shape: Sequence[int], group: Group) -> Tensor:
-    return exchange(shard, partial(all_gather_tokens, shape=shape, group=group), partial(_own_tokens, group=group))
+    return exchange(shard, partial(all_gather_tokens, shape=shape, group=group), partial(own_tokens, group=group))
 
 
 def reduce_scatter_to_sequence_region(part: Tensor, group: Group) -> Tensor:

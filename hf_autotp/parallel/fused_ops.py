@@ -1,7 +1,8 @@
-"""Gives RMSNorm, RoPE and SwiGLU fewer kernels. Each fused op gives way to a user's patch or hook."""
+"""Gives norms, gated MLPs and RoPE fewer kernels. Each fused op gives way to a user's patch or hook."""
 
 import inspect
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
 from functools import cache, partial
 from types import FunctionType
 from typing import Any
@@ -9,77 +10,191 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm
-from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from hf_autotp._upstream import hooks_of, is_bare, is_partitioned
-from hf_autotp.kernels.autograd import rotate, swiglu
+from hf_autotp._upstream import hooks_of, is_partitioned
+from hf_autotp.kernels.autograd import glu, norm, rotate
+from hf_autotp.kernels.variants import Activation
 from hf_autotp.overrides import with_globals
+from hf_autotp.parallel.hub_kernels import Replacement, has_own_forward
 from hf_autotp.parallel.linear import ShardedLinear
-from hf_autotp.parallel.matmul import are_adjacent
+from hf_autotp.parallel.matmul import are_adjacent, glu_linear
 from hf_autotp.sharding.families import is_unpatched
-from hf_autotp.sharding.formulas import fusable_modules, is_rms_norm, is_swiglu_mlp, rope_of
+from hf_autotp.sharding.formulas import (
+    ROPE_FUNCTION,
+    Formula,
+    Gate,
+    MlpFormula,
+    NormFormula,
+    RopeFormula,
+)
 
 
-def drop_default_hub_kernels(model: PreTrainedModel) -> None:
-    """Turns off the kernels that `from_pretrained` turns on.
-
-    Each `train()` or `eval()` would put them back for ours.
-    """
-    if model.kernel_config is None:
-        model.use_kernels = False
-
-
-def use_fused_ops(model: PreTrainedModel) -> None:
-    for module in fusable_modules(model):
-        if not is_unpatched(module.forward):
+def use_fused_ops(model: nn.Module, fusions: Mapping[nn.Module, Formula]) -> None:
+    """Replaces the forward of each module in `fusions`, unless the script has."""
+    layers = (module for module in model.modules() if isinstance(module, GradientCheckpointingLayer))
+    layer_of = {module: layer for layer in layers for module in layer.modules()}
+    for module, formula in fusions.items():
+        if has_own_forward(module, model):
             continue
-        if is_rms_norm(module):
-            module.forward = partial(_normalise, module)
-        elif is_swiglu_mlp(module) and is_unpatched(module.act_fn.forward):
-            module.forward = SwiGluForward(module)
-        elif rope_of(module) is not None:
-            module.forward = partial(_with_fused_rope(inspect.unwrap(type(module).forward)), module)
+        if isinstance(formula, NormFormula):
+            module.forward = FusedNorm(module, formula)
+        elif isinstance(formula, MlpFormula):
+            module.forward = FusedMlp(module, formula, layer_of.get(module))
+        else:
+            module.forward = FusedRope(module, formula)
 
 
-def has_fused_rope(module: nn.Module) -> bool:
-    """Tells whether the module's forward calls our `rotate`, which does nothing when it gets no tables."""
-    function = getattr(module.forward, "func", None)
-    return getattr(function, "__globals__", {}).get("apply_rotary_pos_emb") is rotate
+def is_checkpointed(layer: nn.Module | None) -> bool:
+    return getattr(layer, "gradient_checkpointing", False)
 
 
-def swiglu_weights(mlp: Any) -> list[Tensor] | None:
-    """Returns gate's, up's and down's weights for `swiglu_mlp`, or None if something needs the layers to be called."""
-    layers = mlp.gate_proj, mlp.up_proj, mlp.down_proj
-    if not all(isinstance(layer, ShardedLinear) and layer.bias is None and is_bare(layer) for layer in layers):
-        return None
-    weights = [layer.weight for layer in layers]
-    is_trained = torch.is_grad_enabled() and all(weight.requires_grad for weight in weights)
-    is_plain = not is_partitioned(weights[0]) and not torch.is_autocast_enabled(weights[0].device.type)
-    return weights if is_trained and is_plain and is_bare(mlp.act_fn) and are_adjacent(weights[:2], 0) else None
+class FusedOp(Replacement, ABC):
+    """Stands in for a module's forward, for as long as that is what the module would compute."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.applies():
+            return self.run(*args, **kwargs)
+        return self.run_unfused(*args, **kwargs)
+
+    def applies(self) -> bool:
+        # torch.compile fuses the module's own code, where our kernels would break its graph.
+        return not torch.compiler.is_compiling() and is_unpatched(type(self.module).forward)
+
+    @abstractmethod
+    def run(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def run_unfused(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self.module).forward(self.module, *args, **kwargs)
 
 
-class SwiGluForward:
-    """Stands in for a gated MLP's forward."""
-
-    def __init__(self, mlp: Any) -> None:
-        self.mlp = mlp
-        self.fused: Callable[[Tensor], Tensor] | None = None  # for one call: the MLP with its collectives
-
-    def __call__(self, hidden_states: Tensor) -> Tensor:
-        if self.fused is not None:
-            return self.fused(hidden_states)
-        mlp = self.mlp
-        if "forward" in vars(mlp.act_fn) or hooks_of(mlp.act_fn):
-            return type(mlp).forward(mlp, hidden_states)
-        return mlp.down_proj(swiglu(mlp.gate_proj(hidden_states), mlp.up_proj(hidden_states)))
-
-
-def _normalise(norm: Any, hidden_states: Tensor) -> Tensor:
+class FusedNorm(FusedOp):
     """Runs RMSNorm as one kernel in place of eight, and keeps no fp32 copy of the input for backward."""
-    return rms_norm(hidden_states, norm.weight.shape, norm.weight, norm.variance_epsilon)
+
+    def __init__(self, module: nn.Module, formula: NormFormula) -> None:
+        self.module, self.formula = module, formula
+        self.is_weighted = bool(list(module.parameters()))
+
+    def run(self, *args: Any, **kwargs: Any) -> Tensor:
+        hidden, *gates = *args, *kwargs.values()
+        weight = self.module.weight if self.is_weighted else None
+        # Families differ in the type that they give for inputs of several.
+        is_mixed = any(
+            getattr(each, "dtype", None) != hidden.dtype for each in (*gates, hidden if weight is None else weight)
+        )
+        if is_mixed or not args or not hidden.numel() or bool(gates) != (self.formula.gate is not Gate.NONE):
+            return self.run_unfused(*args, **kwargs)
+        return gated(partial(self._normalise, weight), self.formula.gate, hidden, *gates)
+
+    def _normalise(self, weight: Tensor | None, hidden: Tensor) -> Tensor:
+        offset, eps = self.formula.offset, getattr(self.module, self.formula.eps_name)
+        if weight is None or (offset == 0 and hidden.is_contiguous()):
+            return rms_norm(hidden, hidden.shape[-1:], weight, eps)
+        return norm(hidden, weight, offset, eps)
+
+
+def gated(normalise: Callable[[Tensor], Tensor], place: Gate, hidden: Tensor, gate: Tensor | None = None) -> Tensor:
+    """Applies a norm, with the SiLU of a gate before or after it."""
+    if gate is None:
+        return normalise(hidden)
+    if place is Gate.BEFORE:
+        return normalise(glu(gate.to(hidden.dtype), hidden, Activation.SILU))
+    return glu(gate.to(hidden.dtype), normalise(hidden), Activation.SILU)
+
+
+class FusedMlp(FusedOp):
+    """Runs a gated MLP's activation and product as one kernel, and where it can, keeps neither for backward."""
+
+    def __init__(self, module: nn.Module, formula: MlpFormula, layer: nn.Module | None) -> None:
+        self.module, self.formula, self.layer = module, formula, layer
+        self.activations = [getattr(module, name) for name in formula.others]
+        self.with_collectives: Callable[[Tensor], Tensor] | None = None  # for one call: the whole MLP
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        if self.with_collectives is not None:
+            return self.with_collectives(*args)
+        return super().__call__(*args, **kwargs)
+
+    def applies(self) -> bool:
+        members = zip(self.formula.others, self.activations, strict=True)
+        return super().applies() and all(
+            getattr(self.module, name) is each and _is_plain(each) for name, each in members
+        )
+
+    def run(self, *args: Any, **kwargs: Any) -> Tensor:
+        (hidden,), row = (*args, *kwargs.values()), getattr(self.module, self.formula.row)
+        if not hidden.numel():  # an expert with no tokens
+            return self.run_unfused(hidden)
+        outputs = [getattr(self.module, name)(hidden) for name in self.formula.columns]
+        gate, up = outputs if len(outputs) == 2 else outputs[0].chunk(2, -1)
+        if type(row) is nn.Linear and self._may_skip_calls([row]):
+            return glu_linear(gate, up, row.weight, self.formula.activation)
+        return row(glu(gate, up, self.formula.activation))
+
+    def sharded_weights(self, own_hook: object) -> list[Tensor] | None:
+        """Returns the row's and the columns' weights for `glu_mlp`, or None if the layers need to be called."""
+        layers = [getattr(self.module, name) for name in (self.formula.row, *self.formula.columns)]
+        if not all(isinstance(layer, ShardedLinear) and not layer.is_transposed for layer in layers):
+            return None
+        if not (self.applies() and self._may_skip_calls(layers, [own_hook])):
+            return None
+        weights = [layer.weight for layer in layers]
+        return weights if are_adjacent(weights[1:], 0) else None
+
+    def _may_skip_calls(self, layers: list[Any], own_hooks: Collection[object] = ()) -> bool:
+        # A checkpoint's replay skips the last matmul and all after it, which it could not within one function.
+        if is_checkpointed(self.layer) or not torch.is_grad_enabled():
+            return False
+        if not all(
+            layer.bias is None and layer.weight.requires_grad and _is_plain(layer, own_hooks) for layer in layers
+        ):
+            return False
+        return not is_partitioned(layers[0].weight) and not torch.is_autocast_enabled(layers[0].weight.device.type)
+
+
+def _is_plain(module: nn.Module, own_hooks: Collection[object] = ()) -> bool:
+    """Tells whether a call would run only the forward that the module was written with."""
+    forward = vars(module).get("forward")
+    return (forward is None or is_unpatched(forward)) and all(hook in own_hooks for hook in hooks_of(module))
+
+
+class FusedRope(FusedOp):
+    """Runs an attention module's own forward, with our kernel in place of its rotary function."""
+
+    def __init__(self, module: nn.Module, formula: RopeFormula) -> None:
+        self.module, self.formula = module, formula
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("position_embeddings") is ROTATED:
+            return self.run(*args, **kwargs)
+        return super().__call__(*args, **kwargs)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return _with_fused_rope(type(self.module).forward, self.formula)(self.module, *args, **kwargs)
+
+
+ROTATED = None, None  # in place of the tables, for queries and keys that have been rotated already
 
 
 @cache
-def _with_fused_rope(forward: FunctionType) -> FunctionType:
-    """Returns an attention forward that calls our `rotate`. All layers share it, so torch.compile compiles it once."""
-    return with_globals(forward, apply_rotary_pos_emb=rotate)
+def _with_fused_rope(forward: Any, formula: RopeFormula) -> FunctionType:
+    forward = inspect.unwrap(forward)
+    return with_globals(forward, **{ROPE_FUNCTION: partial(_apply_rope, formula, forward.__globals__)})
+
+
+def _apply_rope(formula: RopeFormula, home: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+    """Takes and gives what the family's rotary function does, and leaves any unusual call to that."""
+    tensors, tables, own = args[: formula.tensors], args[formula.tensors :], home[ROPE_FUNCTION]
+    if len(tables) == 2 and tables[0] is None:
+        return tensors
+    is_by_token = kwargs == {"unsqueeze_dim": 2}  # [rows, positions, heads, D], and not [rows, heads, positions, D]
+    if len(tables) != 2 or (kwargs and not is_by_token) or not is_unpatched(own):
+        return own(*args, **kwargs)
+    if tensors[0].ndim != 4 or len({(each.ndim, each.size(-1), each.dtype) for each in tensors}) > 1:
+        return own(*args, **kwargs)
+    by_token = tensors if is_by_token else tuple(each.transpose(1, 2) for each in tensors)
+    rope = formula.rope(tables[0], tables[1], tensors[0].size(-1))
+    if rope is None or not all(rope.suits(each.shape) for each in by_token):
+        return own(*args, **kwargs)
+    results = tuple(each if is_by_token else each.transpose(1, 2) for each in rotate(rope, *by_token))
+    return results if formula.tensors > 1 else results[0]

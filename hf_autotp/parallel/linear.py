@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_autotp.mesh import Group
 from hf_autotp.parallel import matmul
-from hf_autotp.parallel.collectives import copy_to_tp_region, gather_from_tp_region
+from hf_autotp.parallel.collectives import all_gather_features, copy_to_tp_region, gather_from_tp_region
 from hf_autotp.parallel.layer import ShardedLayer
 from hf_autotp.sharding.parts import linear_specs
 from hf_autotp.sharding.spec import ShardSpec
@@ -48,6 +48,16 @@ class GatheredLinear(ShardedLinear):
     def forward(self, hidden: Tensor) -> Tensor:
         part = self._multiply(copy_to_tp_region(hidden, self.group), self.bias)
         return gather_from_tp_region(part, self.spec.along(-1), self.group)
+
+
+class GatheringLinear(ShardedLinear):
+    """Maps this rank's tokens to all their output features, for which it gathers its weight."""
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        output = matmul.gathering_linear(
+            hidden, self.weight.T if self.is_transposed else self.weight, self.spec, self.group
+        )
+        return output if self.bias is None else output + all_gather_features(self.bias, self.spec, self.group)
 
 
 def on_first_rank(bias: Tensor, group: Group) -> Tensor:

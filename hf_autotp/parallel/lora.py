@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Group
-from hf_autotp.parallel.collectives import copy_to_tp_region
+from hf_autotp.parallel.collectives import copy_to_tp_region, own_tokens
 from hf_autotp.parallel.hooks import Hooks
 from hf_autotp.parallel.matmul import Gather, all_gather_linear
 from hf_autotp.parallel.vocabulary import VocabParallelLayer
@@ -28,24 +28,29 @@ class ShardedAdapters:
 
     def __init__(self, block: nn.Module, adapters: list[Any], group: Group, hooks: Hooks) -> None:
         self.group, self.shape = group, torch.Size()
-        self.shard: Tensor | None = None
+        self.full: Any = None  # the block's input
+        self.is_direct = True  # whether the running adapter has been given that very tensor
         hooks.before(block, self.note_input)
         hooks.after(block, self.forget_input, always_call=True)  # a checkpoint's replay ends by raising
         for adapter in adapters:
+            hooks.before(adapter, self.note_call)
             for name, down in adapter.lora_A.items():
                 hooks.before(adapter.lora_dropout[name], self.take_shard)
                 hooks.after(down, self.gather)
 
     def note_input(self, block: nn.Module, args: tuple[Any, ...]) -> None:
-        self.shard, self.shape = args[0].shard, args[0].shape
+        self.full, self.shape = args[0], args[0].shape
 
     def forget_input(self, block: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        self.shard = None
+        self.full = None
 
-    def take_shard(self, dropout: nn.Module, args: tuple[Any, ...]) -> Tensor | None:
+    def note_call(self, adapter: nn.Module, args: tuple[Any, ...]) -> None:
+        self.is_direct = args[0] is self.full
+
+    def take_shard(self, dropout: nn.Module, args: tuple[Any, ...]) -> Tensor:
         if args[0].shape != self.shape:
             raise RefusalError("adapter_names does not work with autotp_size above 1. Choose one with set_adapter.")
-        return self.shard
+        return self.full.shard if self.is_direct else own_tokens(args[0], self.group)
 
     def gather(self, down: nn.Module, args: tuple[Any, ...], shard: Tensor) -> Tensor:
         return all_gather_linear(shard, [], Gather((*self.shape[:-1], shard.size(-1)), self.group))

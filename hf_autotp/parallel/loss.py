@@ -4,13 +4,16 @@ DeepSpeed's version waits for the GPU several times a chunk and checks the layou
 This one never waits, and communicates once: two numbers a token, or seven with the statistics.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
+from hf_autotp.kernels.autograd import differentiable_gradients
 from hf_autotp.kernels.choice import kernels_for
-from hf_autotp.kernels.logit_transform import LogitTransform
+from hf_autotp.kernels.variants import LogitTransform
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import all_gather, copy_to_tp_region
 from hf_autotp.parallel.matmul import input_gradient_of, output_of, weight_gradient_of
@@ -49,6 +52,7 @@ class Scoring(NamedTuple):
     targets: Tensor  # [T]
     transform: LogitTransform
     with_statistics: bool = False
+    offset: Tensor | None = None  # [V], which is added to the logits before the transform
 
 
 def score_tokens(
@@ -56,8 +60,10 @@ def score_tokens(
 ) -> tuple[Tensor, Statistics | None]:
     """Returns minus the log-probability of each target: hidden [T, H], weight [V/n, H] -> [T] in fp32.
 
-    Targets count from this rank's first token.
+    The targets and the offset count from this rank's first token.
     """
+    if scoring.offset is not None:
+        bias = (scoring.offset if bias is None else bias + scoring.offset).to(weight.dtype)
     with torch.autocast(hidden.device.type, enabled=False):
         hidden = copy_to_tp_region(hidden.to(weight.dtype), group)
         losses, *statistics = _cross_entropy(hidden, weight, bias, scoring, group, torch.is_grad_enabled())
@@ -76,7 +82,7 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, scoring: Scoring, group: Group, keeps: bool
     ) -> tuple[Tensor, ...]:
-        targets, transform, with_statistics = scoring
+        targets, transform, with_statistics, _ = scoring
         mine, ctx.kept = hidden.new_empty(7 if with_statistics else 2, len(hidden), dtype=torch.float32), {}
         for chunk in _chunks(len(hidden), len(weight)):
             logits = output_of(hidden[chunk], weight, bias)
@@ -90,7 +96,7 @@ class _CrossEntropy(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight, bias, targets, log_sum, *statistics[:1])
         ctx.mark_non_differentiable(*statistics[1:])
         ctx.set_materialize_grads(False)  # the entropy is mostly only logged
-        ctx.transform = transform
+        ctx.transform, ctx.is_whole = transform, group.size == 1
         return log_sum - target_logits.sum(0), *statistics
 
     @staticmethod
@@ -98,6 +104,9 @@ class _CrossEntropy(torch.autograd.Function):
         ctx: Any, gradient: Tensor | None, entropy_gradient: Tensor | None = None, *_: None
     ) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, log_sum, *entropy = ctx.saved_tensors
+        if torch.is_grad_enabled() and ctx.is_whole and gradient is not None:
+            formula = partial(_plain_losses, targets, ctx.transform)
+            return *differentiable_gradients(formula, (hidden, weight, bias), gradient), None, None, None
         by_token = [log_sum, torch.zeros_like(log_sum) if gradient is None else gradient]
         if entropy_gradient is not None:
             by_token += [*entropy, entropy_gradient]
@@ -118,6 +127,10 @@ class _CrossEntropy(torch.autograd.Function):
             if bias_gradient is not None:
                 bias_gradient += logit_gradient.sum(0)
         return hidden_gradient, weight_gradient, bias_gradient, None, None, None
+
+
+def _plain_losses(targets: Tensor, transform: LogitTransform, *layer: Any) -> Tensor:
+    return cross_entropy(transform.apply(output_of(*layer).float()), targets, reduction="none")
 
 
 _cross_entropy = torch.compiler.disable(_CrossEntropy.apply)

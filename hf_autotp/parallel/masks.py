@@ -4,6 +4,7 @@ transformers reads the mask or the positions there, to learn whether the rows ar
 cannot launch the next micro-batch's kernels beside the last one's backward pass. Often the host knows the answer.
 """
 
+import inspect
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -29,6 +30,12 @@ def note_padding(on_host: Any, on_device: Any) -> None:
         copy = on_device["attention_mask"]
         if not copy.is_inference():  # whose changes are not counted
             _all_ones[copy] = _upstream.version_of(copy)
+
+
+def counts_own_positions(model: nn.Module) -> bool:
+    """Tells whether a stack suits `PlainRows`: it has RoPE, and makes nothing but transformers' masks of the padding."""
+    names = set(inspect.unwrap(type(model).forward).__code__.co_names)
+    return {"create_causal_mask", "rotary_emb", "arange"} <= names and names.isdisjoint({"cumsum", "pad_token_id"})
 
 
 class PlainRows:

@@ -6,14 +6,18 @@ T tokens over a TP group of n ranks; a weight is [O, I].
 |---------------------|----------------------------------------------|-------------------------------------------------|
 | `linear`            | [T, I] -> [T, O]                             | autograd's                                      |
 | `all_gather_linear` | all-gather [T/n, H], column-parallel layers  | all-gather beside dX, reduce-scatter beside dW  |
-| `swiglu_mlp`        | the same, SwiGLU, row layer, reduce-scatter  | all-gather of dY, and then the same             |
+| `glu_mlp`           | the same, GLU, row layer, reduce-scatter     | all-gather of dY, and then the same             |
+| `glu_linear`        | GLU and a layer, with no collective          | the GLU again, which is not kept                |
+| `gathering_linear`  | all-gather the weight, on a rank's tokens    | all-gather it again, all-reduce dW              |
 
-The last two keep only their shard of the input and gather it again in backward: separate layers would each keep the
-gathered input, which would undo sequence parallelism. Layers whose weights are adjacent in memory share one matmul.
+`all_gather_linear` and `glu_mlp` keep only their shard of the input and gather it again in backward: separate layers
+would each keep the gathered input, which would undo sequence parallelism. Layers whose weights are adjacent in memory
+share one matmul.
 """
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -22,9 +26,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.functional import linear as torchs_linear
 
+from hf_autotp.kernels.autograd import differentiable_gradients
 from hf_autotp.kernels.choice import kernels_for
+from hf_autotp.kernels.variants import Activation, Rope
 from hf_autotp.mesh import Group
-from hf_autotp.parallel.collectives import all_gather_tokens, reduce_scatter_tokens
+from hf_autotp.parallel.collectives import all_gather_tokens, all_reduce, gather_full, reduce_scatter_tokens
+from hf_autotp.sharding.spec import ShardSpec
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -61,7 +68,7 @@ class Gather(NamedTuple):
     shape: Sequence[int]  # of the full input
     group: Group
     keeps_full_input: bool = False  # for backward, in place of the shard
-    rope: tuple[Tensor, Tensor] | None = None  # cos and sin, to rotate the first two layers' outputs by
+    rope: Rope | None = None  # to rotate the first two layers' outputs by
 
 
 @torch.compiler.disable
@@ -119,36 +126,84 @@ class _AllGatherLinear(torch.autograd.Function):
         return shard_gradient, None, *chain(*zip(weight_gradients, bias_gradients, strict=True))
 
 
-class _SwiGluMlp(torch.autograd.Function):
-    """Runs an MLP with both its collectives as one node, which saves launches. `gate` and `up` must be adjacent.
+class _GluMlp(torch.autograd.Function):
+    """Runs a gated MLP with both its collectives as one node, which saves launches.
 
-    It keeps the outputs of gate and up for backward, and computes their product again.
+    `columns` are gate and up, adjacent or as one weight. It keeps their outputs, and computes their product again.
     """
 
     @staticmethod
-    def forward(ctx: Any, shard: Tensor, group: Group, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-        ctx.group, ctx.shape = group, (shard.size(1) * group.size, shard.size(2))
-        columns = _merged_view((gate, up), 0)
-        halves = output_of(all_gather_tokens(shard, ctx.shape, group), columns).chunk(2, 1)  # [T, I/n] each
-        ctx.save_for_backward(shard, columns, down, *halves)
-        return linear_reduce_scatter(kernels_for(shard.device).swiglu(*halves), down, group)
+    def forward(
+        ctx: Any, shard: Tensor, group: Group, activation: Activation, down: Tensor, *columns: Tensor
+    ) -> Tensor:
+        ctx.group, ctx.activation, ctx.columns = group, activation, len(columns)
+        ctx.shape, merged = (shard.size(1) * group.size, shard.size(2)), _merged_view(columns, 0)
+        gate, up = output_of(all_gather_tokens(shard, ctx.shape, group), merged).chunk(2, 1)  # [T, I/n] each
+        ctx.save_for_backward(shard, merged, down, gate, up)
+        return linear_reduce_scatter(kernels_for(shard.device).glu(gate, up, activation), down, group)
 
     @staticmethod
     def backward(ctx: Any, shard_gradient: Tensor) -> tuple[Tensor | None, ...]:
-        shard, columns, down, *halves = ctx.saved_tensors
-        gradient = all_gather_tokens(shard_gradient, ctx.shape, ctx.group)
+        shard, merged, down, gate, up = ctx.saved_tensors
+        gradient, kernels = all_gather_tokens(shard_gradient, ctx.shape, ctx.group), kernels_for(shard.device)
         with ExitStack() as overlap:
             full = all_gather_tokens(shard, ctx.shape, ctx.group, overlap)
-            both, product = kernels_for(shard.device).swiglu_backward(input_gradient_of(gradient, down), *halves)
+            both, product = kernels.glu_backward(input_gradient_of(gradient, down), gate, up, ctx.activation)
             down_gradient = weight_gradient_of(gradient, product)
             del gradient, product
-            input_gradient = input_gradient_of(both, columns)
+            input_gradient = input_gradient_of(both, merged)
         with ExitStack() as overlap:
             shard_gradient = reduce_scatter_tokens(input_gradient, ctx.group, overlap)
-            return shard_gradient, None, *weight_gradient_of(both, full).chunk(2), down_gradient
+            return shard_gradient, None, None, down_gradient, *weight_gradient_of(both, full).chunk(ctx.columns)
 
 
-swiglu_mlp = torch.compiler.disable(_SwiGluMlp.apply)
+class _GluLinear(torch.autograd.Function):
+    """Applies a layer to activation(gate) * up, and computes that product again in backward."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, activation: Activation) -> Tensor:
+        ctx.save_for_backward(gate, up, weight)
+        ctx.activation = activation
+        return output_of(kernels_for(gate.device).glu(gate, up, activation), weight).detach()  # as in `exchange`
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up, weight = inputs = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return *differentiable_gradients(partial(_plain_glu_linear, ctx.activation), inputs, gradient), None
+        gradient = gradient.flatten(0, -2)
+        product_gradient = input_gradient_of(gradient, weight).view(gate.shape)
+        both, product = kernels_for(gate.device).glu_backward(product_gradient, gate, up, ctx.activation)
+        return *both.chunk(2, -1), weight_gradient_of(gradient, product.flatten(0, -2)), None
+
+
+def _plain_glu_linear(activation: Activation, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+    return output_of(activation.apply(gate) * up, weight)
+
+
+class _GatheringLinear(torch.autograd.Function):
+    """Multiplies this rank's tokens by a weight that is sharded by its outputs, and keeps only the shard."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, shard: Tensor, spec: ShardSpec, group: Group) -> Tensor:
+        ctx.save_for_backward(inputs, shard)
+        ctx.spec, ctx.group = spec, group
+        return output_of(inputs, gather_full(shard, spec, group)).detach()  # as in `exchange`
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, shard), shard_gradient = ctx.saved_tensors, None
+        gradient = gradient.flatten(0, -2).to(shard.dtype)  # after autocast
+        if ctx.needs_input_grad[1]:
+            full_gradient = all_reduce(weight_gradient_of(gradient, inputs.flatten(0, -2).to(shard.dtype)), ctx.group)
+            shard_gradient = ctx.spec.cut(full_gradient, ctx.group.rank).clone()
+        input_gradient = input_gradient_of(gradient, gather_full(shard, ctx.spec, ctx.group))
+        return input_gradient.view(inputs.shape), shard_gradient, None, None
+
+
+glu_mlp = torch.compiler.disable(_GluMlp.apply)
+glu_linear = torch.compiler.disable(_GluLinear.apply)
+gathering_linear = torch.compiler.disable(_GatheringLinear.apply)
 
 
 class _Pack(NamedTuple):
@@ -182,8 +237,8 @@ def _merge_gradients(gradients: Sequence[Tensor | None], pack: _Pack, gather: Ga
 def _rotate(merged: Tensor, pack: _Pack, gather: Gather, backwards: bool) -> None:
     """Applies RoPE in place to the queries and keys among a pack's outputs."""
     if gather.rope is not None and pack.layers.start < 2:
-        heads = sum(pack.sizes[: 2 - pack.layers.start]) // gather.rope[0].size(-1)
-        kernels_for(merged.device).rotate(merged, heads, *gather.rope, backwards)
+        heads = sum(pack.sizes[: 2 - pack.layers.start]) // gather.rope.head_width
+        kernels_for(merged.device).rotate(merged, heads, gather.rope, backwards)
 
 
 def are_adjacent(parts: Sequence[Tensor], dim: int) -> bool:

@@ -5,7 +5,8 @@
 The scatter comes at the first layer, after masks and RoPE's tables have been built for full rows.
 """
 
-import re
+import inspect
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -14,52 +15,49 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
-from hf_autotp._upstream import is_bare, is_last_pre_hook, is_partitioned
+from hf_autotp._upstream import is_in_backward
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import (
     all_gather,
-    copy_to_tp_region,
     gather_from_sequence_region,
     reduce_scatter_to_sequence_region,
     scatter_to_sequence_region,
 )
-from hf_autotp.parallel.fused_ops import SwiGluForward, has_fused_rope, swiglu_weights
+from hf_autotp.parallel.fused_ops import is_checkpointed
 from hf_autotp.parallel.hooks import Call, Hooks
-from hf_autotp.parallel.linear import ColumnParallelLinear
-from hf_autotp.parallel.lora import ShardedAdapters
-from hf_autotp.parallel.matmul import Gather, all_gather_linear, swiglu_mlp
+from hf_autotp.parallel.matmul import Gather, all_gather_linear
+from hf_autotp.parallel.sequence_blocks import Tokens, add_block_boundary
 from hf_autotp.parallel.stack import StackBoundary
 from hf_autotp.rng import draw_key, fork_rng
-from hf_autotp.sharding.parts import Attention, Block
-from hf_autotp.sharding.peft import is_lora, layers_behind
-from hf_autotp.sharding.plan import Stack
+from hf_autotp.sharding.parts import Block
+from hf_autotp.sharding.stacks import Stack
 
-_CROSS_ATTENTION = re.compile("EncDec|cross|encoder_attn")
+_HIDDEN = "hidden_states"
+_BY_TOKEN = "per_layer_input"  # a further argument of a layer, [rows, positions, features]
 
 
 class SequenceBoundary(StackBoundary):
-    """Scatters the tokens before a stack's first layer, and gathers its outputs."""
+    """Scatters the tokens before a stack's first layer, and gathers them after its final norm or its last layer."""
 
     def __init__(self, stack: Stack, group: Group, hooks: Hooks) -> None:
         super().__init__(stack, group, hooks)
-        self.shape = torch.Size()  # of the full hidden states
-        self.full_input: Tensor | None = None  # of the first layer, which some models put among their hidden states
+        self.tokens = Tokens(group)
+        self.full_tensors: list[Tensor] = []  # at the two ends, which a model may put among its hidden states
         self.own_rng = ExitStack()
         self.places = {module: (layer, name) for layer in stack.layers for name, module in layer.named_modules()}
-        hooks.before(stack.layers[0], self.scatter)
+        hooks.before(stack.layers[0], self.scatter, with_kwargs=True)
+        hooks.after(stack.layers[0], self.end_replay, always_call=True)
         hooks.after(stack.model, self.close, always_call=True)
         for layer in stack.layers:
             hooks.after(layer, self.keep_shape_for_replay)
+            if _BY_TOKEN in (names := list(inspect.signature(layer.forward).parameters)):
+                hooks.before(layer, partial(self.scatter_further_input, names.index(_BY_TOKEN)), with_kwargs=True)
+        hooks.after(stack.sequence_region[-1], self.gather)
+        for name, method in _steps_between_layers(stack.model).items():
+            setattr(stack.model, name, partial(self.run_on_all_tokens, method))
 
     def add_block(self, block: Block) -> None:
-        layer, name = self.places[block.module]
-        is_cross = _CROSS_ATTENTION.search(name) is not None
-        if isinstance(block.module.forward, SwiGluForward):
-            SwiGluMlpBoundary(block, layer, self, is_cross)
-        elif has_fused_rope(block.module):
-            RopeAttentionBoundary(block, layer, self, is_cross)
-        else:
-            BlockBoundary(block, layer, self, is_cross)
+        add_block_boundary(block, *self.places[block.module], self.tokens, self.hooks)
 
     def enter_experts(self, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
@@ -70,125 +68,88 @@ class SequenceBoundary(StackBoundary):
         return reduce_scatter_to_sequence_region(part, self.group)[0]
 
     @torch.compiler.disable
-    def scatter(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        full, *others = args
-        self.shape, self.full_input = full.shape, full
-        if layer.training and torch.is_grad_enabled():
+    def scatter(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        full = args[0] if args else kwargs[_HIDDEN]
+        if layer.training and (torch.is_grad_enabled() or is_checkpointed(layer)):
             self.own_rng.enter_context(fork_rng(full.device, draw_key(), self.group.rank))
-        return scatter_to_sequence_region(full, self.group), *others
+        if not is_in_backward():
+            self.full_tensors = [full]
+        shard = self._scatter_tokens(full)
+        return ((shard, *args[1:]), kwargs) if args else (args, {**kwargs, _HIDDEN: shard})
 
-    def keep_shape_for_replay(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        if _is_checkpointed(layer):
-            self._restore_shape_at(output[0] if isinstance(output, tuple) else output)
+    def scatter_further_input(
+        self, index: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Call:
+        if (full := args[index] if index < len(args) else kwargs.get(_BY_TOKEN)) is None:
+            return args, kwargs
+        shard = scatter_to_sequence_region(full, self.group)
+        if index < len(args):
+            return (*args[:index], shard, *args[index + 1 :]), kwargs
+        return args, {**kwargs, _BY_TOKEN: shard}
 
     @torch.compiler.disable
-    def _restore_shape_at(self, output: Tensor) -> None:
-        """Puts this batch's shape back when backward replays the layer: one of another shape may run before."""
-        if output.requires_grad:
-            output.register_hook(partial(self._set_shape, self.shape))
+    def gather(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        self.own_rng.close()
+        full = gather_from_sequence_region(_first_of(output), self.tokens.shape_of(_first_of(output)), self.group)
+        if not is_in_backward():
+            self.full_tensors.append(full)
+        return _with_first(output, full)
 
-    def _set_shape(self, shape: torch.Size, gradient: Tensor) -> None:
-        self.shape = shape
+    @torch.compiler.disable
+    def run_on_all_tokens(self, method: Callable[..., Any], shard: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Runs a step between two layers, such as Qwen3-VL's addition of picture features, on whole rows."""
+        if len(self.full_tensors) != 1:  # it comes before the first layer or after the last
+            return method(shard, *args, **kwargs)
+        result = method(gather_from_sequence_region(shard, self.tokens.shape_of(shard), self.group), *args, **kwargs)
+        return _with_first(result, self._scatter_tokens(_first_of(result)))
+
+    def keep_shape_for_replay(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        if is_checkpointed(layer):
+            self.tokens.restore_at(_first_of(output))
+
+    @torch.compiler.disable
+    def end_replay(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        if is_in_backward():
+            self.own_rng.close()
 
     @torch.compiler.disable
     def close(self, model: nn.Module, args: tuple[Any, ...], outputs: Any) -> None:
         self.own_rng.close()
-        self.full_input = None
+        self.full_tensors = []
 
     def gather_outputs(self, outputs: ModelOutput) -> None:
         super().gather_outputs(outputs)
-        outputs.last_hidden_state = self._gather_tokens(outputs.last_hidden_state)
-        if outputs.hidden_states:
-            outputs.hidden_states = tuple(map(self._gather_tokens, outputs.hidden_states))
-        if routed := outputs.get("router_logits"):  # [T/n, experts], for the auxiliary loss
-            tokens = self.shape[:-1].numel()
-            outputs.router_logits = tuple(
-                gather_from_sequence_region(logits[None], (tokens, logits.size(-1)), self.group) for logits in routed
-            )
+        if hidden_states := outputs.get(_HIDDEN):
+            outputs[_HIDDEN] = tuple(map(self._gather_hidden_states, hidden_states))
+        if routed := outputs.get("router_logits"):  # for the auxiliary loss
+            outputs["router_logits"] = tuple(map(self._gather_router_logits, routed))
 
-    def _gather_tokens(self, shard: Tensor | None) -> Tensor | None:
-        if shard is None or shard is self.full_input:
-            return shard
-        return gather_from_sequence_region(shard, self.shape, self.group)
+    def _scatter_tokens(self, full: Tensor) -> Tensor:
+        self.tokens.shape = full.shape[:-1]
+        return scatter_to_sequence_region(full, self.group)
 
+    def _gather_hidden_states(self, states: Tensor | None) -> Tensor | None:
+        if states is None or not self.tokens.is_shard(states) or any(states is full for full in self.full_tensors):
+            return states
+        return gather_from_sequence_region(states, self.tokens.shape_of(states), self.group)
 
-class BlockBoundary:
-    """Gives an attention or MLP block all the tokens, and each rank its own tokens of the block's sum."""
-
-    def __init__(self, block: Block, layer: nn.Module, stack: SequenceBoundary, is_cross: bool) -> None:
-        self.layer, self.stack, self.group = layer, stack, stack.group
-        self.forward: Any = block.module.forward  # which Liger may yet replace
-        self.needs_rows = isinstance(block, Attention)
-        # Cross-attention's first layer makes the queries. The others read the encoder's full output.
-        entries = block.entries[:1] if is_cross else block.entries
-        readers = [slot for slot in entries if slot in block.columns]
-        bases = [layers_behind(slot, 0)[0] if is_lora(slot) else slot for slot in readers]
-        self.columns = [base for base in bases if isinstance(base, ColumnParallelLinear) and not base.is_transposed]
-        stack.hooks.before(block.module, self.enter, with_kwargs=True)
-        stack.hooks.after(block.module, self.leave)
-        if adapters := list(filter(is_lora, readers)):
-            ShardedAdapters(block.module, adapters, self.group, stack.hooks)
-
-    def enter(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        shard = args[0] if args else kwargs.pop("hidden_states")
-        # An MLP treats each token alike, so one long row with the padding left in will do.
-        shape = self.stack.shape if self.needs_rows else (1, shard.size(1) * self.group.size, shard.size(2))
-        # ZeRO-3 has a weight at hand only inside its own module's forward and backward.
-        columns = [column for column in self.columns if not is_partitioned(column.weight)]
-        if kwargs.get("key_value_states") is not None:
-            kwargs["key_value_states"] = copy_to_tp_region(kwargs["key_value_states"], self.group)
-        # A checkpointed layer keeps its activations only from its replay to its backward pass.
-        gather = Gather(shape, self.group, _is_checkpointed(self.layer), self.take_rope(block, columns, kwargs))
-        return (all_gather_linear(shard, columns, gather), *args[1:]), kwargs
-
-    def take_rope(
-        self, block: nn.Module, columns: list[ColumnParallelLinear], kwargs: dict[str, Any]
-    ) -> tuple[Tensor, Tensor] | None:
-        """Returns RoPE's tables, if `all_gather_linear` is to apply them in the block's place."""
-        return None
-
-    def leave(self, block: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-        is_tuple = isinstance(output, tuple)
-        shard = reduce_scatter_to_sequence_region(output[0] if is_tuple else output, self.group)
-        return (shard, *output[1:]) if is_tuple else shard
+    def _gather_router_logits(self, logits: Tensor) -> Tensor:
+        """Gathers [T/n, experts] or [1, T/n, experts]."""
+        if logits.ndim == 3:
+            return gather_from_sequence_region(logits, self.tokens.shape_of(logits), self.group)
+        return gather_from_sequence_region(logits[None], (self.tokens.shape.numel(), logits.size(-1)), self.group)
 
 
-class RopeAttentionBoundary(BlockBoundary):
-    """Has the queries and keys rotated where they are made, unless something needs them as they were."""
-
-    def __init__(self, block: Block, layer: nn.Module, stack: SequenceBoundary, is_cross: bool) -> None:
-        super().__init__(block, layer, stack, is_cross)
-        self.has_norms = hasattr(block.module, "q_norm")
-
-    def take_rope(
-        self, block: nn.Module, columns: list[ColumnParallelLinear], kwargs: dict[str, Any]
-    ) -> tuple[Tensor, Tensor] | None:
-        tables = kwargs.get("position_embeddings")
-        if self.has_norms or tables is None or tables[0].size(-1) != block.head_dim:
-            return None
-        if block.forward is not self.forward or not is_last_pre_hook(self.enter, block):
-            return None
-        if columns[:2] != [block.q_proj, block.k_proj] or not all(map(is_bare, columns[:2])):
-            return None
-        kwargs["position_embeddings"] = None, None  # for which `rotate` does nothing
-        return tables
+def _steps_between_layers(model: nn.Module) -> dict[str, Callable[..., Any]]:
+    """Returns the methods that a stack's forward hands its hidden states to."""
+    called = inspect.unwrap(type(model).forward).__code__.co_names
+    methods = {name: getattr(model, name) for name in called if inspect.isfunction(getattr(type(model), name, None))}
+    return {name: each for name, each in methods.items() if list(inspect.signature(each).parameters)[:1] == [_HIDDEN]}
 
 
-class SwiGluMlpBoundary(BlockBoundary):
-    """Leaves both collectives to `swiglu_mlp` where it can."""
-
-    def enter(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        # A checkpoint's replay skips the last matmul and the reduce-scatter, which it could not within one function.
-        may_fuse = block.forward is self.forward and not _is_checkpointed(self.layer)
-        if may_fuse and (weights := swiglu_weights(block)) is not None:
-            self.forward.fused = lambda shard: swiglu_mlp(shard, self.group, *weights)
-            return args, kwargs
-        self.forward.fused = None
-        return super().enter(block, args, kwargs)
-
-    def leave(self, block: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-        return super().leave(block, args, output) if self.forward.fused is None else output
+def _first_of(output: Any) -> Tensor:
+    return output[0] if isinstance(output, tuple | list) else output
 
 
-def _is_checkpointed(layer: nn.Module) -> bool:
-    return getattr(layer, "gradient_checkpointing", False)
+def _with_first(output: Any, first: Tensor) -> Any:
+    return type(output)([first, *output[1:]]) if isinstance(output, tuple | list) else first

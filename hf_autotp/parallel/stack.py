@@ -11,7 +11,7 @@ from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import gather_from_tp_region
 from hf_autotp.parallel.hooks import Call, Hooks
 from hf_autotp.sharding.parts import Attention, Block
-from hf_autotp.sharding.plan import Stack
+from hf_autotp.sharding.stacks import Stack
 
 
 class StackBoundary(ABC):
@@ -44,10 +44,10 @@ class StackBoundary(ABC):
         gives_attentions = bool(kwargs.get("output_attentions") or model.config.output_attentions)
         self.has_shards = self.sequence_parallel or gives_attentions
         self.returns_tuple = kwargs.get("return_dict", model.config.return_dict) is False
-        return args, ({**kwargs, "return_dict": True} if self.has_shards else kwargs)
+        return args, ({**kwargs, "return_dict": True} if self.has_shards and self.returns_tuple else kwargs)
 
     def finish(self, model: nn.Module, args: tuple[Any, ...], outputs: Any) -> Any:
-        if not self.has_shards:
+        if not (self.has_shards and isinstance(outputs, ModelOutput)):
             return outputs
         self.gather_outputs(outputs)
         return outputs.to_tuple() if self.returns_tuple else outputs

@@ -75,7 +75,7 @@ def guarded_result(operation: str, result: Any) -> Any:
     return result.as_subclass(VocabularyShard) if type(result) is Tensor else result
 
 
-def _require_in_vocabulary(tokens: Tensor, size: int, what: str) -> None:
+def require_in_vocabulary(tokens: Tensor, size: int, what: str) -> None:
     # No rank would own such a token, so it would pass as zeros where one process raises.
     _upstream.assert_async(
         ((tokens >= 0) & (tokens < size)).all(),
@@ -110,7 +110,7 @@ class VocabParallelEmbedding(VocabParallelLayer):
 
     @torch.compiler.disable
     def forward(self, input_ids: Tensor) -> Tensor:
-        _require_in_vocabulary(input_ids, self.num_embeddings, "input_ids")
+        require_in_vocabulary(input_ids, self.num_embeddings, "input_ids")
         is_mine = (input_ids >= self.tokens.start) & (input_ids < self.tokens.stop)
         has_padding = self.padding_idx is not None and self.padding_idx in self.tokens
         own_padding = self.padding_idx - self.tokens.start if has_padding else None
@@ -136,7 +136,8 @@ class VocabParallelHead(VocabParallelLayer, GatheredLinear):
         with self._using_weight():
             if scoring is None:
                 return super().forward(hidden)
-            own = scoring._replace(targets=scoring.targets - self.tokens.start)
+            offset = None if scoring.offset is None else scoring.offset[self.tokens.start : self.tokens.stop]
+            own = scoring._replace(targets=scoring.targets - self.tokens.start, offset=offset)
             return score_tokens(hidden.flatten(0, -2), self.weight, self.bias, own, self.group)
 
 
@@ -157,7 +158,7 @@ def score_deferred(heads: list[VocabParallelHead], scoring: Scoring) -> tuple[Te
     """Returns each target's loss, from the hidden states that the head which was called has kept."""
     head = next(head for head in heads if head.deferred is not None)
     hidden, head.deferred = head.deferred, None
-    _require_in_vocabulary(scoring.targets, head.spec.total, "labels")
+    require_in_vocabulary(scoring.targets, head.spec.total, "labels")
     return head(hidden, scoring)
 
 

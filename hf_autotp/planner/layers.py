@@ -10,15 +10,18 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_autotp._upstream import shape_of
 from hf_autotp.sharding.capabilities import Capabilities
+from hf_autotp.sharding.formulas import Formula, RopeFormula
 from hf_autotp.sharding.model_configs import experts_per_token, text_config_of
-from hf_autotp.sharding.parts import Attention, Block, Experts, Gathered, Mlp, Part, Replicated
+from hf_autotp.sharding.parts import Attention, Block, Experts, Gathered, Member, Mixer, Mlp, Part, Replicated
 from hf_autotp.sharding.peft import is_lora
-from hf_autotp.sharding.plan import Stack
+from hf_autotp.sharding.plan import Plan
+from hf_autotp.sharding.stacks import Stack
 from hf_autotp.sharding.survey import features_of, is_linear
 
 _UNFUSED_NORM = 3  # copies of its input that it keeps: one in fp32, and one normalised
 _UNFUSED_ACTIVATIONS = {"NewGELUActivation": 3, "FastGELUActivation": 5, "QuickGELUActivation": 1}  # further copies
 _EAGER_SCORES = 3  # the softmax in fp32, and its cast
+_SCAN = 30  # copies of a mixer's features, mostly in fp32, that transformers' scan keeps when it has no kernel
 _DROPPED = 1.5  # the mask and the result
 
 
@@ -55,25 +58,27 @@ class Setting(NamedTuple):
     tp_size: int
     width: int
     sizes: Mapping[Tensor, float]  # of the rank's shards of the weights
+    fusions: Mapping[nn.Module, Formula]
 
     @property
     def token_part(self) -> float:
         return 1 / self.tp_size if self.capabilities.sequence_parallel else 1
 
 
-def describe_layers(stack: Stack, sizes: Mapping[Tensor, float], tp_size: int) -> Iterator[Layer]:
+def describe_layers(stack: Stack, sizes: Mapping[Tensor, float], plan: Plan) -> Iterator[Layer]:
     """Yields the cost of each layer of a stack. `sizes` are those of the rank's shards of the weights."""
     config, width = text_config_of(stack.model.config), _width_of(stack)
-    setting = Setting(config, stack.capabilities, tp_size, width, sizes)
+    setting = Setting(config, stack.capabilities, plan.tp_size, width, sizes, plan.fusions)
     for layer in stack.layers:
         inside = set(layer.modules())
         parts = [part for part in stack.parts if part.module in inside]
         costs = [Cost(), *(cost_of(part, setting) for part in parts)]
         total = Cost(*map(sum, zip(*costs, strict=True)))
-        # Norms, routers and the layers of a state-space mixer, say.
+        # Norms, routers and the layers of a replicated mixer, say.
         outside_blocks = inside.difference(*(part.module.modules() for part in parts if isinstance(part, Block)))
-        kept = total.kept + sum(_kept_by_norm(module, setting) for module in inside) * setting.token_part
-        kept += sum(2 * features_of(module, dim=0) for module in outside_blocks if is_linear(module))
+        outside = sum(_kept_by_norm(module, setting) for module in outside_blocks)
+        outside += sum(2 * features_of(module, dim=0) for module in outside_blocks if is_linear(module))
+        kept = total.kept + outside * setting.token_part
         yield Layer(
             width,
             setting.token_part,
@@ -99,10 +104,13 @@ def _cost_of_attention(block: Attention, setting: Setting) -> Cost:
     projections, output = _column_outputs(block), _row_inputs(block)
     kept: float = projections + output
     is_merged = setting.tp_size > 1 or len(block.columns) == 1
-    is_plain = not hasattr(block.module, "q_norm") and not any(map(is_lora, block.columns))
-    rotates_in_place = setting.capabilities.fused_ops and is_plain
-    if is_merged and not rotates_in_place and getattr(setting.config, "rope_parameters", None):
-        # The values keep a merged projection alive, and with it the queries and keys from before RoPE.
+    rope = setting.fusions.get(block.module)
+    rotates_in_place = isinstance(rope, RopeFormula) and rope.reads_projections and not any(map(is_lora, block.columns))
+    if any(_is_norm(member) and member not in setting.fusions for member in block.replicated):
+        kept += _UNFUSED_NORM * (projections + output) / 2  # of the queries and keys
+    keeps_unrotated = (is_merged and not rotates_in_place) or hasattr(block.module, "q_norm")
+    if keeps_unrotated and getattr(setting.config, "rope_parameters", None):
+        # A norm keeps the queries and keys from before RoPE. So do the values, if all are one merged projection.
         kept += (projections + output) / 2
     return _cost_of_block(block, setting, kept)._replace(heads=max(block.heads.query.sizes), attention_width=output)
 
@@ -112,10 +120,19 @@ def _cost_of_mlp(block: Mlp, setting: Setting) -> Cost:
     columns, features = _column_outputs(block), _row_inputs(block)
     further = sum(_UNFUSED_ACTIVATIONS.get(type(module).__name__, 0) for module in block.module.modules())
     kept = columns + features * (1 + further)
-    if setting.capabilities.fused_ops:
+    if block.module in setting.fusions:
         return _cost_of_block(block, setting, kept, spared=features)
     is_gated = columns > features
     return _cost_of_block(block, setting, kept + features if is_gated else kept)
+
+
+@cost_of.register
+def _cost_of_mixer(mixer: Mixer, setting: Setting) -> Cost:
+    columns, features = _column_outputs(mixer), _row_inputs(mixer)
+    kept = 2 * columns + features  # the convolution keeps about as much as the projections give
+    if hasattr(mixer.module, "A_log"):
+        kept += _SCAN * features
+    return _cost_of_block(mixer, setting, kept)
 
 
 @cost_of.register
@@ -165,8 +182,12 @@ def _kept_by_dropout(block: Block, token_part: float) -> float:
     return _DROPPED * sum(inputs[slot] for slot in dropping)
 
 
+def _is_norm(member: Member) -> bool:
+    return type(member).__name__.endswith("Norm") and getattr(member, "weight", None) is not None
+
+
 def _kept_by_norm(module: Any, setting: Setting) -> float:
-    if not type(module).__name__.endswith("Norm") or getattr(module, "weight", None) is None:
+    if not _is_norm(module):
         return 0
-    is_fused = setting.capabilities.fused_ops or isinstance(module, nn.LayerNorm | nn.RMSNorm)
+    is_fused = module in setting.fusions or isinstance(module, nn.LayerNorm | nn.RMSNorm)
     return shape_of(module.weight).numel() * (1 if is_fused else _UNFUSED_NORM)

@@ -44,7 +44,7 @@ def measure_shards(model: nn.Module, plan: Plan) -> ShardSizes:
         weights=sum(sizes.values()),
         trained=sum(size for weight, size in sizes.items() if weight.requires_grad),
         largest=max(sizes.values()),
-        layers=[layer for stack in plan.stacks for layer in describe_layers(stack, sizes, plan.tp_size)],
+        layers=[layer for stack in plan.stacks for layer in describe_layers(stack, sizes, plan)],
         vocabulary=0 if head is None else max(shape_of(weight)[0] for weight in head.parameters()),
         chunked_loss=plan.capabilities.chunked_loss,
         can_checkpoint=core.supports_gradient_checkpointing,

@@ -19,8 +19,9 @@ from hf_autotp.log import logger
 from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import LeftOutOfCopies
 from hf_autotp.parallel.layer import shardings_of
-from hf_autotp.sharding.plan import Plan, build_plan
-from hf_autotp.verify.dry_run import dry_run
+from hf_autotp.sharding.capabilities import ALL_EXTRAS, Extras
+from hf_autotp.sharding.plan import Plan, build_plan, plan_without_tp
+from hf_autotp.verify.dry_run import proven_plan
 from hf_autotp.weights.gathering import count_parameters
 from hf_autotp.weights.saving import serve_save_pretrained
 
@@ -83,20 +84,16 @@ class Job(LeftOutOfCopies):
         return Job(config, self.mesh)
 
     def plan(self, model: nn.Module) -> Plan | None:
-        """Returns how `model` is to be sharded, or None if the job has no TP or the model is sharded already."""
-        if self.mesh.tp.size == 1 or shardings_of(model):
-            return None
-        return build_plan(model, self.mesh.tp.size, users_tp_specs(self.config))
+        """Returns all that the structure of `model` allows, or None if it is sharded already."""
+        return None if shardings_of(model) else self._make_plan(model, ALL_EXTRAS)
 
     def distribute(self, model: nn.Module, plan: Plan | None, checks: bool = True) -> ShardedModel:
         """Gives each rank its part of `model`, after a dry run if it `checks`. A refused model is left as it was."""
         require_distributable(model, self.dtype, self.config)
         if not shardings_of(model):
             self.mesh.barrier(f"place a model of {sum(shape_of(p).numel() for p in model.parameters()):,} parameters")
-        if checks and plan is not None and not self.mesh.tp.is_simulated:
-            for inner, own_plan in plan.by_model(model).items():
-                if own_plan.specs() and not own_plan.capabilities.skips_dry_run:
-                    dry_run(inner, own_plan, self.mesh, users_tp_specs(self.config))
+        if plan is not None and not self.mesh.tp.is_simulated:
+            plan = proven_plan(model, plan, self._make_plan, self.mesh, checks)
         sharded = distribute(model, plan, self.mesh, self.dtype, self.config)
         serve_save_pretrained(model, self.mesh)
         return sharded
@@ -126,9 +123,14 @@ class Job(LeftOutOfCopies):
             f"global batch {self.global_batch} = micro-batch {self.micro_batch} x accumulation {self.accumulation} "
             f"x DP {dp}",
             f"{counts.total:,} parameters, of which {holding}",
-            *(sharded.plan.remarks if sharded.plan else ()),
+            *(sharded.plan.summary() if sharded.plan else ()),
         ]
         logger.info("\n  ".join(lines))
+
+    def _make_plan(self, model: nn.Module, extras: Extras) -> Plan:
+        if self.mesh.tp.size == 1:
+            return plan_without_tp(model, extras)
+        return build_plan(model, self.mesh.tp.size, users_tp_specs(self.config), extras)
 
     def _warn_of_long_accumulation(self) -> None:
         is_wide = lookup(self.config, "data_types.grad_accum_dtype") in ("fp32", "float32", "torch.float32", "float")

@@ -7,7 +7,9 @@ from typing import Any
 from torch import nn
 
 from hf_autotp._upstream import shape_of
-from hf_autotp.sharding.parts import Attention, Candidate, Member
+from hf_autotp.sharding.capabilities import Extra
+from hf_autotp.sharding.formulas import norm_formula
+from hf_autotp.sharding.parts import Attention, Candidate, Member, SpreadNorm
 from hf_autotp.sharding.spec import Heads, ShardSpec, split_heads
 from hf_autotp.sharding.styles import Style
 from hf_autotp.sharding.survey import Survey, features_of, is_linear
@@ -102,12 +104,14 @@ def _admit(block: Attention, name: str, member: Member, survey: Survey) -> bool:
         if is_linear(member):
             block.entries.append(member)
         return True
+    if name == "indexer":  # which chooses the same keys for all heads
+        return Extra.FURTHER_SHARDS in survey.extras
     shapes = {tuple(shape_of(parameter)) for parameter in member.parameters()}
     if not _NORM.fullmatch(name):
         return style is Style.BY_HEAD or not (shapes or "Norm" in type(member).__name__)
     head_size = _first_number(block.module, _HEAD_SIZE[1:]) or block.features.total // heads.query.total
     across = (heads.query if name[0] == "q" else heads.key_value).scaled(head_size)
     if shapes == {(across.total,)} and across.total != head_size:
-        block.wide_norms[member] = across
+        block.spread_norms.append(SpreadNorm(member, across, norm_formula(member)))
         return True
     return shapes <= {(head_size,)} and not isinstance(member, nn.ModuleList)

@@ -1,14 +1,13 @@
 """Declares for each family of models what neither its structure nor its TP plan can tell."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from hf_autotp.errors import RefusalError
-from hf_autotp.sharding.capabilities import Capabilities
 from hf_autotp.sharding.styles import STYLES, Style
 
 WITHOUT_TP = "To train it with ZeRO alone, set autotp_size=1."
@@ -17,9 +16,8 @@ WITHOUT_TP = "To train it with ZeRO alone, set autotp_size=1."
 @dataclass(frozen=True)
 class Family:
     styles: Mapping[str, Style] = field(default_factory=dict)  # by the ends of the modules' names
-    capabilities: Capabilities = field(default_factory=Capabilities)  # those that a stock model of it may get
-    logit_cap: str | None = None  # the config's keys for what comes between the head and the loss
-    logit_divisor: str | None = None
+    is_tested: bool = False  # whether our tests compare it with one process, so that it needs no dry run
+    sequence_parallel: bool | None = None  # None leaves it to the structure and the dry run
 
 
 def _gathered(*blocks: str) -> Family:
@@ -27,17 +25,13 @@ def _gathered(*blocks: str) -> Family:
     return Family({f"{block}.*": Style.GATHERED for block in blocks})
 
 
-_TESTED = Capabilities(sequence_parallel=True, chunked_loss=True, equal_gradients=True, skips_dry_run=True)
-_DECODER = Family(capabilities=_TESTED)
-_LLAMA = Family(capabilities=replace(_TESTED, fused_ops=True))
-_GEMMA = replace(_DECODER, logit_cap="final_logit_softcapping")
+_TESTED = """
+    llama mistral mixtral qwen2 qwen3 qwen3_moe deepseek_v3 falcon glm4 gpt_neox gpt_oss olmo2 phi3 gemma2 gemma3_text
+    granite t5
+"""
 
 FAMILIES = {
-    **dict.fromkeys(["llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"], _LLAMA),
-    **dict.fromkeys(["deepseek_v3", "falcon", "glm4", "gpt_neox", "gpt_oss", "olmo2", "phi3"], _DECODER),
-    **dict.fromkeys(["gemma2", "gemma3_text"], _GEMMA),
-    "granite": replace(_LLAMA, logit_divisor="logits_scaling"),
-    "t5": Family(capabilities=replace(_TESTED, chunked_loss=False)),
+    **dict.fromkeys(_TESTED.split(), Family(is_tested=True, sequence_parallel=True)),
     "codegen": _gathered("attn"),  # packs its heads in four groups
     "gemma3n_text": _gathered("mlp"),  # keeps the features that stand out among all
     "mobilebert": Family({"predictions.decoder": Style.REPLICATED}),  # multiplies by the head's weight itself
@@ -68,7 +62,7 @@ def register_family(model_type: str, plan: Mapping[str, str] | None = None, *, s
         if word not in STYLES:
             raise RefusalError(f"The plan gives {end} the style {word!r}. Use one of {', '.join(STYLES)}.")
     styles = {end: STYLES[word] for end, word in (plan or {}).items()}
-    _registered[model_type] = Family(styles, Capabilities(sequence_parallel=sequence_parallel))
+    _registered[model_type] = Family(styles, sequence_parallel=sequence_parallel)
 
 
 def family_of(model: PreTrainedModel) -> Family:

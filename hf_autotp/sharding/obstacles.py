@@ -27,9 +27,16 @@ def require_plain(module: nn.Module, name: str) -> None:
 
 def require_unobserved(module: nn.Module, name: str) -> None:
     """Refuses a hook inside the layers, which would get a shard where it expects the full tensor, unwarned."""
+    if (inner := find_hook(module, name)) is not None:
+        raise RefusalError(
+            f"{inner} has a hook, which would see only one rank's tokens or features. Use "
+            "output_hidden_states=True instead, or add the hook after you make the Trainer if shards will do."
+        )
+
+
+def find_hook(module: nn.Module, name: str) -> str | None:
+    """Returns the name of the first module in this one that has a script's hook."""
     for inner, part in module.named_modules(prefix=name):
         if any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in _upstream.hooks_of(part)):
-            raise RefusalError(
-                f"{inner} has a hook, which would see only one rank's tokens or features. Use "
-                "output_hidden_states=True instead, or add the hook after you make the Trainer if shards will do."
-            )
+            return inner
+    return None

@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple, Protocol
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from hf_autotp.sharding.formulas import NormFormula
 from hf_autotp.sharding.peft import layers_behind
 from hf_autotp.sharding.spec import Heads, ShardSpec
 from hf_autotp.sharding.styles import Style
@@ -79,15 +80,41 @@ class Mlp(Block):
     """A block that is sharded by features."""
 
 
+class SpreadNorm(NamedTuple):
+    """A norm whose statistics are over features that several ranks hold."""
+
+    module: nn.Module
+    features: ShardSpec
+    formula: NormFormula | None  # without one, it has to be given all the features
+
+
 @dataclass
 class Attention(Block):
     """A block that is sharded by heads."""
 
     heads: Heads
     settings: dict[str, tuple[int, ...]]  # the module's attributes, by rank
-    wide_norms: dict[nn.Module, ShardSpec] = field(default_factory=dict)  # those that reach across heads
+    spread_norms: list[SpreadNorm] = field(default_factory=list)  # those that reach across heads
     head_tables: list[str] = field(default_factory=list)  # attributes that have or give a value for each head
     regrouped: dict[nn.Module, ShardSpec] = field(default_factory=dict)  # the outputs needed, if not the rows held
+
+
+class SharedStates(NamedTuple):
+    """Mamba2's B and C where several ranks read the same. Each computes a part of them, and they are gathered."""
+
+    column: nn.Module  # whose outputs are the gate, the features, B and C, and the time steps
+    held: ShardSpec
+    needed: ShardSpec
+
+
+@dataclass
+class Mixer(Block):
+    """A recurrent or convolutional block that is sharded by heads. Like attention, it needs whole rows."""
+
+    settings: dict[tuple[nn.Module, str], tuple[int, ...]]  # attributes, by rank
+    tables: dict[tuple[nn.Module, str], ShardSpec]  # replicated tensors, of which each rank uses a part
+    shared_states: SharedStates | None = None
+    spread_norm: SpreadNorm | None = None
 
 
 @dataclass(frozen=True)
@@ -119,7 +146,7 @@ class Experts:
 class Gathered:
     """A linear layer with a sharded weight, which takes and gives full activations. That suits any architecture."""
 
-    allows_sequence_parallel: ClassVar[bool] = False
+    allows_sequence_parallel: ClassVar[bool] = True  # where it gathers its weight, and not its activations
 
     module: nn.Module
     spec: ShardSpec  # of its outputs

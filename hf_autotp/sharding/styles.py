@@ -47,6 +47,12 @@ _USUAL_NAMES = {
     Style.LATENT: "q_a_proj q_a_layernorm kv_a_proj_with_mqa kv_a_layernorm",
 }
 _USUAL = {name: style for style, names in _USUAL_NAMES.items() for name in names.split()}
+# Elsewhere these names mean too many things.
+TOWER_STYLES = {
+    **dict.fromkeys(["attn.qkv", "self_attn.qkv", "attention.qkv"], Style.PACKED),
+    **dict.fromkeys(["attn.proj", "self_attn.proj", "attention.proj", "projection_layer", "linear_fc2"], Style.ROW),
+    "linear_fc1": Style.COLUMN,
+}
 
 StyleRule = Callable[[str], Style | None]  # from a module's name
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from deepspeed.module_inject.autotp_config import AutoTPConfig
 from torch import nn
@@ -10,25 +11,35 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hf_autotp._upstream import shape_of
+from hf_autotp.sharding.capabilities import Extras
 from hf_autotp.sharding.families import family_of, home_of
 from hf_autotp.sharding.model_configs import text_config_of
 from hf_autotp.sharding.peft import layers_behind, without_adapters
-from hf_autotp.sharding.styles import Style, StyleRule, by_pattern, from_names_and_plan, from_partition_config
+from hf_autotp.sharding.styles import (
+    TOWER_STYLES,
+    Style,
+    StyleRule,
+    by_pattern,
+    from_names_and_plan,
+    from_partition_config,
+)
 
 _TOWER_CONFIG = re.compile("vision|visual|image|audio|speech|vq_|perceiver|qformer")
 # Once use_liger_kernel has run, the process builds every model with Liger's modules, which have the same layers.
 _KNOWN_CODE = ("torch.nn.", "transformers.", "peft.", "liger_kernel.")
+_tower_style = by_pattern(TOWER_STYLES)
 
 
 class Survey:
     """The facts about a model's modules that are known before any is planned."""
 
-    def __init__(self, model: nn.Module, tp_specs: AutoTPConfig | None, root: nn.Module) -> None:
+    def __init__(self, model: nn.Module, tp_specs: AutoTPConfig | None, root: nn.Module, extras: Extras) -> None:
         """Surveys one of the `inner_models` of `root`, whose other modules may share its weights."""
         self.core = core = without_adapters(model)
+        self.extras = extras  # that the plan may have
         self.names: dict[nn.Module, str] = {module: name for name, module in root.named_modules()}
         self.towers: list[nn.Module] = []
-        self.stacks: dict[PreTrainedModel, list[nn.Module]] = {}  # each innermost transformers model, with its layers
+        self.stacks: dict[Any, list[nn.Module]] = {}  # each innermost transformers model, with its layers
         towers = filter(_TOWER_CONFIG.search, core.config.sub_configs)
         self._tower_configs = {type(getattr(core.config, key, None)) for key in towers}
         self._tower_configs -= {type(None), type(core.config), type(text_config_of(core.config))}
@@ -42,12 +53,18 @@ class Survey:
             source = from_partition_config(tp_specs, core.config.model_type, self._names_linear)
             self._declared.insert(0, source)
         self._inferred = from_names_and_plan(core)
+        self._in_towers = {module for tower in self.towers for module in tower.modules()}
 
     def declared_style(self, module: nn.Module) -> Style | None:
         return next(filter(None, (source(self._inner_names[module]) for source in self._declared)), None)
 
     def style(self, module: nn.Module) -> Style | None:
-        return self.declared_style(module) or self._inferred(self._inner_names[module])
+        name = self._inner_names[module]
+        in_tower = _tower_style(name) if module in self._in_towers else None
+        return self.declared_style(module) or in_tower or self._inferred(name)
+
+    def sees_pictures(self, tower: nn.Module) -> bool:
+        return type(tower.config) is type(getattr(self.core.config, "vision_config", None))
 
     def is_foreign(self, module: nn.Module) -> bool:
         """Tells whether a module is a user's replacement for a part of transformers' architecture.
@@ -78,7 +95,7 @@ class Survey:
         if type(getattr(module, "config", None)) in self._tower_configs:
             self.towers.append(module)
         elif isinstance(module, nn.ModuleList):
-            if any(isinstance(part, nn.Linear | Conv1D) for layer in module.children() for part in _inside(layer)):
+            if _holds_layers(module):
                 self.stacks.setdefault(stack, []).extend(module.children())
         else:
             for child in module.children():
@@ -117,5 +134,14 @@ def features_of(slot: nn.Module, dim: int) -> int:
     return shape_of(layer.weight)[1 - dim if isinstance(layer, Conv1D) else dim]
 
 
-def _inside(module: nn.Module) -> Iterator[nn.Module]:
-    return (part for child in module.children() for part in child.modules())
+def layers_of(tower: nn.Module) -> Iterator[nn.Module]:
+    for child in tower.children():
+        if isinstance(child, nn.ModuleList) and _holds_layers(child):
+            yield from child.children()
+        else:
+            yield from layers_of(child)
+
+
+def _holds_layers(modules: nn.ModuleList) -> bool:
+    inside = (part for layer in modules.children() for child in layer.children() for part in child.modules())
+    return any(isinstance(part, nn.Linear | Conv1D) for part in inside)

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from hf_autotp._upstream import shape_of
 from hf_autotp.errors import RefusalError
+from hf_autotp.sharding.capabilities import Extra
 from hf_autotp.sharding.families import WITHOUT_TP
 from hf_autotp.sharding.peft import layers_behind
 from hf_autotp.sharding.spec import ShardSpec
@@ -21,8 +22,11 @@ def plan_vocabulary(survey: Survey, tp_size: int) -> dict[nn.Module, ShardSpec]:
     A weight is sharded only if every module that holds it can be: an encoder and a decoder may each have one.
     """
     specs: dict[nn.Module, ShardSpec] = {}
-    tables = (module for module in survey.core.modules() if isinstance(module, nn.Embedding))
-    for slot in (*_vocabulary_slots(survey.core), *(t for t in tables if survey.style(t) is Style.EMBEDDING)):
+    tables = [module for module in survey.core.modules() if isinstance(module, nn.Embedding)]
+    slots = [*_vocabulary_slots(survey.core), *(table for table in tables if survey.style(table) is Style.EMBEDDING)]
+    if Extra.FURTHER_SHARDS in survey.extras:
+        slots += _per_layer_embeddings(survey)
+    for slot in slots:
         if hasattr(slot, "lora_A"):
             raise RefusalError(
                 f"LoRA on {survey.names[slot]} cannot be split, because that layer is cut by vocabulary. Move it from "
@@ -34,6 +38,14 @@ def plan_vocabulary(survey: Survey, tp_size: int) -> dict[nn.Module, ShardSpec]:
             specs |= dict.fromkeys(holders, ShardSpec.even(shape_of(holders[0].weight)[0], tp_size))
     kept = {module.weight for module in specs if survey.declared_style(module) is Style.REPLICATED}
     return {module: spec for module, spec in specs.items() if module.weight not in kept}
+
+
+def has_plain_head(model: PreTrainedModel) -> bool:
+    """Tells whether the model's logits come from a layer that only multiplies and adds, as the chunked loss does."""
+    with suppress(NotImplementedError, AttributeError):
+        head = model.get_output_embeddings()
+        return head is not None and not hasattr(head, "lora_A") and is_plain_linear(layers_behind(head, dim=0)[0])
+    return False
 
 
 def heads_of_own_class(model: PreTrainedModel) -> list[nn.Linear]:
@@ -48,6 +60,17 @@ def _vocabulary_slots(model: PreTrainedModel) -> list[nn.Module]:
         with suppress(NotImplementedError, AttributeError):
             slots.append(find())
     return [slot for slot in slots if isinstance(slot, nn.Module)]
+
+
+def _per_layer_embeddings(survey: Survey) -> list[nn.Module]:
+    """Returns the tables that give each layer an input of its own for each token, as Gemma 4's does."""
+    return [
+        table
+        for model in survey.stacks
+        for table in model.children()
+        if isinstance(table, nn.Embedding)
+        and table.num_embeddings == getattr(model.config, "vocab_size_per_layer_input", None)
+    ]
 
 
 def _can_split(module: Any, tp_size: int) -> bool:

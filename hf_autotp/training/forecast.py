@@ -34,11 +34,11 @@ class Forecast:
 
     def study(self, job: Job, args: TrainingArguments, model: nn.Module, plan: Plan | None, rows: object) -> None:
         """Measures a model that is about to be distributed by `plan`, and warns if it is not expected to fit."""
-        if plan is None and job.mesh.tp.size > 1:  # an earlier trainer has sharded it
+        if plan is None:  # an earlier trainer has sharded it
             return
         self._job, self._args, self._model = job, args, model
         with _as_advice():
-            self._sizes = self._with_liger(measure_shards(model, plan or build_plan(model, 1)))
+            self._sizes = self._with_liger(measure_shards(model, plan if plan.tp_size > 1 else build_plan(model, 1)))
             self._seq_len = longest_row(args, rows) or 1
         if job.mesh.rank == 0 and self._sizes is not None and not self._fits(self._sizes):
             warnings.warn(f"This run is not expected to fit. {self._advice(self._sizes)}", stacklevel=2)

@@ -12,7 +12,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from trl.trainer.utils import add_fused_lm_head
 
 from hf_autotp.errors import RefusalError
-from hf_autotp.kernels.logit_transform import LogitTransform
+from hf_autotp.kernels.variants import LogitTransform
 from hf_autotp.parallel.loss import Scoring
 from hf_autotp.parallel.vocabulary import deferring_logits, heads_in, score_deferred
 from hf_autotp.sharding.peft import layers_behind

@@ -1,82 +1,157 @@
-"""Shards a tiny copy of an untested architecture, and compares it with the full copy, before the model is sharded."""
+"""Decides which extras a model gets, by trying its plan on a tiny copy on the host before the model is sharded."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import cached_property, partial
 
-import torch
 import torch.distributed as dist
-from deepspeed.module_inject.autotp_config import AutoTPConfig
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
 from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Group, Mesh, tp_groups
-from hf_autotp.parallel.apply import apply_plan
-from hf_autotp.parallel.causal_loss import chunked_loss
-from hf_autotp.parallel.layer import shardings_of
-from hf_autotp.sharding.capabilities import TESTED_TRANSFORMERS
-from hf_autotp.sharding.families import WITHOUT_TP, home_of
+from hf_autotp.sharding.capabilities import ALL_EXTRAS, Extra, Extras
+from hf_autotp.sharding.families import WITHOUT_TP, family_of, home_of, is_unpatched
 from hf_autotp.sharding.parts import Block, Experts
 from hf_autotp.sharding.peft import without_adapters
-from hf_autotp.sharding.plan import Plan, build_plan
-from hf_autotp.verify.tiny_model import ShrinkingError, build_tiny_model, sample_inputs, sample_loss
+from hf_autotp.sharding.plan import Plan
+from hf_autotp.verify.tiny_model import ShrinkingError, build_tiny_model
+from hf_autotp.verify.trial import MismatchError, Reference, try_plan
 
-TOLERANCE = 1e-3
-_ROUNDING = 1e-5  # of the largest gradient, for the weights whose true gradient is zero
-_LOGIT_SCALE = 100
+MakePlan = Callable[[nn.Module, Extras], Plan]
+
+_UNCHECKED = "with autotp_check=False, it gets only what needs no dry run"
 _TIMEOUT = timedelta(minutes=2)  # for which ranks wait for one that has failed in the middle of a pass
 
 
-def dry_run(model: nn.Module, plan: Plan, mesh: Mesh, tp_specs: AutoTPConfig | None) -> None:
-    """Shards a tiny copy of `model` on the host, and raises on all ranks if its results differ from the full copy's."""
+def proven_plan(model: nn.Module, plan: Plan, make_plan: MakePlan, mesh: Mesh, checks: bool) -> Plan:
+    """Returns `plan` without the extras that the dry run refutes, or that would need one if it `checks` nothing."""
+    lost: dict[Extra, str] = {}
+    for inner, own_plan in plan.by_model(model).items():
+        if not _needs_dry_run(inner, own_plan):
+            continue
+        if checks:
+            lost |= dry_run(inner, own_plan, make_plan, mesh)
+        else:
+            lost |= dict.fromkeys(ALL_EXTRAS - _extras_without_dry_run(inner, own_plan), "")
+    if not lost:
+        return plan
+    plan = make_plan(model, ALL_EXTRAS - lost.keys())
+    reasons = [f"without {extra.value}: {reason}" for extra, reason in lost.items() if reason]
+    return replace(plan, remarks=plan.remarks + (reasons if checks else [_UNCHECKED]))
+
+
+def _extras_without_dry_run(model: nn.Module, plan: Plan) -> Extras:
+    """Returns the extras that a model gets untried: those that our tests, or its family's declaration, vouch for."""
+    core, extras = without_adapters(model), {Extra.FUSED_OPS}  # each of which has been compared with its module
+    if all(family_of(stack.model).sequence_parallel for stack in plan.stacks):
+        extras.add(Extra.SEQUENCE_PARALLEL)
+    if family_of(core).is_tested and is_unpatched(type(core).forward):
+        extras.add(Extra.CHUNKED_LOSS)
+    return frozenset(extras)
+
+
+def _needs_dry_run(model: nn.Module, plan: Plan) -> bool:
+    if not (plan.specs() or plan.fusions or plan.capabilities.chunked_loss):
+        return False
+    has_own_forward = not is_unpatched(type(without_adapters(model)).forward)
+    return not plan.capabilities.skips_dry_run or (plan.capabilities.chunked_loss and has_own_forward)
+
+
+def dry_run(model: nn.Module, plan: Plan, make_plan: MakePlan, mesh: Mesh) -> dict[Extra, str]:
+    """Returns the extras of `plan` that are not proven, each with the reason, alike on all ranks.
+
+    It raises on all ranks if a plan without any is wrong too.
+    """
     core = without_adapters(model)
-
-    def compare(group: Group) -> None:
-        try:
-            tiny_model = _tiny_copy_of(core, plan, group.size)
-            tiny_plan = build_plan(tiny_model, group.size, tp_specs)
-            if lacking := _kinds(plan) - _kinds(tiny_plan):
-                raise ShrinkingError(f"Its shrunken copy has no split {min(lacking)}")
-        except ShrinkingError as error:
-            raise RefusalError(
-                f"{error}, so its split cannot be tried. To go on untried, set autotp_check=False"
-            ) from None
-        full_model = deepcopy(tiny_model)  # a recurrent model keeps state from a pass
-        if (difference := _difference(tiny_model, full_model, tiny_plan, group)) is not None:
-            raise RefusalError(
-                f"In a shrunken copy, {difference}. Correct its plan with hf_autotp.register_family: the style "
-                "'colwise_gather_output' suits any linear layer, and 'replicate' any module"
-            )
-        if tiny_plan.capabilities.chunked_loss and not _has_same_own_loss(tiny_model, full_model, tiny_plan):
-            raise RefusalError(
-                "In a shrunken copy, the loss without whole logits differs from the model's own. Run: pip install "
-                f"transformers=={TESTED_TRANSFORMERS[-1]}, or have it gather its logits by calling "
-                f"hf_autotp.register_family({core.config.model_type!r}, sequence_parallel=True)"
-            )
-
     mesh.barrier(f"try the split of a {type(core).__name__}")
-    with _cpu_group(mesh) as group:
-        mesh.run_on_all(
-            lambda: compare(group),
-            lambda reason: RefusalError(f"The split of {type(core).__name__} is not proven. {reason}. {WITHOUT_TP}"),
+    trials = _Trials(model, plan, make_plan, mesh)
+    if (first_failure := trials.failure_with(ALL_EXTRAS)) is None:
+        return {}
+    if plan.capabilities.skips_dry_run:  # only its own loss is new
+        return {Extra.CHUNKED_LOSS: first_failure}
+    kept, lost = Extras(), {}
+    if plan.specs() and (failure := trials.failure_with(kept)) is not None:
+        raise RefusalError(
+            f"The split of {type(core).__name__} is not proven. {_way_out(failure, trials)}. {WITHOUT_TP}"
         )
+    for extra in Extra:
+        if (
+            trials.plan_with(kept | {extra}) == trials.plan_with(kept)
+            or (failure := trials.failure_with(kept | {extra})) is None
+        ):  # its structure does not allow it
+            kept |= {extra}
+        else:
+            lost[extra] = failure
+    return lost
 
 
-def worst_difference(ours: Mapping[str, Tensor], true: Mapping[str, Tensor]) -> tuple[str, float] | None:
-    """Returns the name whose tensor is furthest off, with its relative error, or None if all are within tolerance."""
-    floor = _ROUNDING * max(float(tensor.norm()) for tensor in true.values())
-    errors = {
-        name: float(((ours[name] - tensor).norm() / (tensor.norm() + floor / TOLERANCE)).nan_to_num(torch.inf))
-        for name, tensor in true.items()
-    }
-    name = max(errors, key=errors.__getitem__)
-    return (name, errors[name]) if errors[name] > TOLERANCE else None
+def _way_out(failure: str, trials: "_Trials") -> str:
+    if trials.is_untried:
+        return f"{failure}, so its split cannot be tried. To go on untried, set autotp_check=False"
+    return (
+        f"{failure}. Correct its plan with hf_autotp.register_family: the style 'colwise_gather_output' suits any "
+        "linear layer, and 'replicate' any module"
+    )
 
 
-def _tiny_copy_of(model: PreTrainedModel, plan: Plan, tp_size: int) -> PreTrainedModel:
+@dataclass
+class _Trials:
+    """Tries plans on one tiny copy of a model. All ranks must call its methods."""
+
+    model: nn.Module
+    plan: Plan  # with all extras
+    make_plan: MakePlan
+    mesh: Mesh
+    is_untried: bool = False  # whether the last failure was the tiny copy's, and not the plan's
+
+    def __post_init__(self) -> None:
+        self._plans = {ALL_EXTRAS: self.plan}
+
+    def plan_with(self, extras: Extras) -> Plan:
+        if extras not in self._plans:
+            self._plans[extras] = self.make_plan(self.model, extras)
+        return self._plans[extras]
+
+    def failure_with(self, extras: Extras) -> str | None:
+        """Returns the first rank's reason why the plan with these extras is not proven, or None if it is."""
+        failure, self.is_untried = None, False
+        with _cpu_group(self.mesh) as group:
+            try:
+                if isinstance(self._reference, ShrinkingError):
+                    raise self._reference
+                try_plan(self._reference, partial(self._tiny_plan, extras), group)
+            except ShrinkingError as error:
+                failure, self.is_untried = str(error), True
+            except (MismatchError, RefusalError, RuntimeError) as error:  # the last, if another rank has failed
+                failure = f"In a shrunken copy, {error}"
+        return self.mesh.first_reason(failure)
+
+    @cached_property
+    def _reference(self) -> Reference | ShrinkingError:
+        try:
+            return Reference(_tiny_copy_of(without_adapters(self.model), self.plan))
+        except ShrinkingError as error:
+            return error
+
+    def _tiny_plan(self, extras: Extras, tiny_model: nn.Module) -> Plan:
+        """Returns the tiny copy's plan, which must have all that the model's has."""
+        plan, tiny_plan = self.plan_with(extras), self.make_plan(tiny_model, extras)
+        if lacking := _features(plan) - _features(tiny_plan):
+            raise ShrinkingError(f"Its shrunken copy has no {min(lacking)}")
+        if not plan.capabilities.chunked_loss:
+            return replace(tiny_plan, capabilities=replace(tiny_plan.capabilities, chunked_loss=False))
+        if (
+            not tiny_plan.capabilities.chunked_loss
+            or type(tiny_model).forward is not type(without_adapters(self.model)).forward
+        ):
+            raise ShrinkingError("Its shrunken copy lacks its loss")
+        return tiny_plan
+
+
+def _tiny_copy_of(model: PreTrainedModel, plan: Plan) -> PreTrainedModel:
     """Returns a tiny copy of the model, or else of what is inside it.
 
     A subclass may need more than a config, and a head other inputs than ours.
@@ -87,7 +162,7 @@ def _tiny_copy_of(model: PreTrainedModel, plan: Plan, tp_size: int) -> PreTraine
     failures = []
     for kind, config in configs.items():
         try:
-            return build_tiny_model(kind, config, tp_size)
+            return build_tiny_model(kind, config, plan.tp_size)
         except ShrinkingError as error:
             failures.append(error)
     raise failures[0]
@@ -97,64 +172,21 @@ def _class_at_home(model: nn.Module) -> type:
     return next(kind for kind in type(model).__mro__ if kind.__module__ == home_of(model))
 
 
-def _kinds(plan: Plan) -> set[str]:
-    """Returns the class names of the blocks and the experts that a plan shards."""
+def _features(plan: Plan) -> set[str]:
+    """Describes the blocks, experts and towers that a plan shards, and the stacks whose tokens it does."""
     kinds = {type(part.module) for part in plan.parts if isinstance(part, Block | Experts)}
-    return {kind.__name__ for kind in kinds if not kind.__module__.startswith("liger_kernel.")}
-
-
-def _difference(model: PreTrainedModel, full_model: PreTrainedModel, plan: Plan, group: Group) -> str | None:
-    """Shards `model`, and describes how its loss or gradients then differ from those of `full_model`."""
-    weights = {parameter: parameter.data for parameter in model.parameters()}
-    true_loss, true_gradients = _loss_and_gradients(full_model)
-    apply_plan(model, plan, group)
-    shardings = shardings_of(model)
-    for parameter, sharding in shardings.items():
-        parameter.data = sharding.spec.cut(weights[parameter], group.rank).clone()
-    group.barrier("run the sharded tiny model")
-    try:
-        loss, gradients = _loss_and_gradients(model)
-    except Exception as error:  # an architecture's own code, on shards that it does not expect
-        return f"the split model fails in {_failing_module(model, error)} ({' '.join(str(error).split()):.200})"
-    for name, parameter in model.named_parameters():
-        if parameter in shardings:
-            gradients[name] = shardings[parameter].gather(gradients[name])
-    if (worst := worst_difference(gradients, true_gradients)) is not None:
-        return f"the gradient of {worst[0]} is off by {worst[1]:.1%}"
-    return None if abs(loss - true_loss) <= TOLERANCE * true_loss else f"the loss is {loss:.4f}, not {true_loss:.4f}"
-
-
-@torch.no_grad()
-def _has_same_own_loss(model: PreTrainedModel, full_model: PreTrainedModel, plan: Plan) -> bool:
-    """Compares the chunked loss with the model's own, on logits that are large enough to show a cap."""
-    for each in (model, full_model):
-        each.get_output_embeddings().weight.mul_(_LOGIT_SCALE)
-    inputs = sample_inputs(model)
-    with chunked_loss(model, plan):
-        loss = model(**inputs, labels=inputs["input_ids"]).loss
-    return bool(loss.isclose(full_model(**inputs, labels=inputs["input_ids"]).loss, rtol=TOLERANCE))
-
-
-@torch.enable_grad()
-def _loss_and_gradients(model: PreTrainedModel) -> tuple[float, dict[str, Tensor]]:
-    model.eval().zero_grad()
-    loss = sample_loss(model)
-    loss.backward()
-    return loss.item(), {
-        name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in model.named_parameters()
-    }
-
-
-def _failing_module(model: nn.Module, error: Exception) -> str:
-    names, innermost, trace = {id(module): name for name, module in model.named_modules()}, "", error.__traceback__
-    while trace is not None:
-        innermost, trace = names.get(id(trace.tb_frame.f_locals.get("self")), innermost), trace.tb_next
-    return innermost or "its forward or backward pass"
+    kinds |= {type(tower.model) for tower in plan.towers}
+    sharded = {f"split {kind.__name__}" for kind in kinds if not kind.__module__.startswith("liger_kernel.")}
+    sequences = (stack.model for stack in plan.stacks if stack.capabilities.sequence_parallel)
+    return sharded | {f"sequence parallelism in {type(model).__name__}" for model in sequences}
 
 
 @contextmanager
 def _cpu_group(mesh: Mesh) -> Iterator[Group]:
     """Returns the TP group with channels of its own, which a failure may leave in any state."""
+    if mesh.tp.size == 1:
+        yield mesh.tp
+        return
     members = [list(ranks) for ranks in tp_groups(mesh.tp.size)]
     channel, _ = dist.new_subgroups_by_enumeration(members, _TIMEOUT, "gloo")
     try:

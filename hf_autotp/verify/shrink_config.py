@@ -19,6 +19,7 @@ VOCABULARY = 131  # no TP size divides it
 PLAIN_TOKENS = range(3, 100)  # special tokens are moved above these
 
 _FEWEST_HEADS = 4
+_PATCHES = 4  # on a side of a picture
 _LAYERS = r"num_(hidden_|decoder_|encoder_)?layers|n_layers?|(en|de)coder_layers|depth|num_blocks"
 _HEADS = r"(num_)?((en|de)coder_)?attention_heads|num_heads|n_heads?"
 _KEY_VALUE_HEADS = r"num_key_value_heads|num_kv_heads|kv_n_heads"
@@ -52,8 +53,34 @@ def shrunken_configs(config: PreTrainedConfig, tp_size: int) -> Iterator[PreTrai
                     _narrow(part, tp_size, head_divisor, widths)
             _limit(part, _LIMITS)
             _set_vocabulary(part)
+            if hasattr(part, "output_router_logits"):
+                part.output_router_logits = True  # which adds the auxiliary loss
             vars(part).pop("quantization_config", None)
+        if head_divisor is not None and isinstance(getattr(small, "vision_config", None), PreTrainedConfig):
+            _shrink_pictures(small, config)
         yield small
+
+
+def _shrink_pictures(config: Any, original: Any) -> None:
+    """Makes a picture a few patches wide, and fits the tower to the layers and the width that are left."""
+    vision, width = config.vision_config, getattr(text_config_of(config), "hidden_size", None)
+    patch, size = getattr(vision, "patch_size", None), getattr(vision, "image_size", None)
+    patches = _PATCHES * max(_numbers(config, "scale_factor").values(), default=1)
+    if isinstance(patch, int) and isinstance(size, int):
+        vision.image_size = patches * patch
+    elif isinstance(patch, list | tuple) and isinstance(size, list | tuple):
+        vision.image_size = type(size)(patches * each for each in patch)
+    _limit(config, {"mm_tokens_per_image": _PATCHES})
+    if hasattr(config, "image_grid_pinpoints"):
+        config.image_grid_pinpoints = [[vision.image_size] * 2]
+    if _numbers(vision, "window_size") and _numbers(vision, "spatial_merge_size"):  # it counts pixels
+        vision.window_size = original.vision_config.window_size
+    if _numbers(vision, "embed_dim") and _numbers(vision, "num_heads"):  # whose hidden_size is that of its output
+        vision.embed_dim, vision.hidden_size = 16 * vision.num_heads, width
+    if _numbers(vision, "out_hidden_size") and not _numbers(config, "projector_hidden_size"):
+        vision.out_hidden_size = width
+    if getattr(vision, "deepstack_visual_indexes", None):
+        vision.deepstack_visual_indexes = [0]
 
 
 @contextmanager

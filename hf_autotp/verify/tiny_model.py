@@ -17,6 +17,7 @@ from hf_autotp import _upstream
 from hf_autotp.deferred import HOST
 from hf_autotp.errors import RefusalError
 from hf_autotp.rng import fork_rng
+from hf_autotp.verify.pictures import with_pictures
 from hf_autotp.verify.shrink_config import PLAIN_TOKENS, shrunken_configs
 
 _MOST_PARAMETERS = 250_000_000
@@ -46,9 +47,9 @@ def build_tiny_model(model_class: type[PreTrainedModel], config: PreTrainedConfi
             raise ShrinkingError(f"A model of type {config.model_type} cannot be shrunk ({reason})") from error
 
 
-def sample_inputs(model: PreTrainedModel, seed: int = 0) -> dict[str, Tensor]:
+def sample_inputs(model: PreTrainedModel, seed: int = 0, pictures: bool = True) -> dict[str, Tensor]:
     config, name = model.config, model.main_input_name
-    with fork_rng(HOST, seed), HOST:
+    with _quietly(), fork_rng(HOST, seed), HOST:
         ids = torch.randint(PLAIN_TOKENS.start, PLAIN_TOKENS.stop, (_ROWS, _LENGTH))
         if name == "pixel_values" and hasattr(config, "num_channels"):
             inputs = {name: torch.randn(_ROWS, config.num_channels, config.image_size, config.image_size)}
@@ -57,18 +58,33 @@ def sample_inputs(model: PreTrainedModel, seed: int = 0) -> dict[str, Tensor]:
         else:
             lengths = _LENGTH - torch.arange(_ROWS)
             inputs = {"input_ids": ids, "attention_mask": (torch.arange(_LENGTH) < lengths[:, None]).long()}
-    return inputs | ({"decoder_input_ids": ids[:, 2:].flip(1)} if config.is_encoder_decoder else {})
+        if config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = ids[:, 2:].flip(1)
+        return with_pictures(model, inputs) if pictures else inputs
 
 
-def sample_loss(model: PreTrainedModel) -> Tensor:
-    """Returns a loss that suits any head or none, by taking the first output that is not a loss for logits."""
+def with_labels(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    if "decoder_input_ids" in inputs:
+        return inputs | {"labels": inputs["decoder_input_ids"].roll(-1, 1)}
+    is_text = (inputs["attention_mask"] == 1) & (inputs["input_ids"] < PLAIN_TOKENS.stop)
+    return inputs | {"labels": inputs["input_ids"].masked_fill(~is_text, -100)}
+
+
+def sample_loss(model: PreTrainedModel, inputs: dict[str, Tensor], seed: int = 0) -> Tensor:
+    """Returns a loss that suits any head or none, by taking the first output that is not a loss for logits.
+
+    Each layer's hidden states add a term, in which each token has a weight of its own.
+    """
+    with fork_rng(HOST, seed):
+        outputs = model(**inputs, return_dict=True, output_hidden_states=True)
     with fork_rng(HOST, 0):
-        outputs = model(**sample_inputs(model), return_dict=True)
         tensors = [output for output in outputs.values() if isinstance(output, Tensor)]
         scores = next(tensor for tensor in tensors if tensor.ndim)
         scores = pad(scores.reshape(-1, scores.size(-1)), (0, 1))  # a regression has only one
         targets = torch.randint(scores.size(1), (len(scores),), device=HOST)
-    return cross_entropy(scores, targets) + sum(tensor for tensor in tensors if not tensor.ndim)
+        states = [each for each in outputs.get("hidden_states") or () if isinstance(each, Tensor)]
+        terms = [(each.tanh() * torch.randn(each.shape, device=HOST)).mean() for each in states]
+    return cross_entropy(scores, targets) + sum(tensor for tensor in tensors if not tensor.ndim) + sum(terms)
 
 
 def _build(model_class: type[PreTrainedModel], config: PreTrainedConfig, device: torch.device | str) -> PreTrainedModel:
@@ -96,7 +112,7 @@ def _with_telling_weights(model: PreTrainedModel) -> PreTrainedModel:
     for parameter in model.parameters():
         if parameter.ndim < 2 or not parameter.any():  # zeros and ones would hide a wrong cut
             parameter += (0.1 if parameter.ndim < 2 else 0.02) * torch.randn_like(parameter)
-    if not sample_loss(model).isfinite():
+    if not sample_loss(model, sample_inputs(model, pictures=False)).isfinite():
         raise ShrinkingError("its random weights give no finite loss")
     return model
 

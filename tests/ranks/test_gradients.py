@@ -13,7 +13,7 @@ import torch
 from torch.nn.functional import cross_entropy, linear, pad, silu
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from hf_autotp.kernels.logit_transform import IDENTITY, LogitTransform
+from hf_autotp.kernels.variants import IDENTITY, LogitTransform
 from hf_autotp.mesh import get_mesh
 from hf_autotp.parallel import collectives
 from hf_autotp.parallel.loss import Scoring, score_tokens

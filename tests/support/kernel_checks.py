@@ -5,7 +5,7 @@ from itertools import chain, product
 import torch
 
 from hf_autotp.kernels import plain
-from hf_autotp.kernels.logit_transform import LogitTransform
+from hf_autotp.kernels.variants import Activation, LogitTransform, Rope
 
 
 def calls(dtype, device):
@@ -14,14 +14,26 @@ def calls(dtype, device):
     def drawn(*shape):
         return torch.randn(*shape, device=device).to(dtype)
 
-    for table_rows, backwards in product((1, 2), (False, True)):
-        for heads, width in ((9, 12), (2, 4), (32, 128)):
-            yield "rotate", drawn(2, 5, (heads + 2) * width), heads, *drawn(2, table_rows, 5, width), backwards
+    for table_rows, backwards, is_interleaved in product((1, 2), (False, True), (False, True)):
+        for heads, width, rotated in ((9, 12, 12), (2, 4, 4), (32, 128, 128), (5, 256, 64)):
+            rope = Rope(*drawn(2, table_rows, 5, rotated), width, is_interleaved)
+            yield "rotate", drawn(2, 5, (heads + 2) * width), heads, rope, backwards
 
     shifted = [drawn(200)[start : start + 192].view(2, 3, 32) for start in (0, 1)]  # alike but for their alignment
-    for halves in (drawn(2, 3, 2600).chunk(2, -1), (drawn(3, 50), drawn(50, 3).T), *shifted):
-        yield "swiglu", *halves
-        yield "swiglu_backward", drawn(*halves[0].shape), *halves
+    all_halves = (3 * drawn(2, 3, 2600)).chunk(2, -1), (drawn(3, 50), drawn(50, 3).T), *shifted
+    for halves, activation in product(all_halves, Activation):
+        yield "glu", *halves, activation
+        yield "glu_backward", drawn(*halves[0].shape), *halves, activation
+
+    # The last has more tiles than backward has programs.
+    for (tokens, heads, width), offset in zip(((7, 3, 24), (5, 1, 3840), (600, 1, 1030)), (0, 1, 1), strict=True):
+        hidden, weight = drawn(tokens, heads + 1, 2 * width)[:, :heads, :width], drawn(width)
+        gradient, (inverse_rms, mean_dot) = drawn(*hidden.shape) / 8, torch.rand(2, tokens, heads, 1, device=device)
+        yield "norm", hidden, weight, offset, 1e-2
+        yield "norm", hidden, weight, offset, 1e-2, inverse_rms
+        yield "norm_dot", gradient, hidden, weight, offset
+        yield "norm_backward", gradient, hidden, weight, offset, inverse_rms
+        yield "norm_backward", gradient, hidden, weight, offset, inverse_rms, mean_dot
 
     for width, transform in ((9001, LogitTransform()), (33, LogitTransform(3.0)), (4100, LogitTransform(0.5, 30.0))):
         logits = 4 * drawn(6, width)

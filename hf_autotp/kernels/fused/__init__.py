@@ -4,8 +4,9 @@ torch.compile's guards and wrappers would take the host longer than these take t
 of tokens, so a new length compiles nothing.
 """
 
+from hf_autotp.kernels.fused.glu import glu, glu_backward
 from hf_autotp.kernels.fused.logits import logit_gradient, summary
+from hf_autotp.kernels.fused.norm import norm, norm_backward, norm_dot
 from hf_autotp.kernels.fused.rope import rotate
-from hf_autotp.kernels.fused.swiglu import swiglu, swiglu_backward
 
-__all__ = ["logit_gradient", "rotate", "summary", "swiglu", "swiglu_backward"]
+__all__ = ["glu", "glu_backward", "logit_gradient", "norm", "norm_backward", "norm_dot", "rotate", "summary"]

@@ -11,6 +11,10 @@ _IS_ROCM = torch.version.hip is not None
 _SMALL_BUFFER = 2**31  # bytes, below which Triton compiles for 32-bit offsets on ROCm
 
 
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
 class Launcher:
     """Decorates a kernel that takes its tensors first.
 
@@ -23,7 +27,7 @@ class Launcher:
         self._kernel = kernel
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
-    def __call__(self, grid: tuple[int, int, int], tensors: Sequence[Tensor], *numbers: int) -> None:
+    def __call__(self, grid: tuple[int, int, int], tensors: Sequence[Tensor], *numbers: float) -> None:
         addresses = [tensor.data_ptr() for tensor in tensors]
         key = *[tensor.dtype for tensor in tensors], *[address % _ALIGNMENT for address in addresses], *numbers
         if _IS_ROCM:

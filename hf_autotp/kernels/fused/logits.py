@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hf_autotp.kernels.logit_transform import LogitTransform
+from hf_autotp.kernels.variants import LogitTransform
 
 _BLOCK = 4096  # logits that a program holds at a time
 
