@@ -2,6 +2,11 @@
 
 import logging
 import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import transformers
 
 
 class _StandardOutput(logging.Handler):
@@ -16,3 +21,15 @@ logger.addHandler(_StandardOutput())
 logger.propagate = False  # or a handler on the root logger would show each message a second time
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Holds back the libraries' messages, of which a user could make nothing while we try a model that is not theirs."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)

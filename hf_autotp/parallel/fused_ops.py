@@ -14,13 +14,14 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_autotp._upstream import hooks_of, is_partitioned
 from hf_autotp.kernels.autograd import glu, norm, rotate
+from hf_autotp.kernels.delta_rule import gated_delta_rule
 from hf_autotp.kernels.variants import Activation
 from hf_autotp.overrides import with_globals
-from hf_autotp.parallel.hub_kernels import Replacement, has_own_forward
 from hf_autotp.parallel.linear import ShardedLinear
 from hf_autotp.parallel.matmul import are_adjacent, glu_linear
 from hf_autotp.sharding.families import is_unpatched
 from hf_autotp.sharding.formulas import (
+    DELTA_RULE_FUNCTION,
     ROPE_FUNCTION,
     Formula,
     Gate,
@@ -28,6 +29,7 @@ from hf_autotp.sharding.formulas import (
     NormFormula,
     RopeFormula,
 )
+from hf_autotp.sharding.forwards import Replacement, has_own_forward
 
 
 def use_fused_ops(model: nn.Module, fusions: Mapping[nn.Module, Formula]) -> None:
@@ -41,8 +43,10 @@ def use_fused_ops(model: nn.Module, fusions: Mapping[nn.Module, Formula]) -> Non
             module.forward = FusedNorm(module, formula)
         elif isinstance(formula, MlpFormula):
             module.forward = FusedMlp(module, formula, layer_of.get(module))
-        else:
+        elif isinstance(formula, RopeFormula):
             module.forward = FusedRope(module, formula)
+        else:
+            module.forward = FusedDeltaRule(module)
 
 
 def is_checkpointed(layer: nn.Module | None) -> bool:
@@ -198,3 +202,33 @@ def _apply_rope(formula: RopeFormula, home: Mapping[str, Any], *args: Any, **kwa
         return own(*args, **kwargs)
     results = tuple(each if is_by_token else each.transpose(1, 2) for each in rotate(rope, *by_token))
     return results if formula.tensors > 1 else results[0]
+
+
+class FusedDeltaRule(FusedOp):
+    """Runs a gated delta net's own forward, with our form of the rule where it would run transformers' plain one."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return with_our_delta_rule(type(self.module).forward)(self.module, *args, **kwargs)
+
+
+@cache
+def with_our_delta_rule(forward: Any) -> FunctionType:
+    forward = inspect.unwrap(forward)
+    return with_globals(forward, **{DELTA_RULE_FUNCTION: partial(_apply_delta_rule, forward.__globals__)})
+
+
+def _apply_delta_rule(home: Mapping[str, Any], *args: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+    """Takes and gives what transformers' function does, and leaves packed rows and the Hub's kernel to that."""
+    own = home[DELTA_RULE_FUNCTION]
+    is_usual = len(args) == 3 and args[0].numel() and kwargs.get("use_qk_l2norm_in_kernel")
+    is_packed = kwargs.get("cu_seqlens") is not None or kwargs.get("seq_idx") is not None
+    if is_packed or not (is_usual and is_unpatched(own) and is_unpatched(getattr(own, "forward", own))):
+        return own(*args, **kwargs)
+    with torch.autocast(args[0].device.type, enabled=False):
+        output, state = gated_delta_rule(
+            args[0], args[1], args[2], kwargs["g"], kwargs["beta"], kwargs.get("initial_state")
+        )
+    return output, state if kwargs.get("output_final_state") else None

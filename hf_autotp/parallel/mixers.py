@@ -14,10 +14,11 @@ from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Group
 from hf_autotp.overrides import shadowed, with_globals
 from hf_autotp.parallel.collectives import all_gather_features
+from hf_autotp.parallel.fused_ops import FusedDeltaRule, with_our_delta_rule
 from hf_autotp.parallel.hooks import Hooks
-from hf_autotp.parallel.hub_kernels import Replacement
 from hf_autotp.parallel.spread_norm import spread_norm
 from hf_autotp.sharding.families import WITHOUT_TP, is_unpatched
+from hf_autotp.sharding.forwards import Replacement
 from hf_autotp.sharding.parts import Mixer, SharedStates
 
 # mamba_ssm's one kernel for the whole mixer, which would skip the row layer, its adapters and a norm across ranks.
@@ -41,13 +42,16 @@ class _ShardedForward(Replacement):
 
     def __init__(self, mixer: Mixer, rank: int) -> None:
         self.module, self.tables, self.rank = mixer.module, mixer.tables, rank
+        written = type(mixer.module).forward
+        is_fused = isinstance(mixer.module.forward, FusedDeltaRule)
+        self.forward = _calling_its_layers(with_our_delta_rule(written) if is_fused else written)
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             for (owner, name), spec in self.tables.items():
                 stack.enter_context(shadowed(owner, **{name: spec.cut(getattr(owner, name), self.rank)}))
-            return _calling_its_layers(type(self.module).forward)(self.module, *args, **kwargs)
+            return self.forward(self.module, *args, **kwargs)
 
     def require_in_force(self, module: nn.Module, args: object) -> None:
         if module.forward is not self or not is_unpatched(type(module).forward):

@@ -17,7 +17,8 @@ from hf_autotp.parallel.hooks import Call, Hooks
 from hf_autotp.parallel.linear import ColumnParallelLinear
 from hf_autotp.parallel.lora import ShardedAdapters
 from hf_autotp.parallel.matmul import Gather, all_gather_linear, glu_mlp
-from hf_autotp.sharding.formulas import rope_function_of
+from hf_autotp.sharding.formulas import ROPE_FUNCTION
+from hf_autotp.sharding.matching import function_called_by
 from hf_autotp.sharding.parts import Block, Mixer, Mlp
 from hf_autotp.sharding.peft import is_lora, layers_behind
 
@@ -124,7 +125,9 @@ class RopeAttentionBoundary(BlockBoundary):
     def take_rope(self, block: Any, columns: list[ColumnParallelLinear], kwargs: dict[str, Any]) -> Rope | None:
         if (tables := kwargs.get("position_embeddings")) is None or block.forward is not self.forward:
             return None
-        if not (self.forward.applies() and rope_function_of(block) and is_last_pre_hook(self.enter, block)):
+        if not (
+            self.forward.applies() and function_called_by(block, ROPE_FUNCTION) and is_last_pre_hook(self.enter, block)
+        ):
             return None
         if columns[:2] != [block.q_proj, block.k_proj] or not all(map(is_bare, columns[:2])):
             return None

@@ -12,8 +12,8 @@ from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import all_gather_features, all_reduce
 from hf_autotp.parallel.fused_ops import gated
 from hf_autotp.parallel.hooks import Hooks
-from hf_autotp.parallel.hub_kernels import Replacement
 from hf_autotp.sharding.formulas import NormFormula
+from hf_autotp.sharding.forwards import Replacement
 from hf_autotp.sharding.parts import SpreadNorm
 from hf_autotp.sharding.spec import ShardSpec
 

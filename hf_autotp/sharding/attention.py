@@ -8,7 +8,7 @@ from torch import nn
 
 from hf_autotp._upstream import shape_of
 from hf_autotp.sharding.capabilities import Extra
-from hf_autotp.sharding.formulas import norm_formula
+from hf_autotp.sharding.matching import norm_formula
 from hf_autotp.sharding.parts import Attention, Candidate, Member, SpreadNorm
 from hf_autotp.sharding.spec import Heads, ShardSpec, split_heads
 from hf_autotp.sharding.styles import Style
@@ -112,6 +112,6 @@ def _admit(block: Attention, name: str, member: Member, survey: Survey) -> bool:
     head_size = _first_number(block.module, _HEAD_SIZE[1:]) or block.features.total // heads.query.total
     across = (heads.query if name[0] == "q" else heads.key_value).scaled(head_size)
     if shapes == {(across.total,)} and across.total != head_size:
-        block.spread_norms.append(SpreadNorm(member, across, norm_formula(member)))
+        block.spread_norms.append(SpreadNorm(member, across, norm_formula(member, survey.core)))
         return True
     return shapes <= {(head_size,)} and not isinstance(member, nn.ModuleList)

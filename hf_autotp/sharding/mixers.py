@@ -11,7 +11,8 @@ from torch import nn
 from hf_autotp._upstream import shape_of
 from hf_autotp.sharding.capabilities import Extra
 from hf_autotp.sharding.families import is_unpatched
-from hf_autotp.sharding.formulas import norm_formula
+from hf_autotp.sharding.forwards import has_own_forward
+from hf_autotp.sharding.matching import norm_formula
 from hf_autotp.sharding.obstacles import find_hook
 from hf_autotp.sharding.parts import Mixer, SharedStates, SpreadNorm
 from hf_autotp.sharding.spec import ShardSpec, even_spans, split_heads
@@ -25,12 +26,14 @@ def plan_mixer(module: nn.Module, survey: Survey, tp_size: int) -> Mixer | None:
     if Extra.FURTHER_SHARDS not in survey.extras or find_hook(module, "") is not None:
         return None
     # Other code may hand its weights to a GPU's kernel, where the dry run does not look.
-    if not is_unpatched(type(module).forward) or not survey.is_familiar(module) or survey.is_shared(module):
+    if has_own_forward(module, survey.core) or not is_unpatched(type(module).forward):
+        return None
+    if not survey.is_familiar(module) or survey.is_shared(module):
         return None
     if _has(module, "num_k_heads", "num_v_heads", "head_k_dim", "head_v_dim", "A_log"):
         return _plan_delta_net(module, tp_size)
     if _has(module, "num_heads", "head_dim", "n_groups", "ssm_state_size", "A_log", "norm"):
-        return _plan_mamba2(module, tp_size)
+        return _plan_mamba2(module, survey.core, tp_size)
     if isinstance(getattr(module, "conv", None), nn.Conv1d) and _has(module, "in_proj"):
         return _plan_short_convolution(module, tp_size)
     return None
@@ -60,7 +63,7 @@ def _plan_delta_net(module: Any, tp_size: int) -> Mixer | None:
     return _mixer(module, specs, values, {**counts, "conv_dim": convolved}, by_head=("norm", "o_norm"))
 
 
-def _plan_mamba2(module: Any, tp_size: int) -> Mixer | None:
+def _plan_mamba2(module: Any, model: nn.Module, tp_size: int) -> Mixer | None:
     if tp_size > module.num_heads or module.num_heads % module.n_groups:
         return None
     sharing = split_heads(module.num_heads, module.n_groups, tp_size)  # a group's heads read the same B and C
@@ -84,7 +87,7 @@ def _plan_mamba2(module: Any, tp_size: int) -> Mixer | None:
         mixer.shared_states = SharedStates(module.in_proj, held, b_and_c)
     if not list(module.norm.parameters()):
         return mixer
-    if (formula := norm_formula(module.norm, {1, module.n_groups})) is None:
+    if (formula := norm_formula(module.norm, model, {1, module.n_groups})) is None:
         return None
     if tp_size > formula.groups:
         del mixer.tables[module.norm, "weight"]

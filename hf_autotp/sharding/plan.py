@@ -11,7 +11,8 @@ from transformers import PreTrainedModel
 from hf_autotp.errors import RefusalError
 from hf_autotp.sharding.capabilities import ALL_EXTRAS, Capabilities, Extra, Extras, is_tested_release, of_model
 from hf_autotp.sharding.families import WITHOUT_TP, family_of
-from hf_autotp.sharding.formulas import Formula, MlpFormula, NormFormula, RopeFormula, find_formulas
+from hf_autotp.sharding.formulas import DeltaRuleFormula, Formula, MlpFormula, NormFormula, RopeFormula
+from hf_autotp.sharding.matching import find_formulas
 from hf_autotp.sharding.obstacles import require_plain, require_unquantised
 from hf_autotp.sharding.parts import FULL_ON_EACH_RANK, Part, Remark, Specs, linear_specs
 from hf_autotp.sharding.peft import require_splittable_adapters, without_adapters
@@ -21,7 +22,7 @@ from hf_autotp.sharding.survey import Survey, inner_models
 from hf_autotp.sharding.vocabulary import has_plain_head, heads_of_own_class, plan_vocabulary
 
 _UNFUSED = "not fused, since no fused op computes the same"
-_FUSED_OPS = {NormFormula: "norms", RopeFormula: "RoPE", MlpFormula: "gated MLPs"}
+_FUSED_OPS = {NormFormula: "norms", RopeFormula: "RoPE", MlpFormula: "gated MLPs", DeltaRuleFormula: "delta rule"}
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,10 @@
 """Builds a tiny model, with weights and a batch that would show a wrong sharding."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from copy import deepcopy
 from textwrap import shorten
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -16,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from hf_autotp import _upstream
 from hf_autotp.deferred import HOST
 from hf_autotp.errors import RefusalError
+from hf_autotp.log import quietly
 from hf_autotp.rng import fork_rng
 from hf_autotp.verify.pictures import with_pictures
 from hf_autotp.verify.shrink_config import PLAIN_TOKENS, shrunken_configs
@@ -30,7 +27,7 @@ class ShrinkingError(RefusalError):
 
 def build_tiny_model(model_class: type[PreTrainedModel], config: PreTrainedConfig, tp_size: int) -> PreTrainedModel:
     """Builds a tiny copy in fp32 on the host, the same in every process, with each of the model's kinds of module."""
-    with _quietly(), fork_rng(HOST, 0), _upstream.without_zero_init():
+    with quietly(), fork_rng(HOST, 0), _upstream.without_zero_init():
         try:
             anatomy = _anatomy(_build(model_class, deepcopy(config), "meta"))
             failures = []
@@ -49,7 +46,7 @@ def build_tiny_model(model_class: type[PreTrainedModel], config: PreTrainedConfi
 
 def sample_inputs(model: PreTrainedModel, seed: int = 0, pictures: bool = True) -> dict[str, Tensor]:
     config, name = model.config, model.main_input_name
-    with _quietly(), fork_rng(HOST, seed), HOST:
+    with quietly(), fork_rng(HOST, seed), HOST:
         ids = torch.randint(PLAIN_TOKENS.start, PLAIN_TOKENS.stop, (_ROWS, _LENGTH))
         if name == "pixel_values" and hasattr(config, "num_channels"):
             inputs = {name: torch.randn(_ROWS, config.num_channels, config.image_size, config.image_size)}
@@ -115,15 +112,3 @@ def _with_telling_weights(model: PreTrainedModel) -> PreTrainedModel:
     if not sample_loss(model, sample_inputs(model, pictures=False)).isfinite():
         raise ShrinkingError("its random weights give no finite loss")
     return model
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Holds back messages, of which a user could make nothing, since the model is not theirs."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)
