@@ -25,7 +25,7 @@ if logger.level == logging.NOTSET:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Holds back the libraries' messages, of which a user could make nothing while we try a model that is not theirs."""
+    """Holds back the libraries' messages, of which a user could make nothing while we try a stand-in."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:

@@ -210,7 +210,10 @@ class Restorer:
     def _old_layout(self) -> str:
         tp, dp = self._shards.tp_size, self._shards.dp_size
         stage = " under ZeRO-3" if isinstance(self._shards, PartitionedShards) else ""
-        return f"The checkpoint resumes as it is with autotp_size={tp} on {tp * dp} processes{stage}"
+        layout = f"The checkpoint resumes as it is with autotp_size={tp} on {tp * dp} processes{stage}"
+        if tp == self._mesh.tp.size and not self._has_my_cut:  # its run kept a mixer or a tower replicated, say
+            return f"{layout}, and with autotp_check=False if it was split less than this run's model"
+        return layout
 
 
 def _merge_groups(saved: Sequence[dict[str, Any]], live: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -17,16 +17,17 @@ def check(
     ] = None,
 ) -> None:
     """Train a shrunken copy of a model on CPU ranks and in one process, and say whether the two are equal."""
-    from hf_autotp.cli.check_parity import Outcome, check_parity
+    from hf_autotp.cli.check_parity import check_parity
+    from hf_autotp.sharding.capabilities import describe
     from hf_autotp.sharding.model_configs import ModelSource
 
     result = check_parity(ModelSource(model, trust_remote_code, plan or ()), tp)
-    if result.outcome is Outcome.equal:
+    if (log := result.log) is not None:
         typer.echo(f"equal: at TP {tp}, the losses, gradient norms and saved weights are those of one process.")
         typer.echo(f"  a rank holds at most {result.held_part:.0%} of the shrunken copy")
-        typer.echo(f"  sequence parallelism is {'on' if result.sequence_parallel else 'off'}")
-        for remark in result.remarks:
-            typer.echo(f"  {remark}")
+        typer.echo(f"  it keeps {result.kept_part:.0%} of the activations that one process does")
+        for line in (describe(log.capabilities, log.fused_ops), *log.remarks):
+            typer.echo(f"  {line}")
     else:
         typer.echo(f"{result.outcome}: {result.reason.removesuffix('.')}.")
     raise typer.Exit(_EXIT_CODES[result.outcome.name])

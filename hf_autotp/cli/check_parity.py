@@ -1,6 +1,9 @@
 """Trains two steps for `hf-autotp check`, on a rank or with the plain Trainer, and compares the results."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from functools import partial
 from math import isclose
@@ -8,15 +11,18 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import ModuleType
 
+import torch
 import transformers
 from deepspeed import DeepSpeedEngine
 from safetensors.torch import load_file
 
 import hf_autotp
+from hf_autotp._upstream import disable_torch_function
 from hf_autotp.cli.check_ranks import ProcessError, run_on_ranks
 from hf_autotp.engine.sharded_model import records_in
 from hf_autotp.errors import RefusalError
-from hf_autotp.sharding.model_configs import ModelSource, text_config_of
+from hf_autotp.sharding.capabilities import Capabilities
+from hf_autotp.sharding.model_configs import ModelSource
 from hf_autotp.verify.tiny_model import build_tiny_model, sample_inputs, with_labels
 from hf_autotp.verify.trial import TOLERANCE, worst_difference
 
@@ -29,35 +35,32 @@ _STEPS, _WARMUP_STEPS = 2, 1
 class RunLog:
     logs: list[dict[str, float]]
     parameters: int  # that this process holds
-    sequence_parallel: bool = False
+    activations: int  # bytes that it has kept for backward
+    capabilities: Capabilities = field(default_factory=Capabilities)
+    fused_ops: tuple[str, ...] = ()
     remarks: tuple[str, ...] = ()
+    has_pictures: bool = False
 
 
 def train_alone(source: ModelSource, tp_size: int, folder: Path) -> RunLog:
-    model = _tiny_model(source, tp_size)
+    model = build_tiny_model(*source.load(), tp_size)
     model.save_pretrained(folder / "start")
-    return RunLog(_train(transformers, model, folder / "alone"), model.num_parameters())
+    return _train(transformers, model, folder / "alone")
 
 
 def train_on_rank(source: ModelSource, tp_size: int, folder: Path) -> RunLog:
-    model = _tiny_model(source, tp_size)
-    logs = _train(hf_autotp, model, folder / "split", autotp_size=tp_size, autotp_check=False)
-    held = sum(parameter.numel() for parameter in model.parameters())
+    model = build_tiny_model(*source.load(), tp_size)
+    try:
+        log = _train(hf_autotp, model, folder / "split", autotp_size=tp_size)
+    except RefusalError:  # by the dry run, perhaps, and then training tells more
+        log = _train(hf_autotp, model, folder / "split", autotp_size=tp_size, autotp_check=False)
     (sharded,) = records_in(model)
-    assert sharded.plan is not None
-    return RunLog(logs, held, sharded.plan.capabilities.sequence_parallel, tuple(sharded.plan.remarks))
+    plan = sharded.plan
+    assert plan is not None
+    return replace(log, capabilities=plan.capabilities, fused_ops=tuple(plan.fused_ops), remarks=tuple(plan.remarks))
 
 
-def _tiny_model(source: ModelSource, tp_size: int) -> transformers.PreTrainedModel:
-    model_class, config = source.load()
-    if hasattr(text := text_config_of(config), "output_router_logits"):
-        text.output_router_logits = True  # which adds the auxiliary loss
-    return build_tiny_model(model_class, config, tp_size)
-
-
-def _train(
-    library: ModuleType, model: transformers.PreTrainedModel, folder: Path, **engine: DeepSpeedEngine
-) -> list[dict[str, float]]:
+def _train(library: ModuleType, model: transformers.PreTrainedModel, folder: Path, **engine: DeepSpeedEngine) -> RunLog:
     args = library.TrainingArguments(
         output_dir=str(folder),
         per_device_train_batch_size=1,
@@ -71,11 +74,32 @@ def _train(
         remove_unused_columns=False,
         **engine,
     )
-    batches = [with_labels(sample_inputs(model, seed)) for seed in range(_STEPS)]
+    batches = [with_labels(sample_inputs(deepcopy(model).eval(), seed)) for seed in range(_STEPS)]
     trainer = library.Trainer(model=model, args=args, train_dataset=batches, data_collator=lambda rows: rows[0])
-    trainer.train()
+    with _counting_kept_bytes(model) as kept:
+        trainer.train()
     trainer.save_model()
-    return trainer.state.log_history[:_STEPS]
+    held = sum(parameter.numel() for parameter in model.parameters())
+    return RunLog(trainer.state.log_history[:_STEPS], held, sum(kept), has_pictures="pixel_values" in batches[0])
+
+
+@contextmanager
+def _counting_kept_bytes(model: torch.nn.Module) -> Iterator[list[int]]:
+    """Gathers the size of each buffer that autograd keeps for backward, apart from the weights'."""
+    sizes: list[int] = []
+    seen: dict[int, torch.UntypedStorage] = {}  # held, so that no address is used twice
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        with disable_torch_function():
+            if not seen:  # by now the engine has moved the weights to its buffers
+                seen.update({each.untyped_storage().data_ptr(): each.untyped_storage() for each in model.parameters()})
+            if (storage := tensor.untyped_storage()).data_ptr() not in seen:
+                seen[storage.data_ptr()] = storage
+                sizes.append(storage.nbytes())
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        yield sizes
 
 
 class Outcome(StrEnum):
@@ -90,8 +114,8 @@ class CheckResult:
     outcome: Outcome
     reason: str = ""
     held_part: float = 1.0  # of the tiny model's parameters, on the fullest rank
-    sequence_parallel: bool = False
-    remarks: tuple[str, ...] = ()
+    kept_part: float = 1.0  # of the activations that one process keeps for backward
+    log: RunLog | None = None  # of the first rank
 
 
 def check_parity(source: ModelSource, tp_size: int) -> CheckResult:
@@ -110,7 +134,8 @@ def check_parity(source: ModelSource, tp_size: int) -> CheckResult:
         if reason := _difference_in_weights(folder) or _difference_in_logs(ranks, alone):
             return CheckResult(Outcome.different, reason)
     held_part = max(rank.parameters for rank in ranks) / alone.parameters
-    return CheckResult(Outcome.equal, "", held_part, ranks[0].sequence_parallel, ranks[0].remarks)
+    kept_part = max(rank.activations for rank in ranks) / alone.activations
+    return CheckResult(Outcome.equal, "", held_part, kept_part, ranks[0])
 
 
 def _difference_in_weights(folder: Path) -> str | None:

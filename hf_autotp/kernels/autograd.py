@@ -14,7 +14,7 @@ from hf_autotp.kernels.variants import Activation, Rope
 def differentiable_gradients(
     formula: Callable[..., Tensor], inputs: Sequence[Tensor | None], gradient: Tensor
 ) -> tuple[Tensor | None, ...]:
-    """Returns the gradients of `formula(*inputs)` for a backward pass with `create_graph`, which no kernel can serve."""
+    """Returns the gradients of `formula(*inputs)` for backward with `create_graph`, which no kernel can serve."""
     needed = [each for each in inputs if each is not None and each.requires_grad]
     by_input = dict(
         zip(needed, torch.autograd.grad(formula(*inputs), needed, gradient, create_graph=True), strict=True)

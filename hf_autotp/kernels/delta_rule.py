@@ -54,7 +54,7 @@ def gated_delta_rule(
 
 
 def _in_chunks(tensor: Tensor) -> Tensor:
-    """Cuts [rows, positions, heads, D] into [chunks, rows, heads, C, D] in fp32. The zeros that pad it write nothing."""
+    """Cuts [rows, positions, heads, D] into [chunks, rows, heads, C, D] in fp32. Zeros pad it, and write nothing."""
     if missing := -tensor.size(1) % _CHUNK:
         tensor = pad(tensor, (0, 0, 0, 0, 0, missing))
     by_chunk = tensor.unflatten(1, (-1, _CHUNK)).permute(1, 0, 3, 2, 4)

@@ -1,7 +1,7 @@
 """Logits that are not computed unless a model's code needs more of them than their cross-entropy.
 
-Between its head and its loss, a model may cast, scale, cap, shift and flatten the logits. `DeferredLogits` notes each of
-those steps, so no family needs a description. Any other operation gets the true logits, and so its true result.
+Between its head and its loss, a model may cast, scale, cap, shift and flatten the logits. `DeferredLogits` notes each
+of those steps, so no family needs a description. Any other operation gets the true logits, and so its true result.
 """
 
 from collections.abc import Callable

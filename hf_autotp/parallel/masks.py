@@ -33,7 +33,7 @@ def note_padding(on_host: Any, on_device: Any) -> None:
 
 
 def counts_own_positions(model: nn.Module) -> bool:
-    """Tells whether a stack suits `PlainRows`: it has RoPE, and makes nothing but transformers' masks of the padding."""
+    """Tells whether a stack suits `PlainRows`: it has RoPE, and reads the padding only to make its masks."""
     names = set(inspect.unwrap(type(model).forward).__code__.co_names)
     return {"create_causal_mask", "rotary_emb", "arange"} <= names and names.isdisjoint({"cumsum", "pad_token_id"})
 

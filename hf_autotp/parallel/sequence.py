@@ -6,6 +6,7 @@ The scatter comes at the first layer, after masks and RoPE's tables have been bu
 """
 
 import inspect
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -29,6 +30,8 @@ from hf_autotp.parallel.matmul import Gather, all_gather_linear
 from hf_autotp.parallel.sequence_blocks import Tokens, add_block_boundary
 from hf_autotp.parallel.stack import StackBoundary
 from hf_autotp.rng import draw_key, fork_rng
+from hf_autotp.sharding.families import family_of
+from hf_autotp.sharding.obstacles import find_hook
 from hf_autotp.sharding.parts import Block
 from hf_autotp.sharding.stacks import Stack
 
@@ -53,6 +56,9 @@ class SequenceBoundary(StackBoundary):
             if _BY_TOKEN in (names := list(inspect.signature(layer.forward).parameters)):
                 hooks.before(layer, partial(self.scatter_further_input, names.index(_BY_TOKEN)), with_kwargs=True)
         hooks.after(stack.sequence_region[-1], self.gather)
+        if family_of(stack.model).sequence_parallel is None:  # so a script may not expect it
+            self.unchecked = stack.layers
+            hooks.before(stack.model, self.warn_of_hooks)
         for name, method in _steps_between_layers(stack.model).items():
             setattr(stack.model, name, partial(self.run_on_all_tokens, method))
 
@@ -102,6 +108,20 @@ class SequenceBoundary(StackBoundary):
             return method(shard, *args, **kwargs)
         result = method(gather_from_sequence_region(shard, self.tokens.shape_of(shard), self.group), *args, **kwargs)
         return _with_first(result, self._scatter_tokens(_first_of(result)))
+
+    @torch.compiler.disable
+    def warn_of_hooks(self, model: nn.Module, args: tuple[Any, ...]) -> None:
+        """Warns, at the first training pass, of a hook that a script has added since the plan was made."""
+        if not (model.training and self.unchecked):
+            return
+        layers, self.unchecked = self.unchecked, []
+        ours = [hook.function for hook in self.hooks]
+        if any(find_hook(layer, "", ours) is not None for layer in layers):
+            warnings.warn(
+                f"A layer of {type(model).__name__} has been given a hook, which sees only this rank's tokens. Add it "
+                "before you make the Trainer, and the model goes without sequence parallelism.",
+                stacklevel=2,
+            )
 
     def keep_shape_for_replay(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if is_checkpointed(layer):

@@ -19,7 +19,7 @@ from hf_autotp.log import logger
 from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import LeftOutOfCopies
 from hf_autotp.parallel.layer import shardings_of
-from hf_autotp.sharding.capabilities import ALL_EXTRAS, Extras
+from hf_autotp.sharding.capabilities import ALL_EXTRAS, Extras, describe
 from hf_autotp.sharding.plan import Plan, build_plan, plan_without_tp
 from hf_autotp.verify.dry_run import proven_plan
 from hf_autotp.weights.gathering import count_parameters
@@ -123,8 +123,9 @@ class Job(LeftOutOfCopies):
             f"global batch {self.global_batch} = micro-batch {self.micro_batch} x accumulation {self.accumulation} "
             f"x DP {dp}",
             f"{counts.total:,} parameters, of which {holding}",
-            *(sharded.plan.summary() if sharded.plan else ()),
         ]
+        if (plan := sharded.plan) is not None:
+            lines += [describe(plan.capabilities, plan.fused_ops), *plan.remarks]
         logger.info("\n  ".join(lines))
 
     def _make_plan(self, model: nn.Module, extras: Extras) -> Plan:

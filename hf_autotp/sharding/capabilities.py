@@ -42,5 +42,13 @@ def of_model(own: Capabilities, stacks: Sequence[Capabilities]) -> Capabilities:
     )
 
 
+def describe(capabilities: Capabilities, fused_ops: Sequence[str]) -> str:
+    """Returns the line that tells a user what a model gets."""
+    sequence, loss = ("on" if flag else "off" for flag in (capabilities.sequence_parallel, capabilities.chunked_loss))
+    return (
+        f"sequence parallelism is {sequence}, the chunked loss is {loss}, fused ops: {', '.join(fused_ops) or 'none'}"
+    )
+
+
 def is_tested_release() -> bool:
     return transformers.__version__ in TESTED_TRANSFORMERS

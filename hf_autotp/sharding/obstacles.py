@@ -1,5 +1,7 @@
 """Refuses the changes to a model under which its shards would compute something else."""
 
+from collections.abc import Collection
+
 from torch import nn
 
 from hf_autotp import _upstream
@@ -34,9 +36,10 @@ def require_unobserved(module: nn.Module, name: str) -> None:
         )
 
 
-def find_hook(module: nn.Module, name: str) -> str | None:
+def find_hook(module: nn.Module, name: str, apart_from: Collection[object] = ()) -> str | None:
     """Returns the name of the first module in this one that has a script's hook."""
     for inner, part in module.named_modules(prefix=name):
-        if any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in _upstream.hooks_of(part)):
+        hooks = (hook for hook in _upstream.hooks_of(part) if hook not in apart_from)
+        if any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks):
             return inner
     return None

@@ -144,7 +144,7 @@ class Experts:
 
 @dataclass(frozen=True)
 class Gathered:
-    """A linear layer with a sharded weight, which takes and gives full activations. That suits any architecture."""
+    """A linear layer with a sharded weight, which takes and gives all features. That suits any architecture."""
 
     allows_sequence_parallel: ClassVar[bool] = True  # where it gathers its weight, and not its activations
 
@@ -159,7 +159,7 @@ class Gathered:
         return []
 
     def remarks(self) -> list[Remark]:
-        return [Remark("split layer by layer, with whole activations", self.parent)]
+        return [Remark("split layer by layer", self.parent)]
 
 
 @dataclass(frozen=True)

@@ -56,15 +56,6 @@ class Plan:
             specs |= part.specs()
         return specs
 
-    def summary(self) -> list[str]:
-        """Returns the lines that tell a user what the model gets."""
-        flags = {
-            "sequence parallelism": self.capabilities.sequence_parallel,
-            "chunked loss": self.capabilities.chunked_loss,
-        }
-        phrases = [f"{name} {'on' if flag else 'off'}" for name, flag in flags.items()]
-        return [f"{', '.join(phrases)}, fused ops: {', '.join(self.fused_ops) or 'none'}", *self.remarks]
-
 
 def build_plan(
     model: nn.Module, tp_size: int, tp_specs: AutoTPConfig | None = None, extras: Extras = ALL_EXTRAS

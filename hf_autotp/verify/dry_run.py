@@ -92,8 +92,8 @@ def _way_out(failure: str, trials: "_Trials") -> str:
     if trials.is_untried:
         return f"{failure}, so its split cannot be tried. To go on untried, set autotp_check=False"
     return (
-        f"{failure}. Correct its plan with hf_autotp.register_family: the style 'colwise_gather_output' suits any "
-        "linear layer, and 'replicate' any module"
+        f"In a shrunken copy, {failure}. Correct its plan with hf_autotp.register_family: the style "
+        "'colwise_gather_output' suits any linear layer, and 'replicate' any module"
     )
 
 
@@ -126,7 +126,7 @@ class _Trials:
             except ShrinkingError as error:
                 failure, self.is_untried = str(error), True
             except (MismatchError, RefusalError, RuntimeError) as error:  # the last, if another rank has failed
-                failure = f"In a shrunken copy, {error}"
+                failure = str(error)
         return self.mesh.first_reason(failure)
 
     @cached_property
@@ -137,16 +137,18 @@ class _Trials:
             return error
 
     def _tiny_plan(self, extras: Extras, tiny_model: nn.Module) -> Plan:
-        """Returns the tiny copy's plan, which must have all that the model's has."""
-        plan, tiny_plan = self.plan_with(extras), self.make_plan(tiny_model, extras)
+        """Returns the tiny copy's plan, which must have all that the model's has, and no further extra."""
+        plan = self.plan_with(extras)
+        has_it = {
+            Extra.TOWERS: bool(plan.towers),
+            Extra.SEQUENCE_PARALLEL: plan.capabilities.sequence_parallel,
+            Extra.CHUNKED_LOSS: plan.capabilities.chunked_loss,
+        }
+        tiny_plan = self.make_plan(tiny_model, Extras(extra for extra in extras if has_it.get(extra, True)))
         if lacking := _features(plan) - _features(tiny_plan):
             raise ShrinkingError(f"Its shrunken copy has no {min(lacking)}")
-        if not plan.capabilities.chunked_loss:
-            return replace(tiny_plan, capabilities=replace(tiny_plan.capabilities, chunked_loss=False))
-        if (
-            not tiny_plan.capabilities.chunked_loss
-            or type(tiny_model).forward is not type(without_adapters(self.model)).forward
-        ):
+        is_same_head = type(tiny_model).forward is type(without_adapters(self.model)).forward
+        if plan.capabilities.chunked_loss and not (tiny_plan.capabilities.chunked_loss and is_same_head):
             raise ShrinkingError("Its shrunken copy lacks its loss")
         return tiny_plan
 

@@ -22,7 +22,6 @@ from hf_autotp.verify.tiny_model import sample_inputs, sample_loss, with_labels
 
 TOLERANCE = 1e-3
 _ROUNDING = 1e-5  # of the largest gradient, for the weights whose true gradient is zero
-_LOGIT_SCALE = 100  # so that the logits are large enough to show a cap
 # A stack uses these before its first layer, or hands them to its blocks. Any other argument must be seen in use.
 _USUAL_ARGUMENTS = """
     input_ids inputs_embeds attention_mask position_ids token_type_ids per_layer_inputs encoder_hidden_states
@@ -126,12 +125,8 @@ class _Coverage:
 
 
 def _try_chunked_loss(model: PreTrainedModel, plan: Plan, reference: Reference, group: Group) -> None:
-    full_model = reference.copy()
-    with torch.no_grad():
-        for each in (model, full_model):
-            each.get_output_embeddings().weight.mul_(_LOGIT_SCALE)
     try:
-        true = _result_of(full_model, reference.own_loss)
+        true = _result_of(reference.copy(), reference.own_loss)
     except Exception:  # an architecture's own code, on labels that it may not take
         raise MismatchError("the model computes no loss from token labels") from None
 

@@ -12,7 +12,8 @@ from released_jobs import JOBS
 from safetensors.torch import load_file
 
 RELEASE = "8c8cb9d"
-RESHARDED = {"format-1-linear-subclass"}  # which that release kept replicated, so the sums are rounded otherwise
+# That release split these less, so the sums are rounded otherwise.
+RESHARDED = {"format-1-linear-subclass", "format-1-olmo3", "format-1-qwen3-next"}
 
 
 def run_jobs(package_folder, *folders):

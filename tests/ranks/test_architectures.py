@@ -16,14 +16,12 @@ from cases import (
     make_model,
     make_rows,
     make_trainer,
-    pad_rows,
     train,
     with_lora,
     zero,
     zero3,
 )
 from interrupted import JOB, assert_moves, changed
-from models import IMAGE_TOKEN
 
 from hf_autotp import load_model
 from hf_autotp.sharding.plan import build_plan
@@ -35,7 +33,7 @@ MODELS = {
     "ALiBi as a table": partial(make_model, "mpt"),
     "a learnable activation": partial(make_model, "apertus"),
     "norms inside the blocks": partial(make_model, "bitnet"),
-    "a state-space mixer": partial(make_model, "bamba"),
+    "a state-space mixer": partial(make_model, "jamba"),
     "BART": partial(make_model, "bart", encoder_ffn_dim=18, decoder_ffn_dim=18),
     "BERT": partial(make_model, "bert", "MaskedLM"),
 }
@@ -58,8 +56,8 @@ def test_all_blocks_are_split_by_heads_and_features(name):
 @pytest.mark.parametrize(
     ("name", "remark"),
     [
-        ("a state-space mixer", "whole on each rank: BambaMixer"),
-        ("norms inside the blocks", "split layer by layer, with whole activations: BitNetAttention, BitNetMLP"),
+        ("a state-space mixer", "whole on each rank: JambaMambaMixer"),
+        ("norms inside the blocks", "split layer by layer: BitNetAttention, BitNetMLP"),
     ],
 )
 def test_the_summary_says_what_is_split_less(tp2, name, remark, tmp_path):
@@ -98,25 +96,6 @@ def test_bf16_from_files_that_each_rank_reads_in_part(tp2, family, tmp_path):
     case = Case(partial(load_model, tmp_path / "start"), ROWS, {"learning_rate": 0.05}, {"bf16": True}, micro_batch=8)
     reference = train(replace(case, model=lambda: make_model(family).bfloat16().float()), tmp_path / "one")
     assert_follows(tp2.run(train, case, tmp_path / "ranks", 2)[0], reference, torch.bfloat16)
-
-
-def with_pictures(rows):
-    batch = pad_rows(rows)
-    batch["input_ids"][:, 0], batch["labels"][:, 0] = IMAGE_TOKEN, -100
-    return batch | {
-        "pixel_values": torch.stack([(row[1] * torch.arange(48.0)).sin().view(3, 4, 4) for row in batch["input_ids"]])
-    }
-
-
-def test_a_vision_language_model_keeps_its_tower_whole(tp2xdp2, tmp_path):
-    model = partial(make_model, "llava", "ImageTextToText")
-    case = Case(model, ROWS, micro_batch=2, options=lambda model: {"data_collator": with_pictures})
-    runs, reference = assert_equals_one_process(tp2xdp2, case, tmp_path)
-
-    plan = build_plan(model(), 2)
-    assert plan.remarks == ["whole on each rank: CLIPVisionModel"]
-    assert [stack.capabilities.sequence_parallel for stack in plan.stacks] == [True]
-    assert runs[0].held < 0.65 * reference.held
 
 
 class Mixing(torch.nn.Module):
@@ -175,12 +154,14 @@ def test_a_changed_model_is_split_as_far_as_is_safe(tp2, change, tmp_path):
     assert runs[0].held < 0.8 * reference.held
 
 
+UNCHECKED = {"autotp_check": False}  # and so without sequence parallelism
 DROPPING = partial(make_model, "gpt2", n_head=4, attn_pdrop=0.3, resid_pdrop=0.3, embd_pdrop=0.3)
 
 
 def test_without_split_tokens_ranks_share_a_random_stream_only_outside_the_blocks(tp2, tmp_path):
     def draws():
-        trainer, drawn = make_trainer(Case(DROPPING, ROWS, micro_batch=8), tmp_path, 2), {"inside": [], "outside": []}
+        case = Case(DROPPING, ROWS, engine=UNCHECKED, micro_batch=8)
+        trainer, drawn = make_trainer(case, tmp_path, 2), {"inside": [], "outside": []}
         for layer in trainer.model.transformer.h:
             for place, module in (("inside", layer.mlp.act), ("outside", layer.ln_2)):
                 module.register_forward_pre_hook(lambda *_, place=place: drawn[place].append(torch.rand(()).item()))
@@ -193,9 +174,10 @@ def test_without_split_tokens_ranks_share_a_random_stream_only_outside_the_block
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.covering("False")
-def test_without_split_tokens_checkpointing_replays_the_same_masks(tp2, reentrant, tmp_path):
-    case = Case(lambda: with_lora(DROPPING(), lora_dropout=0.3, fan_in_fan_out=True), ROWS, micro_batch=4)
+@pytest.mark.parametrize("engine", [UNCHECKED, {}], ids=["whole tokens", "split tokens"])
+@pytest.mark.covering
+def test_checkpointing_replays_the_same_masks(tp2, engine, reentrant, tmp_path):
+    case = Case(lambda: with_lora(DROPPING(), lora_dropout=0.3, fan_in_fan_out=True), ROWS, {}, engine, micro_batch=4)
     arguments = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": reentrant}}
     kept = tp2.run(train, case, tmp_path / "kept", 2)[0]
     assert_same_run(tp2.run(train, replace(case, arguments=arguments), tmp_path / "replayed", 2), kept, case.model())

@@ -18,11 +18,11 @@ from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 
 import hf_autotp
 from hf_autotp.parallel.layer import shardings_of
-from hf_autotp.run import job
 from hf_autotp.sharding import families
 from hf_autotp.sharding.model_configs import ModelSource
 from hf_autotp.sharding.plan import build_plan
 from hf_autotp.sharding.styles import STYLES
+from hf_autotp.verify import dry_run
 from hf_autotp.verify.tiny_model import build_tiny_model
 
 # It runs without an error, and pairs each gate with the wrong features.
@@ -74,7 +74,7 @@ def test_a_plan_that_crashes_is_refused_with_the_modules_name(tp2, tmp_path):
 
 @pytest.mark.parametrize(
     ("plan", "sequence_parallel"),
-    [({"mlp.*": "colwise_gather_output"}, False), ({"mlp": "replicate"}, False), ({}, True)],
+    [({"mlp.*": "colwise_gather_output"}, True), ({"mlp": "replicate"}, False), ({}, True)],
 )
 def test_a_right_declaration_is_followed(tp2, plan, sequence_parallel, tmp_path):
     def script():
@@ -144,9 +144,9 @@ def test_a_further_embedding_is_split_by_its_style():
 
 def test_only_untested_architectures_are_compared_and_that_draws_no_random_numbers(tp2, tmp_path):
     def script(family):
-        with patch.object(job, "dry_run", wraps=job.dry_run) as dry_run:
+        with patch.object(dry_run, "dry_run", wraps=dry_run.dry_run) as spy:
             make_trainer(Case(partial(make_model, family)), tmp_path, 2)
-        return dry_run.call_count, torch.rand(()).item()
+        return spy.call_count, torch.rand(()).item()
 
     (tested, _), (untested, _) = (tp2.run(script, family) for family in ("llama", "gpt2"))
     assert (tested[0], untested[0]) == (0, 1)

@@ -35,7 +35,7 @@ ROWS = partial(make_rows, 16, lengths=(7, 12, 3, 9))
 
 def test_no_family_skips_the_dry_run_without_these_tests():
     tested = {MODELS[name]["model_type"] for name in (*FAMILIES, *MORE_FAMILIES)}
-    assert tested == {name for name, family in families.FAMILIES.items() if family.capabilities.skips_dry_run}
+    assert tested == {name for name, family in families.FAMILIES.items() if family.is_tested}
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *MORE_FAMILIES])

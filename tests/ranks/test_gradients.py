@@ -10,14 +10,15 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from torch.nn.functional import cross_entropy, linear, pad, silu
+from torch.nn.functional import cross_entropy, linear, pad, rms_norm
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from hf_autotp.kernels.variants import IDENTITY, LogitTransform
+from hf_autotp.kernels.variants import IDENTITY, Activation, LogitTransform, Rope
 from hf_autotp.mesh import get_mesh
 from hf_autotp.parallel import collectives
 from hf_autotp.parallel.loss import Scoring, score_tokens
-from hf_autotp.parallel.matmul import Gather, all_gather_linear, swiglu_mlp
+from hf_autotp.parallel.matmul import Gather, all_gather_linear, gathering_linear, glu_mlp
+from hf_autotp.parallel.spread_norm import Spread, norm_across_ranks
 from hf_autotp.sharding.spec import ShardSpec
 
 TP, SHAPE, WIDTH = 4, (2, 5, 6), 6  # 10 tokens, so the last ranks have padding
@@ -126,7 +127,7 @@ def test_all_gather_linear(on_ranks, are_adjacent, has_bias, rotates, keeps_full
             outputs = [linear(full, column.weight, column.bias) for column in columns]
             loss(full, with_rope(*outputs) if rotates else outputs, rank).backward()
         shard, columns = own(tokens_of(full, group.rank)), column_layers(group.rank, are_adjacent, has_bias)
-        gather = Gather(SHAPE, group, keeps_full_input, rope_tables() if rotates else None)
+        gather = Gather(SHAPE, group, keeps_full_input, Rope(*rope_tables(), 4) if rotates else None)
         gathered = all_gather_linear(shard, columns, gather)
         loss(gathered, gathered.projections.values(), group.rank).backward()
 
@@ -139,15 +140,16 @@ def test_all_gather_linear(on_ranks, are_adjacent, has_bias, rotates, keeps_full
     on_ranks(check)
 
 
-def test_swiglu_mlp(on_ranks):
+@pytest.mark.parametrize("activation", Activation, ids=lambda activation: activation.name)
+def test_glu_mlp(on_ranks, activation):
     def check(group):
         full, gate, up, down = values(0, 12, WIDTH), values(1, 8, WIDTH), values(2, 8, WIDTH), values(3, WIDTH, 8)
-        expected = linear(silu(linear(full, gate)) * linear(full, up), down)
+        expected = linear(activation.apply(linear(full, gate)) * linear(full, up), down)
         sum(loss_of(tokens_of(expected, rank), rank) for rank in RANKS).backward()
         mine = slice(2 * group.rank, 2 * group.rank + 2)
         shard, own_down = own(tokens_of(full, group.rank)), own(down[:, mine])
         own_gate, own_up = (half.requires_grad_() for half in torch.cat([gate[mine], up[mine]]).detach().chunk(2))
-        output = swiglu_mlp(shard, group, own_gate, own_up, own_down)
+        output = glu_mlp(shard, group, activation, own_down, own_gate, own_up)
         loss_of(output, group.rank).backward()
 
         torch.testing.assert_close(output, tokens_of(expected, group.rank))
@@ -159,8 +161,55 @@ def test_swiglu_mlp(on_ranks):
     on_ranks(check)
 
 
+def test_gathering_linear(on_ranks):
+    def check(group):
+        full, weight, spec = values(0, 12, WIDTH), values(1, 7, WIDTH), ShardSpec.even(7, TP)
+        expected = linear(full, weight)
+        sum(loss_of(tokens_of(expected, rank), rank) for rank in RANKS).backward()
+        shard, own_weight = own(tokens_of(full, group.rank)), own(spec.cut(weight, group.rank))
+        output = gathering_linear(shard, own_weight, spec, group)
+        loss_of(output, group.rank).backward()
+
+        torch.testing.assert_close(
+            [output, shard.grad, own_weight.grad],
+            [tokens_of(expected, group.rank), tokens_of(full.grad, group.rank), spec.cut(weight.grad, group.rank)],
+        )
+
+    on_ranks(check)
+
+
+@pytest.mark.parametrize(
+    ("spans", "groups"),
+    [
+        ([(0, 2), (2, 3), (3, 5), (5, 6)], 1),
+        ([(0, 2), (2, 3), (3, 5), (5, 6)], 2),
+        ([(0, 3), (0, 3), (3, 6), (3, 6)], 1),
+    ],
+    ids=["uneven", "two groups", "copies"],
+)
+def test_norm_across_ranks(on_ranks, spans, groups):
+    def check(group):
+        spec, rank, width = ShardSpec.of(range(*span) for span in spans).along(-1), group.rank, WIDTH // groups
+        full, weight = values(0, *SHAPE, dtype=torch.float32), values(1, WIDTH, dtype=torch.float32)
+        expected = rms_norm(full.unflatten(-1, (groups, -1)), [width], eps=0.1).flatten(-2) * (1 + weight)
+        sum(loss_of(spec.cut(expected, each), each) for each in RANKS).backward()
+        inputs = own(full), own(weight)
+        spread = Spread(group, groups, spans[rank][0] // width, width, spec.first_holder(rank) == rank)
+        output = norm_across_ranks(*(spec.cut(each, rank) for each in inputs), 1, 0.1, spread)
+        loss_of(output, rank).backward()
+
+        torch.testing.assert_close(output, spec.cut(expected, rank))
+        torch.testing.assert_close(
+            [collectives.all_reduce(each.grad, group) for each in inputs], [full.grad, weight.grad]
+        )
+
+    on_ranks(check)
+
+
 @pytest.mark.parametrize("with_entropy", [False, True])
-@pytest.mark.parametrize("transform", [IDENTITY, LogitTransform(3, 2)], ids=["plain", "scaled and capped"])
+@pytest.mark.parametrize(
+    "transform", [IDENTITY, Activation, LogitTransform, Rope(3, 2)], ids=["plain", "scaled and capped"]
+)
 def test_cross_entropy(on_ranks, transform, with_entropy):
     def check(group):
         hidden, weight, bias = (values(0, *shape, dtype=torch.float32) for shape in [(11, WIDTH), (13, WIDTH), (13,)])

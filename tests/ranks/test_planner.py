@@ -69,7 +69,8 @@ WIRED = {
     "checkpointing": (partial(make_model, "qwen3", **WIDE), {"activation_checkpointing": True}),
     "LoRA": (lora_model, {}),
     "experts": (partial(make_model, "mixtral", **WIDE), {}),
-    "whole activations": (partial(make_model, "gpt2", n_embd=96), {"autotp_check": False}),
+    "whole activations": (partial(make_model, "gpt2", n_embd=96, layerdrop=0.1), {}),
+    "a mixer": (partial(make_model, "qwen3.5", hidden_size=128), {}),
 }
 
 
@@ -95,7 +96,7 @@ def test_a_shares_weights_are_those_of_the_largest_rank(tp2, name, tmp_path):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_every_kind_of_model_is_planned_and_tp_shrinks_its_weights(name):
-    model = make_model(name, "ImageTextToText" if name == "llava" else None)
+    model = make_model(name)
     layouts = plan_layouts(model, gpus=2, gpu_memory=24, seq_len=16).layouts
     weights = {each.choice.tp_size: each.memory.weights for each in layouts if each.choice.zero_stage == 1}
     assert weights[1] / 2 <= weights[2] < weights[1]

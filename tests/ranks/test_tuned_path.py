@@ -67,7 +67,7 @@ def record_step(folder, tp, evaluate=False, **changes):
             trainer.prediction_step(trainer.model, batch, prediction_loss_only=True)
         else:
             trainer.compute_loss(trainer.model, batch).backward()
-    return recorder.collectives, recorder.shapes
+    return recorder.collectives, recorder.stored
 
 
 @pytest.mark.parametrize("evaluate", [False, True])
@@ -83,7 +83,7 @@ def shapes_in_training(folder, engine):
     trainer = make_trainer(case, folder, 2)
     with Recorder() as recorder:
         trainer.train()
-    return recorder.shapes
+    return recorder.stored
 
 
 @pytest.mark.parametrize("engine", [zero(1), zero(2), zero3()], ids="123")
@@ -112,7 +112,7 @@ def test_a_layer_from_files_has_four_matmuls_and_fused_norms(tp2, tmp_path):
     make_model("qwen2").save_pretrained(tmp_path / "model")
     model = partial(transformers.AutoModelForCausalLM.from_pretrained, tmp_path / "model")
     matmuls, calls, nodes = tp2.run(forward_operations, tmp_path, model)[0]
-    assert (matmuls, calls["rms_norm"], nodes["_SwiGluMlpBackward"]) == (2 * 4 + 1, 2 * 2 + 1, 2)
+    assert (matmuls, calls["rms_norm"], nodes["_GluMlpBackward"]) == (2 * 4 + 1, 2 * 2 + 1, 2)
     assert nodes["_RopeBackward"] == 0  # the queries and keys are rotated where they are made
 
 

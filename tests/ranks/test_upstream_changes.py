@@ -13,6 +13,7 @@ from transformers.models.llama import modeling_llama
 
 from hf_autotp import RefusalError, _contract
 from hf_autotp.run import job
+from hf_autotp.verify import dry_run
 
 CASE = Case(micro_batch=4)
 STOCK_ROPE = modeling_llama.apply_rotary_pos_emb
@@ -83,7 +84,7 @@ def test_a_changed_formula_is_followed_and_named(tp2, change, version, tmp_path)
     runs, remarks = zip(*tp2.run(script, tmp_path / "ranks", 2), strict=True)
     reference, _ = script(tmp_path / "one")
     assert_same_run(runs, reference, case.model())
-    assert "no fused ops" in remarks[0][0]
+    assert any("not fused" in remark for remark in remarks[0]) == (change != "an offset norm")  # which is Gemma's
     assert reference.series("loss") != pytest.approx(train(case, tmp_path / "unchanged").series("loss"), rel=1e-4)
 
 
@@ -100,29 +101,31 @@ def test_an_mlp_that_can_no_longer_be_sharded_is_refused(tp2, version, tmp_path)
 
 
 def capped_forward(self, input_ids, attention_mask=None, labels=None, **kwargs):
-    logits = 30 * (self.lm_head(self.model(input_ids, attention_mask).last_hidden_state) / 30).tanh()
+    logits = 0.5 * (self.lm_head(self.model(input_ids, attention_mask).last_hidden_state) / 0.5).tanh()
     loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
     return CausalLMOutputWithPast(loss=loss, logits=logits)  # noqa: F821 (a name of transformers' module)
 
 
-def test_a_new_step_between_the_head_and_the_loss_is_refused(tp2, tmp_path):
-    def script():
-        with release("5.99.0", modeling_llama.LlamaForCausalLM, "forward", capped_forward):
-            make_trainer(CASE, tmp_path, 2)
+@each_version
+def test_a_new_step_between_the_head_and_the_loss_is_followed(tp2, version, tmp_path):
+    def script(folder, tp=None):
+        with release(version, modeling_llama.LlamaForCausalLM, "forward", capped_forward):
+            return train(CASE, folder, tp)
 
-    for message in tp2.errors(script):
-        assert "the loss without whole logits differs from the model's own" in message
+    reference = script(tmp_path / "one")
+    assert_same_run(tp2.run(script, tmp_path / "ranks", 2), reference, CASE.model())
+    assert reference.series("loss") != pytest.approx(train(CASE, tmp_path / "unchanged").series("loss"), rel=1e-3)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *MORE_FAMILIES])
 @pytest.mark.covering("llama", "gemma2", "granite", "gpt_oss", "t5")
 def test_on_an_untested_release_each_built_in_family_has_a_dry_run_and_passes(tp2, family, tmp_path):
     def script():
-        with release("5.99.0"), patch.object(job, "dry_run", wraps=job.dry_run) as dry_run:
-            make_trainer(Case(partial(make_model, family)), tmp_path, 2)
-        return dry_run.call_count
+        with release("5.99.0"), patch.object(dry_run, "dry_run", wraps=dry_run.dry_run) as spy:
+            trainer = make_trainer(Case(partial(make_model, family)), tmp_path, 2)
+        return spy.call_count, trainer._autotp.sharded.plan.remarks
 
-    assert tp2.run(script) == [1, 1]
+    assert tp2.run(script) == [(1, [])] * 2
 
 
 @pytest.mark.parametrize("speedup", _contract.Speedup, ids=lambda speedup: speedup.name)

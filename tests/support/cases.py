@@ -11,7 +11,7 @@ import peft
 import pytest
 import torch
 import transformers
-from models import MODELS, VOCABULARY
+from models import MODELS, VISION_LANGUAGE, VOCABULARY
 from safetensors.torch import load_file
 from torch.utils.data import IterableDataset
 from transformers.core_model_loading import revert_weight_conversion
@@ -31,10 +31,13 @@ def make_model(name="llama", kind=None, seed=0, **changes):
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(**deepcopy(MODELS[name]) | changes)
     kind = kind or ("Seq2SeqLM" if config.is_encoder_decoder else "CausalLM")
+    kind = "ImageTextToText" if name in VISION_LANGUAGE else kind
     model = getattr(transformers, f"AutoModelFor{kind}").from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
-            if parameter.ndim == 1:  # zeros and ones would hide a wrong cut
+            if parameter.ndim == 1 or (
+                name in VISION_LANGUAGE and not parameter.any()
+            ):  # zeros and ones would hide a wrong cut
                 parameter.add_(0.2 * torch.randn_like(parameter))
     return model
 

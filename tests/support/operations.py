@@ -14,12 +14,14 @@ class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.operations, self.collectives, self.shapes = Counter(), Counter(), set()
+        self.stored = set()  # the shapes of those that have a value for each element, unlike an expanded one
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
         self.operations[op.overloadpacket.__name__] += 1
         tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
         self.shapes.update(tuple(tensor.shape) for tensor in tensors)
+        self.stored.update(tuple(tensor.shape) for tensor in tensors if not tensor.is_meta and 0 not in tensor.stride())
         if str(op).startswith("c10d.") and any(t.numel() > 100 and t.is_floating_point() for t in tensors):
             self.collectives[next(k for k in ("allgather", "reduce_scatter", "allreduce") if k in str(op))] += 1
         return result

@@ -7,6 +7,7 @@ runs each job at TP 2 x DP 2 into `OUT/<job>`: from the start, or from its check
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import tokenizers
@@ -133,10 +134,22 @@ def in_bf16(folder, checkpoint, kept_in_fp32=()):
     model = transformers.T5ForConditionalGeneration(
         transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)
     )
+    # That release had neither fused norms nor the chunked loss for T5, and they round otherwise. These keep them off.
+    model.lm_head.register_forward_hook(lambda *_: None)
+    for norm in (module for module in model.modules() if type(module).__name__ == "T5LayerNorm"):
+        norm.forward = partial(norm.forward)
     model._keep_in_fp32_modules_strict = list(kept_in_fp32)
     config = {"data_types": {"grad_accum_dtype": "fp32"}}
     args = hf_autotp.TrainingArguments(str(folder), bf16=True, deepspeed=config, **ARGUMENTS)
     return finish(hf_autotp.Trainer(model, args, train_dataset=rows()), checkpoint)
+
+
+def family(name, folder, checkpoint):
+    """The release that wrote the samples kept Qwen3-Next's mixer whole, and gathered for OLMo-3's norms."""
+    config = transformers.AutoConfig.from_pretrained(STORED / f"format-1-{name}")
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    load_model(model, STORED / f"start-{name}.safetensors")
+    return finish(make_trainer(model, folder), checkpoint)
 
 
 JOBS = {
@@ -146,6 +159,8 @@ JOBS = {
     "format-1-linear-subclass": linear_subclass,
     "format-1-frozen-group": frozen_group,
     "format-1-bf16": in_bf16,
+    "format-1-olmo3": partial(family, "olmo3"),
+    "format-1-qwen3-next": partial(family, "qwen3-next"),
 }
 
 if __name__ == "__main__":

@@ -2,29 +2,88 @@
 
 import re
 
+import pytest
 import torch
 from commands import ROOT
-from torch.autograd import gradcheck
+from torch.autograd import gradcheck, gradgradcheck
+from torch.nn.functional import rms_norm
+from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
-from hf_autotp.kernels.autograd import rotate, swiglu
+from hf_autotp.kernels.autograd import glu, norm, rotate
+from hf_autotp.kernels.delta_rule import gated_delta_rule
+from hf_autotp.kernels.variants import Activation, Rope
+from hf_autotp.parallel.matmul import glu_linear
+
+each_activation = pytest.mark.parametrize("activation", Activation, ids=lambda activation: activation.name)
 
 
 def values(*shape):
     return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(sum(shape)))
 
 
-def test_rope():
-    angles = values(2, 3, 2).repeat(1, 1, 2)
-    query, key = values(2, 4, 3, 4).requires_grad_(), values(2, 2, 3, 4).requires_grad_()
-    assert gradcheck(lambda query, key: rotate(query, key, angles.cos(), angles.sin()), (query, key))
+def assert_twice_differentiable(function, *inputs):
+    inputs = [each.requires_grad_() for each in inputs]
+    assert gradcheck(function, inputs)
+    assert gradgradcheck(function, inputs)
 
 
-def test_swiglu():
-    gate, up = values(2, 3, 5).unbind()
-    assert gradcheck(swiglu, (gate.requires_grad_(), up.requires_grad_()))
+@pytest.mark.parametrize("is_interleaved", [False, True])
+@pytest.mark.parametrize("head_width", [4, 6])
+def test_rope(head_width, is_interleaved):
+    rope = Rope(*values(2, 2, 3, 4), head_width, is_interleaved)
+    assert_twice_differentiable(
+        lambda *both: rotate(rope, *both), values(2, 3, 2, head_width), values(2, 3, 1, head_width)
+    )
+
+
+@each_activation
+def test_glu(activation):
+    assert_twice_differentiable(lambda *halves: glu(*halves, activation), *values(2, 3, 5))
+
+
+@each_activation
+def test_glu_linear(activation):
+    assert_twice_differentiable(lambda *inputs: glu_linear(*inputs, activation), *values(2, 3, 5), values(4, 5))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_norm(create_graph):
+    """It computes in fp32, which is too coarse for finite differences."""
+
+    def gradients(function):
+        inputs = values(2, 3, 4, 8).float().requires_grad_(), values(4).float().requires_grad_()
+        output = function(inputs[0][..., :4].transpose(1, 2), inputs[1])
+        first = torch.autograd.grad((output * values(2, 4, 3, 4)).sum(), inputs, create_graph=create_graph)
+        return output, first, torch.autograd.grad(first[0].square().sum(), inputs) if create_graph else ()
+
+    ours = gradients(lambda hidden, weight: norm(hidden, weight, 1, 0.1))
+    torch.testing.assert_close(
+        ours, gradients(lambda hidden, weight: rms_norm(hidden, [4], 1 + weight, 0.1)), rtol=1e-4, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("positions", [1, 64, 150])
+def test_the_delta_rule_equals_the_recurrence_token_by_token(positions):
+    def results(rule):
+        query, key = values(2, 2, positions, 2, 8).float()
+        value, (decay, beta), state = (
+            values(2, positions, 4, 6).float(),
+            values(2, 2, positions, 4).float(),
+            values(2, 4, 8, 6).float(),
+        )
+        inputs = [each.requires_grad_() for each in (query, key, value, -decay.abs() / 8, beta.sigmoid(), state)]
+        outputs = rule(*inputs)
+        return outputs, torch.autograd.grad(sum((each * values(*each.shape)).sum() for each in outputs), inputs)
+
+    def recurrence(query, key, value, log_decay, beta, state):
+        options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+        return torch_recurrent_gated_delta_rule(query, key, value, g=log_decay, beta=beta, **options)
+
+    torch.testing.assert_close(results(gated_delta_rule), results(recurrence), rtol=1e-4, atol=1e-4)
 
 
 def test_no_autograd_function_is_left_out():
     sources = "".join(file.read_text() for file in (ROOT / "hf_autotp").rglob("*.py"))
-    here, on_ranks = {"_Rope", "_SwiGlu"}, {"_Exchange", "_AllGatherLinear", "_SwiGluMlp", "_CrossEntropy"}
-    assert set(re.findall(r"class (\w+)\(.*autograd\.Function", sources)) == here | on_ranks
+    here, without_gradient = {"_Rope", "_Glu", "_GluLinear", "_Norm"}, {"_Placeholder"}
+    on_ranks = {"_Exchange", "_AllGatherLinear", "_GluMlp", "_GatheringLinear", "_SpreadNorm", "_CrossEntropy"}
+    assert set(re.findall(r"class (\w+)\(.*autograd\.Function", sources)) == here | on_ranks | without_gradient

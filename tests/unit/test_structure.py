@@ -41,7 +41,9 @@ def test_layers_multiply_by_their_weights_only_through_matmul():
     assert multiplying == {"matmul.py"}
 
 
-@pytest.mark.parametrize("kind", [parts.Attention, parts.Mlp, parts.Experts, parts.Gathered, parts.Replicated])
+@pytest.mark.parametrize(
+    "kind", [parts.Attention, parts.Mlp, parts.Mixer, parts.Experts, parts.Gathered, parts.Replicated]
+)
 @pytest.mark.parametrize("function", [apply_part, cost_of])
 def test_each_kind_of_part_is_applied_and_has_a_cost(function, kind):
     assert function.dispatch(kind) is not function.dispatch(object)
