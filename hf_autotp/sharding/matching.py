@@ -49,21 +49,34 @@ F = TypeVar("F")
 
 
 def find_formulas(model: nn.Module) -> dict[nn.Module, Formula | None]:
-    """Returns each of transformers' modules that looks like one of our fused ops, with None where it is none."""
-    formulas: dict[nn.Module, Formula | None] = {}
+    """Returns the formula of each of transformers' modules that has one, and None for those that should have."""
     with _probing():
-        for module in filter(_is_as_written, model.modules()):
-            if _eps_name(module) is not None:
-                formula = _norm_formula(module, [1])
-                if formula is not None or type(module).__name__.endswith("RMSNorm"):  # a LayerNorm goes without saying
-                    formulas[module] = formula
-            elif _looks_gated(module):
-                formulas[module] = _mlp_formula(module)
-            elif (function := function_called_by(module, ROPE_FUNCTION)) is not None:
-                formulas[module] = _attention_formula(module, function)
-            elif (function := function_called_by(module, DELTA_RULE_FUNCTION)) is not None and find_spec("fla") is None:
-                formulas[module] = _delta_rule_formula(function)
-    return formulas
+        formulas = {module: _formula_of(module) for module in filter(_is_as_written, model.modules())}
+    return {module: formula for module, formula in formulas.items() if formula is not None or _is_expected(module)}
+
+
+def _formula_of(module: nn.Module) -> Formula | None:
+    if _eps_name(module) is not None:
+        return _norm_formula(module, [1])
+    if _looks_gated(module):
+        return _mlp_formula(module)
+    if (function := _only_rope_of(module)) is not None:
+        return _attention_formula(module, function)
+    if (function := function_called_by(module, DELTA_RULE_FUNCTION)) is not None and find_spec("fla") is None:
+        return _delta_rule_formula(function)
+    return None
+
+
+def _is_expected(module: nn.Module) -> bool:
+    """Tells whether a user would expect a module to be fused."""
+    name = type(module).__name__
+    return name.endswith("RMSNorm") or (name.endswith("MLP") and _looks_gated(module)) or bool(_only_rope_of(module))
+
+
+def _only_rope_of(module: nn.Module) -> Any:
+    """Returns a module's rotary function, unless it may call another in its place, as latent attention does."""
+    names = inspect.unwrap(type(module).forward).__code__.co_names
+    return None if f"{ROPE_FUNCTION}_interleave" in names else function_called_by(module, ROPE_FUNCTION)
 
 
 def norm_formula(module: nn.Module, model: nn.Module, group_counts: Iterable[int] = (1,)) -> NormFormula | None:

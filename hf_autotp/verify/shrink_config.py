@@ -53,7 +53,7 @@ def shrunken_configs(config: PreTrainedConfig, tp_size: int) -> Iterator[PreTrai
                     _narrow(part, tp_size, head_divisor, widths)
             _limit(part, _LIMITS)
             _set_vocabulary(part)
-            if hasattr(part, "output_router_logits"):
+            if hasattr(part, "output_router_logits") and getattr(part, "num_local_experts", None) != 0:
                 part.output_router_logits = True  # which adds the auxiliary loss
             vars(part).pop("quantization_config", None)
         if head_divisor is not None and isinstance(getattr(small, "vision_config", None), PreTrainedConfig):
@@ -147,7 +147,7 @@ def _narrow(config: PreTrainedConfig, tp_size: int, head_divisor: int, widths: d
         changes, new_width = _smaller_heads(config, width, tp_size, head_divisor)
         widths.setdefault(width, new_width)
         widths.setdefault(2 * width, 2 * widths[width])
-        changes |= _state_space_heads(config, widths[width])
+        changes |= _state_space_heads(config, widths[width], tp_size)
     if widths:
         old = width if isinstance(width, int) else next(iter(widths))
         changes = _fewer_features(config, widths[old] / old, tp_size) | changes
@@ -181,7 +181,7 @@ def _fewer_heads(query: int, key_value: int, tp_size: int) -> tuple[int, int]:
     return new_key_value * min(query // key_value, readers), new_key_value
 
 
-def _state_space_heads(config: PreTrainedConfig, width: int) -> dict[str, int]:
+def _state_space_heads(config: PreTrainedConfig, width: int, tp_size: int) -> dict[str, int]:
     """Resizes a state-space layer's heads.
 
     Together they are as wide as the expanded hidden size, unless the config gives them a width of their own.
@@ -193,6 +193,8 @@ def _state_space_heads(config: PreTrainedConfig, width: int) -> dict[str, int]:
     if not (counts and expansions) or _numbers(config, "mamba_d_ssm"):
         return {}
     heads = 2 * max(_numbers(config, r"(mamba_)?n_?groups").values(), default=1)
+    while heads < tp_size:
+        heads *= 2
     sizes = _numbers(config, r"mamba_d_head|mamba_headdim")
     if "num_heads" in counts:
         sizes |= _numbers(config, "head_dim")
@@ -209,7 +211,7 @@ def _fewer_features(config: PreTrainedConfig, scale: float, tp_size: int) -> dic
 
 
 def _set_vocabulary(config: PreTrainedConfig) -> None:
-    vars(config).update(dict.fromkeys(_numbers(config, "vocab_size"), VOCABULARY))
+    vars(config).update(dict.fromkeys(_numbers(config, "vocab_size(_per_layer_input)?"), VOCABULARY))
     spares = range(PLAIN_TOKENS.stop, VOCABULARY)
     for offset, key in enumerate(sorted(key for key in vars(config) if re.search("_(token_ids?|index)$", key))):
         value, spare = vars(config)[key], spares[offset % len(spares)]

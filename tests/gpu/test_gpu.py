@@ -15,8 +15,10 @@ from cases import (
     OFFLOAD_BOTH,
     Case,
     assert_same_run,
+    finish,
     lora_model,
     make_model,
+    make_rows,
     make_trainer,
     on,
     rank,
@@ -26,6 +28,7 @@ from cases import (
 )
 from interrupted import DROPPING_JOB, JOB, assert_identical, resume
 from models import FAMILIES
+from pictures import with_pictures
 from processes import Ranks
 from scripts import (
     LORA_AT_DP_3,
@@ -226,6 +229,42 @@ def check_kernels(dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_the_fused_kernels_equal_their_plain_forms(one, dtype):
     one.run(check_kernels, dtype)
+
+
+KERNEL_VARIANTS = {
+    "1 + weight, norms by head, and GELU's tanh form": partial(make_model, "gemma3"),
+    "exact GELU": partial(make_model, "qwen2", hidden_act="gelu"),
+    "a norm across heads": partial(make_model, "olmo3"),
+    "interleaved partial RoPE, and packed gate and up": partial(make_model, "glm4"),
+    "RoPE for one tensor, and per-layer inputs": partial(make_model, "gemma4", initializer_range=0.02),
+    "the delta rule, a gated norm and partial RoPE": partial(make_model, "qwen3.5"),
+    "Mamba2 with a norm across ranks": partial(make_model, "granite4"),
+    "multi-axis RoPE, with pictures": partial(make_model, "qwen3_vl"),
+}
+
+
+@pytest.mark.parametrize("variant", KERNEL_VARIANTS)
+def test_each_kernel_variant_equals_one_process_in_fp32_and_follows_it_in_bf16(two, one, variant, tmp_path):
+    def model():
+        return KERNEL_VARIANTS[variant]().bfloat16().float()
+
+    def train_tuned(case, folder):
+        trainer = make_trainer(case, folder, 2)
+        plan = trainer._autotp.sharded.plan
+        assert plan.capabilities.sequence_parallel
+        assert plan.capabilities.chunked_loss
+        assert "gated MLPs" in plan.fused_ops
+        return finish(trainer, folder)
+
+    options = {"data_collator": partial(with_pictures, "qwen3_vl")} if "pictures" in variant else {}
+    case = Case(
+        model, partial(make_rows, 16, (70, 31)), {"learning_rate": 0.05}, micro_batch=8, options=lambda model: options
+    )
+    (reference,) = one.run(train, case, tmp_path / "one")
+    assert_same_run(two.run(train_tuned, case, tmp_path / "fp32"), reference, model())
+    run, _ = two.run(train_tuned, replace(case, engine={"bf16": True}), tmp_path / "bf16")
+    for key in ("loss", "grad_norm"):
+        assert run.series(key) == pytest.approx(reference.series(key), rel=4 * torch.finfo(torch.bfloat16).eps), key
 
 
 def compilations_by_step(folder):

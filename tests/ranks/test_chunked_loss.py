@@ -40,7 +40,7 @@ def own_head(loss_of):
 
 
 def shifted(logits, labels, **options):
-    return cross_entropy(logits[..., :-1, :].contiguous().view(-1, VOCABULARY), labels[:, 1:].flatten(), **options)
+    return cross_entropy(logits[..., :-1, :].contiguous().view(-1, logits.size(-1)), labels[:, 1:].flatten(), **options)
 
 
 def picked(model, logits, labels):
@@ -49,7 +49,8 @@ def picked(model, logits, labels):
 
 
 def weighted(model, logits, labels):
-    return (shifted(3 * torch.tanh(logits * 2) / 1.5, labels, reduction="none") * torch.arange(80)).mean() / 40
+    losses = shifted(3 * torch.tanh(logits * 2) / 1.5, labels, reduction="none")
+    return (losses * torch.linspace(0, 2, len(losses))).mean()
 
 
 def changed_in_place(model, logits, labels):

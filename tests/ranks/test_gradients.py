@@ -207,9 +207,7 @@ def test_norm_across_ranks(on_ranks, spans, groups):
 
 
 @pytest.mark.parametrize("with_entropy", [False, True])
-@pytest.mark.parametrize(
-    "transform", [IDENTITY, Activation, LogitTransform, Rope(3, 2)], ids=["plain", "scaled and capped"]
-)
+@pytest.mark.parametrize("transform", [IDENTITY, LogitTransform(3, 2)], ids=["plain", "scaled and capped"])
 def test_cross_entropy(on_ranks, transform, with_entropy):
     def check(group):
         hidden, weight, bias = (values(0, *shape, dtype=torch.float32) for shape in [(11, WIDTH), (13, WIDTH), (13,)])

@@ -61,7 +61,7 @@ def test_checkpointed_layers_on_four_ranks(tp4, name, engine, tmp_path):
 @each_model
 @pytest.mark.covering("qwen3.5 with pictures")
 def test_lora_on_the_tower_and_the_language_model(tp2, name, tmp_path):
-    assert_equals_one_process(tp2, case_of(name, lambda: with_lora(make_model(name))), tmp_path)
+    assert_equals_one_process(tp2, case_of(name, lambda: with_lora(make_model(name), lora_alpha=1)), tmp_path)
 
 
 @each_model

@@ -82,7 +82,7 @@ def with_lora_on_projections(family):
     model = make_model(family)
     names = {name.rpartition(".")[2] for name, module in model.named_modules() if type(module) is torch.nn.Linear}
     is_mamba = any(hasattr(module, "ssm_state_size") for module in model.modules())
-    return with_lora(model, target_modules=sorted(names - {"lm_head", "out_proj" if is_mamba else ""}))
+    return with_lora(model, lora_alpha=1, target_modules=sorted(names - {"lm_head", "out_proj" if is_mamba else ""}))
 
 
 @each_family

@@ -16,7 +16,8 @@ from hf_autotp.sharding.plan import plan_without_tp
 
 ALL = ["norms", "RoPE", "gated MLPs"]
 FUSED_OPS = {
-    **dict.fromkeys(["llama", "qwen2", "qwen3", "qwen3_moe", "granite", "ministral3", "olmo3", "deepseek_v3"], ALL),
+    **dict.fromkeys(["llama", "qwen2", "qwen3", "qwen3_moe", "granite", "ministral3", "olmo3"], ALL),
+    "deepseek_v3": ["norms", "gated MLPs"],
     **dict.fromkeys(["gemma2", "gemma3", "gemma4", "phi3", "glm4", "lfm2", "falcon_h1"], ALL),
     **{name: ["norms", "RoPE"] for name in ("mixtral", "gpt_oss", "apertus")},
     "qwen3.5": [*ALL, "delta rule"],
