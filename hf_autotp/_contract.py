@@ -47,6 +47,7 @@ REQUIRED: Contract = {
         "_post_accumulate_grad_hooks": "holds the hooks that would find a shard in .grad",
         "_version": "tells whether a tensor was changed in place",
     },
+    "torch._dynamo.config": {"nontraceable_tensor_subclasses": "keeps deferred logits out of a compiled graph"},
     "torch._dynamo:OptimizedModule": {
         "self._orig_mod": "is the module inside a compiled one",
         "self.dynamo_ctx": "compiles with the script's options",
@@ -193,6 +194,7 @@ class Speedup(StrEnum):
     SLICED_ZERO = "ZeRO's step in slices"
     ONE_REDUCTION = "one gradient reduction a step under ZeRO-2"
     PLAIN_ROWS = "forward passes that do not wait for the GPU"
+    HEAD_START = "a head start for collectives that run beside a matmul"
 
 
 _ZERO_SETTINGS = """clip_grad communication_data_type compute_grad_norm cpu_offload device has_moe_layers optimizer
@@ -221,6 +223,7 @@ OPTIONAL: Mapping[Speedup, Contract] = {
     Speedup.ONE_REDUCTION: {
         "deepspeed:DeepSpeedEngine": {"self.enable_backward_allreduce": "keeps a backward pass from reducing"},
     },
+    Speedup.HEAD_START: {"torch.cuda": {"_sleep(cycles)": "holds a matmul back while a collective starts"}},
     Speedup.PLAIN_ROWS: {
         "transformers.masking_utils": {"find_packed_sequence_indices(position_ids)": "waits for the GPU"},
     },

@@ -32,6 +32,11 @@ def foreach_copy(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor
     torch._foreach_copy_(list(targets), list(sources))
 
 
+def pause_stream(cycles: int) -> None:
+    """Holds back the current CUDA stream, and not the host."""
+    torch.cuda._sleep(cycles)
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -60,7 +65,7 @@ def is_last_pre_hook(pre_hook: Callable[..., Any], module: torch.nn.Module) -> b
 def hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
     """Returns a module's own hooks and the global ones, apart from the engine's and those of torch's counters."""
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-    hooks = (hook for table in (*tables, *_GLOBAL_HOOKS) for hook in table.values())
+    hooks = [hook for table in filter(None, tables + _GLOBAL_HOOKS) for hook in table.values()]
     return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith(_HARMLESS_HOOKS)]
 
 
@@ -84,6 +89,11 @@ def compiled_in_place(model: Any) -> Any:
     module = model._orig_mod
     module._compiled_call_impl = model.dynamo_ctx(module._call_impl)
     return module
+
+
+def hide_from_compiler(kind: type[torch.Tensor]) -> None:
+    """Has `torch.compile` end its graph at each use of such a tensor, which it would otherwise take for a plain one."""
+    import_module("torch._dynamo.config").nontraceable_tensor_subclasses.add(kind)
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:

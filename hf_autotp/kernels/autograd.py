@@ -1,6 +1,7 @@
 """Wraps the kernels of RoPE, the gated activation and RMSNorm for autograd."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,12 +70,14 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, inverse_rms = ctx.saved_tensors
         if torch.is_grad_enabled():
-            gradients = differentiable_gradients(
-                lambda *given: plain.norm(*given, ctx.offset, ctx.eps)[0], inputs, gradient
-            )
+            gradients = differentiable_gradients(partial(_plain_norm, ctx.offset, ctx.eps), inputs, gradient)
         else:
             gradients = kernels_for(gradient.device).norm_backward(gradient, *inputs, ctx.offset, inverse_rms)
         return *gradients, None, None
+
+
+def _plain_norm(offset: int, eps: float, hidden: Tensor, weight: Tensor) -> Tensor:
+    return plain.norm(hidden, weight, offset, eps)[0]
 
 
 @torch.compiler.disable
@@ -85,12 +88,14 @@ def rotate(rope: Rope, *tensors: Tensor) -> tuple[Tensor, ...]:
 @torch.compiler.disable
 def norm(hidden: Tensor, weight: Tensor, offset: int, eps: float) -> Tensor:
     """Returns the RMSNorm over the last dimension times `offset + weight`. A slice of a projection is not copied."""
+    if not hidden.numel():  # which no kernel can be launched for
+        return hidden * weight
     if hidden.ndim == 4 and hidden.stride(1) < hidden.stride(2):  # [rows, heads, positions, D], which lies by token
         return norm(hidden.transpose(1, 2), weight, offset, eps).transpose(1, 2)
-    return _Norm.apply(as_heads(hidden), weight, offset, eps).view(hidden.shape)
+    return _Norm.apply(_as_heads(hidden), weight, offset, eps).view(hidden.shape)
 
 
-def as_heads(hidden: Tensor) -> Tensor:
+def _as_heads(hidden: Tensor) -> Tensor:
     """Returns [T, heads, D] with each head's features side by side, as the norm's kernels take them."""
     heads = hidden.reshape(-1, hidden.size(2) if hidden.ndim == 4 else 1, hidden.size(-1))
     return heads if heads.stride(2) == 1 else heads.contiguous()

@@ -11,7 +11,7 @@ from hf_autotp.mesh import Group
 from hf_autotp.overrides import shadowed
 from hf_autotp.parallel.collectives import all_gather_features
 from hf_autotp.parallel.hooks import Hooks
-from hf_autotp.parallel.spread_norm import narrow_output, spread_norm
+from hf_autotp.parallel.spread_norm import spread_norm
 from hf_autotp.sharding.parts import Attention
 from hf_autotp.sharding.spec import Heads, ShardSpec
 
@@ -31,7 +31,7 @@ def keep_own_heads(block: Attention, group: Group, hooks: Hooks) -> None:
         hooks.after(column, partial(_regroup, block.columns[column].along(-1), needed.along(-1), group))
     for name in block.head_tables:
         if isinstance(table := getattr(attention, name), nn.Module):
-            hooks.after(table, partial(narrow_output, heads.query.along(-1), rank))
+            hooks.after(table, partial(_narrow, heads.query.along(-1), rank))
         else:
             attention.forward = partial(_with_own_values, attention, attention.forward, name, heads.query, rank)
 
@@ -58,6 +58,10 @@ def _cut_biases(query: ShardSpec, rank: int, attention: nn.Module, args: object,
         kwargs["alibi"] = query.along(1).cut(alibi.unflatten(0, (-1, query.total)), rank).flatten(0, 1)
     if bias is not None and bias.ndim == 3:  # [heads, 1, keys]
         kwargs["position_bias"] = query.cut(bias, rank)
+
+
+def _narrow(spec: ShardSpec, rank: int, module: nn.Module, args: object, full: Tensor) -> Tensor:
+    return spec.cut(full, rank).contiguous()
 
 
 def _regroup(held: ShardSpec, needed: ShardSpec, group: Group, column: nn.Module, args: object, part: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
+from transformers.loss import loss_utils
 
 from hf_autotp import _upstream
 from hf_autotp.errors import RefusalError
@@ -60,8 +61,9 @@ def chunked_loss(model: nn.Module, plan: Plan) -> Iterator[Deferral]:
 
 def _deferrable_heads(model: PreTrainedModel) -> list[Any]:
     """Returns the layers that may compute the logits. With PEFT's modules_to_save there is one for each adapter."""
-    patches = vars(model).get("forward"), model.loss_function
-    if not all(each is None or is_unpatched(each) for each in patches):
+    # Not `model.loss_function`, which warns if the model computes its loss in another way.
+    loss = vars(model).get("_loss_function") or loss_utils.LOSS_MAPPING.get(getattr(model, "loss_type", None))
+    if not all(map(is_unpatched, filter(None, [vars(model).get("forward"), loss, loss_utils.fixed_cross_entropy]))):
         return []
     if not functional.cross_entropy.__module__.startswith("torch."):
         return []
@@ -147,7 +149,7 @@ def _without_logits(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 @torch.compiler.disable
 def _drop_logits(outputs: Any) -> Any:
     if isinstance(outputs, DeferredLogits):
-        return _no_logits(outputs.recipe.hidden) if outputs.values is None else outputs.values
+        return _no_logits(outputs.recipe.hidden) if outputs.computed is None else outputs.computed
     if type(outputs) in (tuple, list):
         return type(outputs)(map(_drop_logits, outputs))
     if isinstance(outputs, dict):

@@ -30,10 +30,13 @@ from torch.distributed.distributed_c10d import AllgatherOptions, ReduceScatterOp
 from torch.nn.functional import pad
 
 from hf_autotp import _upstream
+from hf_autotp._contract import Speedup, is_available
 from hf_autotp.mesh import Group
 from hf_autotp.sharding.spec import ShardSpec
 
 PIECE_ELEMENTS = 2**21
+LONG_COLLECTIVE = 2**25  # values, from which hiding one gains more than the further launches cost the host
+_HEAD_START = 25_000  # cycles, or some 15 microseconds
 
 
 def _by_overlap(kind: Any) -> dict[bool, Any]:
@@ -106,7 +109,7 @@ def reduce_scatter_tokens(part: Tensor, group: Group, overlap: ExitStack | None 
     shards = _padded_shards(part, group)
     shard = shards.narrow_copy(0, 0, 1) if group.is_simulated else shards.new_empty(1, *shards.shape[1:])
     work = _upstream.group_reduce_scatter(group.device_group, shard, shards, _SCATTER[overlap is not None])
-    _finish(work, overlap)
+    _finish(work, overlap, shards)
     return shard
 
 
@@ -115,11 +118,11 @@ def all_gather_tokens(shard: Tensor, shape: Sequence[int], group: Group, overlap
     _, tokens, width = shard.shape
     shards = shard.new_empty(group.size, tokens, width)
     work = _upstream.group_all_gather(group.device_group, shards, shard.contiguous(), _GATHER[overlap is not None])
-    _finish(work, overlap)
+    _finish(work, overlap, shards)
     return (shards if shards.numel() == prod(shape) else shards.view(-1)[: prod(shape)]).view(shape)
 
 
-def _finish(work: dist.Work | None, overlap: ExitStack | None) -> None:
+def _finish(work: dist.Work | None, overlap: ExitStack | None, full: Tensor) -> None:
     """Waits for a collective.
 
     With `overlap` it has a CUDA stream of its own, and is waited for when that stack closes.
@@ -128,8 +131,11 @@ def _finish(work: dist.Work | None, overlap: ExitStack | None) -> None:
         return
     if overlap is None:
         work.wait()
-    else:
-        overlap.callback(work.wait)
+        return
+    overlap.callback(work.wait)
+    if full.is_cuda and full.numel() >= LONG_COLLECTIVE and is_available(Speedup.HEAD_START):
+        # Or the next matmul would reach the GPU first, and keep all its SMs from the collective until it ends.
+        _upstream.pause_stream(_HEAD_START)
 
 
 class _Exchange(torch.autograd.Function):

@@ -69,26 +69,27 @@ class _Source:
         for logits in derived:
             if (each := logits()) is not None:
                 with torch.set_grad_enabled(each.requires_grad):
-                    each.values, each.compute = each.compute(operation), None
+                    each.computed, each.compute = each.compute(operation), None
 
 
 class DeferredLogits(Tensor):
     source: _Source
     recipe: _Recipe
     compute: Any  # gives the values, and is dropped then
-    values: Tensor | None
+    computed: Tensor | None
 
     @classmethod
     def of(cls, head: Head, hidden: Tensor, vocabulary: int) -> "DeferredLogits":
+        _upstream.hide_from_compiler(cls)
         recipe = _Recipe(hidden, hidden.dtype)
         return cls._derive(_Source(head, vocabulary), recipe, lambda operation: head.logits(hidden, operation))
 
     @classmethod
     def _derive(cls, source: _Source, recipe: _Recipe, compute: Callable[[str], Tensor]) -> "DeferredLogits":
         # The anchor stands for the head's weight, which may be all that is trained.
-        anchor = recipe.hidden.new_full((), torch.nan, dtype=recipe.dtype).requires_grad_()
+        anchor = recipe.hidden.new_full((), torch.nan, dtype=recipe.dtype, requires_grad=torch.is_grad_enabled())
         logits = _Placeholder.apply(anchor, (*recipe.hidden.shape[:-1], source.vocabulary)).as_subclass(cls)
-        logits.source, logits.recipe, logits.compute, logits.values = source, recipe, compute, None
+        logits.source, logits.recipe, logits.compute, logits.computed = source, recipe, compute, None
         source.derived.append(ref(logits))
         return logits
 
@@ -105,7 +106,7 @@ class DeferredLogits(Tensor):
             return function(*true_args, **true_kwargs)
 
         logits, *others = args or [None]
-        if isinstance(logits, cls) and logits.values is None:
+        if isinstance(logits, cls) and logits.computed is None:
             if name == "cross_entropy" and (loss := logits._cross_entropy(*others, **kwargs)) is not None:
                 return loss
             if (recipe := logits._after(name, others, kwargs)) is not None:
@@ -114,8 +115,8 @@ class DeferredLogits(Tensor):
 
     def _true(self, operation: str) -> Tensor:
         self.source.compute_all(operation)
-        assert self.values is not None
-        return self.values
+        assert self.computed is not None
+        return self.computed
 
     def _after(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> _Recipe | None:
         """Returns the recipe of an operation's result, or None if it has none."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from hf_autotp._upstream import hooks_of, is_partitioned
+from hf_autotp._upstream import hooks_of, is_bare, is_partitioned
 from hf_autotp.kernels.autograd import glu, norm, rotate
 from hf_autotp.kernels.delta_rule import gated_delta_rule
 from hf_autotp.kernels.variants import Activation
@@ -56,6 +56,9 @@ def is_checkpointed(layer: nn.Module | None) -> bool:
 class FusedOp(Replacement, ABC):
     """Stands in for a module's forward, for as long as that is what the module would compute."""
 
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.compared = module, type(module).forward
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.applies():
             return self.run(*args, **kwargs)
@@ -63,7 +66,7 @@ class FusedOp(Replacement, ABC):
 
     def applies(self) -> bool:
         # torch.compile fuses the module's own code, where our kernels would break its graph.
-        return not torch.compiler.is_compiling() and is_unpatched(type(self.module).forward)
+        return not torch.compiler.is_compiling() and type(self.module).forward is self.compared
 
     @abstractmethod
     def run(self, *args: Any, **kwargs: Any) -> Any: ...
@@ -76,19 +79,20 @@ class FusedNorm(FusedOp):
     """Runs RMSNorm as one kernel in place of eight, and keeps no fp32 copy of the input for backward."""
 
     def __init__(self, module: nn.Module, formula: NormFormula) -> None:
-        self.module, self.formula = module, formula
+        super().__init__(module)
+        self.formula = formula
+        self.inputs = 1 if formula.gate is Gate.NONE else 2
         self.is_weighted = bool(list(module.parameters()))
 
     def run(self, *args: Any, **kwargs: Any) -> Tensor:
-        hidden, *gates = *args, *kwargs.values()
-        weight = self.module.weight if self.is_weighted else None
+        inputs, weight = (*args, *kwargs.values()), self.module.weight if self.is_weighted else None
+        dtype = inputs[0].dtype if weight is None else weight.dtype
         # Families differ in the type that they give for inputs of several.
-        is_mixed = any(
-            getattr(each, "dtype", None) != hidden.dtype for each in (*gates, hidden if weight is None else weight)
-        )
-        if is_mixed or not args or not hidden.numel() or bool(gates) != (self.formula.gate is not Gate.NONE):
+        if not args or [getattr(each, "dtype", None) for each in inputs] != [dtype] * self.inputs:
             return self.run_unfused(*args, **kwargs)
-        return gated(partial(self._normalise, weight), self.formula.gate, hidden, *gates)
+        if self.inputs == 1:
+            return self._normalise(weight, *inputs)
+        return gated(partial(self._normalise, weight), self.formula.gate, *inputs)
 
     def _normalise(self, weight: Tensor | None, hidden: Tensor) -> Tensor:
         offset, eps = self.formula.offset, getattr(self.module, self.formula.eps_name)
@@ -110,7 +114,8 @@ class FusedMlp(FusedOp):
     """Runs a gated MLP's activation and product as one kernel, and where it can, keeps neither for backward."""
 
     def __init__(self, module: nn.Module, formula: MlpFormula, layer: nn.Module | None) -> None:
-        self.module, self.formula, self.layer = module, formula, layer
+        super().__init__(module)
+        self.formula, self.layer = formula, layer
         self.activations = [getattr(module, name) for name in formula.others]
         self.with_collectives: Callable[[Tensor], Tensor] | None = None  # for one call: the whole MLP
 
@@ -158,6 +163,8 @@ class FusedMlp(FusedOp):
 
 def _is_plain(module: nn.Module, own_hooks: Collection[object] = ()) -> bool:
     """Tells whether a call would run only the forward that the module was written with."""
+    if is_bare(module):
+        return True
     forward = vars(module).get("forward")
     return (forward is None or is_unpatched(forward)) and all(hook in own_hooks for hook in hooks_of(module))
 
@@ -166,7 +173,8 @@ class FusedRope(FusedOp):
     """Runs an attention module's own forward, with our kernel in place of its rotary function."""
 
     def __init__(self, module: nn.Module, formula: RopeFormula) -> None:
-        self.module, self.formula = module, formula
+        super().__init__(module)
+        self.formula = formula
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("position_embeddings") is ROTATED:
@@ -174,10 +182,19 @@ class FusedRope(FusedOp):
         return super().__call__(*args, **kwargs)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        return _with_fused_rope(type(self.module).forward, self.formula)(self.module, *args, **kwargs)
+        return _with_fused_rope(self.compared, self.formula)(self.module, *args, **kwargs)
+
+    def may_rotate_early(self) -> bool:
+        return self.applies() and is_unpatched(_home_of(self.compared)[ROPE_FUNCTION])
 
 
 ROTATED = None, None  # in place of the tables, for queries and keys that have been rotated already
+
+
+@cache
+def _home_of(forward: Any) -> Mapping[str, Any]:
+    """Returns the names of the Python module that defines a forward, as they are at any time."""
+    return inspect.unwrap(forward).__globals__
 
 
 @cache
@@ -207,11 +224,8 @@ def _apply_rope(formula: RopeFormula, home: Mapping[str, Any], *args: Any, **kwa
 class FusedDeltaRule(FusedOp):
     """Runs a gated delta net's own forward, with our form of the rule where it would run transformers' plain one."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        return with_our_delta_rule(type(self.module).forward)(self.module, *args, **kwargs)
+        return with_our_delta_rule(self.compared)(self.module, *args, **kwargs)
 
 
 @cache

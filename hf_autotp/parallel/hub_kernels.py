@@ -18,7 +18,7 @@ def drop_default_kernels(model: PreTrainedModel) -> None:
 
 def keep_replacements(model: PreTrainedModel) -> None:
     if model.use_kernels:
-        model.set_use_kernels = _KernelSetter(model)  # type: ignore[method-assign]
+        model.set_use_kernels = _KernelSetter(model)
 
 
 class _KernelSetter:

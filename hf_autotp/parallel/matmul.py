@@ -30,6 +30,7 @@ from hf_autotp.kernels.autograd import differentiable_gradients
 from hf_autotp.kernels.choice import kernels_for
 from hf_autotp.kernels.variants import Activation, Rope
 from hf_autotp.mesh import Group
+from hf_autotp.parallel import collectives
 from hf_autotp.parallel.collectives import all_gather_tokens, all_reduce, gather_full, reduce_scatter_tokens
 from hf_autotp.sharding.spec import ShardSpec
 
@@ -60,6 +61,25 @@ def weight_gradient_of(gradient: Tensor, inputs: Tensor, add_to: Tensor | None =
 def linear_reduce_scatter(inputs: Tensor, weight: Tensor, group: Group) -> Tensor:
     """Applies a row-parallel weight, and returns this rank's tokens of the ranks' sum: [T, I/n] -> [1, T/n, O]."""
     return reduce_scatter_tokens(output_of(inputs, weight), group)
+
+
+def _all_gather_matmul(shard: Tensor, matrix: Tensor, group: Group) -> tuple[Tensor, Tensor]:
+    """Returns all ranks' tokens, and their product with a matrix: [1, T/n, H] and [H, O] -> [T, H] and [T, O].
+
+    In a long gather, this rank's own tokens are multiplied while the others are on their way.
+    """
+    _, tokens, width = shard.shape
+    shape = tokens * group.size, width
+    if shard.numel() * group.size < collectives.LONG_COLLECTIVE:
+        full = all_gather_tokens(shard, shape, group)
+        return full, full.mm(matrix)
+    product, start = shard.new_empty(shape[0], matrix.size(1)), tokens * group.rank
+    with ExitStack() as overlap:
+        full = all_gather_tokens(shard, shape, group, overlap)
+        torch.mm(shard[0], matrix, out=product[start : start + tokens])
+    for others in slice(start), slice(start + tokens, None):
+        torch.mm(full[others], matrix, out=product[others])
+    return full, product
 
 
 class Gather(NamedTuple):
@@ -138,17 +158,18 @@ class _GluMlp(torch.autograd.Function):
     ) -> Tensor:
         ctx.group, ctx.activation, ctx.columns = group, activation, len(columns)
         ctx.shape, merged = (shard.size(1) * group.size, shard.size(2)), _merged_view(columns, 0)
-        gate, up = output_of(all_gather_tokens(shard, ctx.shape, group), merged).chunk(2, 1)  # [T, I/n] each
+        gate, up = _all_gather_matmul(shard, merged.T, group)[1].chunk(2, 1)  # [T, I/n] each
         ctx.save_for_backward(shard, merged, down, gate, up)
         return linear_reduce_scatter(kernels_for(shard.device).glu(gate, up, activation), down, group)
 
     @staticmethod
     def backward(ctx: Any, shard_gradient: Tensor) -> tuple[Tensor | None, ...]:
         shard, merged, down, gate, up = ctx.saved_tensors
-        gradient, kernels = all_gather_tokens(shard_gradient, ctx.shape, ctx.group), kernels_for(shard.device)
+        gradient, product_gradient = _all_gather_matmul(shard_gradient, down, ctx.group)
         with ExitStack() as overlap:
             full = all_gather_tokens(shard, ctx.shape, ctx.group, overlap)
-            both, product = kernels.glu_backward(input_gradient_of(gradient, down), gate, up, ctx.activation)
+            both, product = kernels_for(shard.device).glu_backward(product_gradient, gate, up, ctx.activation)
+            del product_gradient
             down_gradient = weight_gradient_of(gradient, product)
             del gradient, product
             input_gradient = input_gradient_of(both, merged)

@@ -17,8 +17,6 @@ from hf_autotp.parallel.hooks import Call, Hooks
 from hf_autotp.parallel.linear import ColumnParallelLinear
 from hf_autotp.parallel.lora import ShardedAdapters
 from hf_autotp.parallel.matmul import Gather, all_gather_linear, glu_mlp
-from hf_autotp.sharding.formulas import ROPE_FUNCTION
-from hf_autotp.sharding.matching import function_called_by
 from hf_autotp.sharding.parts import Block, Mixer, Mlp
 from hf_autotp.sharding.peft import is_lora, layers_behind
 
@@ -125,9 +123,7 @@ class RopeAttentionBoundary(BlockBoundary):
     def take_rope(self, block: Any, columns: list[ColumnParallelLinear], kwargs: dict[str, Any]) -> Rope | None:
         if (tables := kwargs.get("position_embeddings")) is None or block.forward is not self.forward:
             return None
-        if not (
-            self.forward.applies() and function_called_by(block, ROPE_FUNCTION) and is_last_pre_hook(self.enter, block)
-        ):
+        if not (self.forward.may_rotate_early() and is_last_pre_hook(self.enter, block)):
             return None
         if columns[:2] != [block.q_proj, block.k_proj] or not all(map(is_bare, columns[:2])):
             return None
@@ -141,9 +137,12 @@ class RopeAttentionBoundary(BlockBoundary):
 class GatedMlpBoundary(BlockBoundary):
     """Leaves both collectives to `glu_mlp` where it can."""
 
+    forward: FusedMlp
+
     def enter(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         self.forward.with_collectives = None
-        if args and block.forward is self.forward and (weights := self.forward.sharded_weights(self.leave)) is not None:
+        is_in_force = vars(block).get("forward") is self.forward
+        if args and is_in_force and (weights := self.forward.sharded_weights(self.leave)) is not None:
             self.forward.with_collectives = partial(self._run, weights)
             return args, kwargs
         return super().enter(block, args, kwargs)

@@ -19,19 +19,21 @@ from hf_autotp.sharding.spec import ShardSpec
 
 
 def spread_norm(norm: SpreadNorm, group: Group, hooks: Hooks) -> None:
-    if norm.formula is None:
-        hooks.before(norm.module, partial(_widen, norm.features.along(-1), group))
-        hooks.after(norm.module, partial(narrow_output, norm.features.along(-1), group.rank))
-    else:
+    """Gives a norm our forward. Any other, such as one that Liger sets later, is given all the features."""
+    if norm.formula is not None:
         norm.module.forward = _SpreadForward(norm.module, norm.features, norm.formula, group)
+    hooks.before(norm.module, partial(_widen, norm.features.along(-1), group))
+    hooks.after(norm.module, partial(_narrow, norm.features.along(-1), group.rank))
 
 
-def narrow_output(spec: ShardSpec, rank: int, module: nn.Module, args: object, full: Tensor) -> Tensor:
-    return spec.cut(full, rank).contiguous()
+def _widen(spec: ShardSpec, group: Group, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+    if isinstance(module.forward, _SpreadForward):
+        return None
+    return tuple(all_gather_features(each, spec, group) for each in args)
 
 
-def _widen(spec: ShardSpec, group: Group, module: nn.Module, args: tuple[Tensor]) -> Tensor:
-    return all_gather_features(args[0], spec, group)
+def _narrow(spec: ShardSpec, rank: int, module: nn.Module, args: object, full: Tensor) -> Tensor | None:
+    return None if isinstance(module.forward, _SpreadForward) else spec.cut(full, rank).contiguous()
 
 
 class Spread(NamedTuple):

@@ -14,7 +14,7 @@ from hf_autotp.sharding.families import is_unpatched
 from hf_autotp.sharding.forwards import has_own_forward
 from hf_autotp.sharding.matching import norm_formula
 from hf_autotp.sharding.obstacles import find_hook
-from hf_autotp.sharding.parts import Mixer, SharedStates, SpreadNorm
+from hf_autotp.sharding.parts import Member, Mixer, SharedStates, SpreadNorm
 from hf_autotp.sharding.spec import ShardSpec, even_spans, split_heads
 from hf_autotp.sharding.survey import Survey, features_of, is_linear
 
@@ -24,6 +24,8 @@ _ROWS = "out_proj", "o_proj"
 def plan_mixer(module: nn.Module, survey: Survey, tp_size: int) -> Mixer | None:
     """Returns the mixer sharded by heads, or None if the module is none that we know, or has too few heads."""
     if Extra.FURTHER_SHARDS not in survey.extras or find_hook(module, "") is not None:
+        return None
+    if any(map(survey.declared_style, module.children())):  # as a user's own plan keeps its layers whole
         return None
     # Other code may hand its weights to a GPU's kernel, where the dry run does not look.
     if has_own_forward(module, survey.core) or not is_unpatched(type(module).forward):
@@ -139,6 +141,7 @@ def _mixer(
         tables[module, name] = specs[name]
     if any(shape_of(getattr(owner, name))[spec.dim] != spec.total for (owner, name), spec in tables.items()):
         return None
-    others = [*(child for child in children.values() if child not in columns), *module.parameters(recurse=False)]
+    others: list[Member] = [child for child in children.values() if child not in columns]
+    others += module.parameters(recurse=False)
     settings = {(module, name): spec.sizes for name, spec in counts.items() if hasattr(module, name)}
     return Mixer(module, columns, row, features, list(columns), others, settings, tables)

@@ -54,7 +54,7 @@ def _extras_without_dry_run(model: nn.Module, plan: Plan) -> Extras:
 
 
 def _needs_dry_run(model: nn.Module, plan: Plan) -> bool:
-    if not (plan.specs() or plan.fusions or plan.capabilities.chunked_loss):
+    if not (plan.specs() if plan.tp_size > 1 else plan.fusions or plan.capabilities.chunked_loss):
         return False
     has_own_forward = not is_unpatched(type(without_adapters(model)).forward)
     return not plan.capabilities.skips_dry_run or (plan.capabilities.chunked_loss and has_own_forward)
@@ -125,8 +125,10 @@ class _Trials:
                 try_plan(self._reference, partial(self._tiny_plan, extras), group)
             except ShrinkingError as error:
                 failure, self.is_untried = str(error), True
-            except (MismatchError, RefusalError, RuntimeError) as error:  # the last, if another rank has failed
+            except MismatchError as error:
                 failure = str(error)
+            except Exception as error:  # an architecture's own code, or another rank that has failed
+                failure = f"{type(error).__name__}: {error}"
         return self.mesh.first_reason(failure)
 
     @cached_property
@@ -135,6 +137,8 @@ class _Trials:
             return Reference(_tiny_copy_of(without_adapters(self.model), self.plan))
         except ShrinkingError as error:
             return error
+        except Exception as error:  # an architecture's own code
+            return ShrinkingError(f"Its shrunken copy cannot be trained ({type(error).__name__}: {error!s:.200})")
 
     def _tiny_plan(self, extras: Extras, tiny_model: nn.Module) -> Plan:
         """Returns the tiny copy's plan, which must have all that the model's has, and no further extra."""

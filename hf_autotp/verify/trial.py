@@ -145,7 +145,9 @@ def _try_chunked_loss(model: PreTrainedModel, plan: Plan, reference: Reference, 
 
 
 def _require_equal(ours: Result, true: Result) -> None:
+    matrices = {name: gradient for name, gradient in true.gradients.items() if gradient.ndim > 1}  # which a plan cuts
     if (worst := worst_difference(ours.gradients, true.gradients)) is not None:
+        worst = worst_difference(ours.gradients, matrices) or worst
         raise MismatchError(f"the gradient of {worst[0]} is off by {worst[1]:.1%}")
     if not abs(ours.loss - true.loss) <= TOLERANCE * abs(true.loss):
         raise MismatchError(f"the loss is {ours.loss:.4f}, not {true.loss:.4f}")

@@ -176,3 +176,12 @@ def test_without_tp_a_gradient_penalty_equals_one_process(layouts, tmp_path):
 
     case = Case(partial(make_model, "gemma2"), ROWS, engine=zero(1), micro_batch=8, trainer=trainer)
     assert_equals_one_process(layouts["alone"], case, tmp_path)
+
+
+def test_without_tp_a_model_whose_loss_fails_in_the_dry_run_trains_with_whole_logits(layouts, tmp_path):
+    def only_at_full_size(model, logits, labels):
+        return cross_entropy(logits.view(-1, VOCABULARY), labels.flatten())
+
+    case = Case(partial(own_head, only_at_full_size), ROWS, engine=zero(1), micro_batch=8)
+    assert_equals_one_process(layouts["alone"], case, tmp_path)
+    assert all(layouts["alone"].run(holds_whole_logits, case, tmp_path, 1))

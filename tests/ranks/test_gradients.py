@@ -141,7 +141,8 @@ def test_all_gather_linear(on_ranks, are_adjacent, has_bias, rotates, keeps_full
 
 
 @pytest.mark.parametrize("activation", Activation, ids=lambda activation: activation.name)
-def test_glu_mlp(on_ranks, activation):
+@pytest.mark.parametrize("long_from", [1, 1000], ids=["own tokens first", "all at once"])
+def test_glu_mlp(on_ranks, activation, long_from):
     def check(group):
         full, gate, up, down = values(0, 12, WIDTH), values(1, 8, WIDTH), values(2, 8, WIDTH), values(3, WIDTH, 8)
         expected = linear(activation.apply(linear(full, gate)) * linear(full, up), down)
@@ -149,8 +150,9 @@ def test_glu_mlp(on_ranks, activation):
         mine = slice(2 * group.rank, 2 * group.rank + 2)
         shard, own_down = own(tokens_of(full, group.rank)), own(down[:, mine])
         own_gate, own_up = (half.requires_grad_() for half in torch.cat([gate[mine], up[mine]]).detach().chunk(2))
-        output = glu_mlp(shard, group, activation, own_down, own_gate, own_up)
-        loss_of(output, group.rank).backward()
+        with patch.object(collectives, "LONG_COLLECTIVE", long_from):
+            output = glu_mlp(shard, group, activation, own_down, own_gate, own_up)
+            loss_of(output, group.rank).backward()
 
         torch.testing.assert_close(output, tokens_of(expected, group.rank))
         torch.testing.assert_close(

@@ -102,7 +102,7 @@ def test_every_kind_of_model_is_planned_and_tp_shrinks_its_weights(name):
     assert weights[1] / 2 <= weights[2] < weights[1]
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", sorted(MODELS.keys() - {"falcon_h1", "nemotron_h"}))  # whose rows PEFT does not adapt
 def test_every_kind_of_model_is_planned_with_lora(name):
     config = transformers.AutoConfig.for_model(**MODELS[name])
     plain, adapted = (
@@ -116,6 +116,16 @@ def test_lora_is_a_remedy_where_peft_can_adapt_the_model(model_type, lora_helps)
     report = plan_layouts(model_type, gpus=4, gpu_memory=40 if lora_helps else 8, seq_len=512, host_memory=16)
     assert report.remedies
     assert ("LoRA of rank 16" in report.remedies) == lora_helps
+
+
+def test_qwen_3_5_27b_fits_a_node_at_32k_tokens():
+    sizes = {"hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 64, "vocab_size": 248320}
+    heads = {"num_attention_heads": 24, "num_key_value_heads": 4, "head_dim": 256, "linear_num_value_heads": 48}
+    config = transformers.Qwen3_5Config(text_config=sizes | heads, vision_config={"out_hidden_size": 5120})
+    report = plan_layouts(config, **NODE | {"seq_len": 32768})
+
+    assert report.recommended is not None
+    assert max(each.memory.logits for each in report.layouts) < 2 * GIB  # whole ones would take 91
 
 
 def test_tp_shrinks_the_weights_and_not_the_optimizer():

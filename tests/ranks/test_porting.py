@@ -168,13 +168,17 @@ def test_auto_cannot_plan_for_such_a_module(tp2, tmp_path):
     assert_refused(tp2, "cannot plan for this model, so give a number", train, case, tmp_path, 2)
 
 
-def test_a_compiled_model_is_sharded_and_stays_compiled(tp2, tmp_path):
-    def script():
+@pytest.mark.parametrize("layout", ["tp2", "alone"])
+def test_a_compiled_model_is_sharded_and_stays_compiled(layouts, layout, tmp_path):
+    ranks = layouts[layout]
+
+    def script(tp):
         graphs = []
         compiled = torch.compile(make_model(), backend=lambda graph, inputs: graphs.append(graph) or graph)
-        return train(Case(lambda: compiled, partial(make_rows, 16), micro_batch=8), tmp_path / "ranks", 2), len(graphs)
+        case = Case(lambda: compiled, partial(make_rows, 16), engine=zero(1), micro_batch=8)
+        return train(case, tmp_path / "ranks", tp), len(graphs)
 
-    run, graphs = tp2.run(script)[0]
+    run, graphs = ranks.run(script, ranks.tp)[0]
     assert graphs > 0
     assert_same_run([run], train(Case(data=partial(make_rows, 16)), tmp_path / "one"), make_model())
 

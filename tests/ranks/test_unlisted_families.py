@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from io import StringIO
@@ -28,8 +28,11 @@ from interrupted import JOB, assert_moves, changed
 from models import MIXERS, MODELS, UNLISTED
 from operations import Recorder
 
+from hf_autotp.config.tp_specs import users_tp_specs
+from hf_autotp.parallel import mixers
 from hf_autotp.sharding import families
 from hf_autotp.sharding.plan import build_plan
+from hf_autotp.verify import trial
 
 each_family = pytest.mark.parametrize("family", UNLISTED)
 ROWS = partial(make_rows, 16, lengths=(7, 12, 3, 9))
@@ -132,17 +135,24 @@ def test_a_hook_that_comes_after_the_plan_is_warned_of(tp2, tmp_path):
 
 
 def test_mamba_ssms_kernel_for_the_whole_mixer_is_not_called(tp2, tmp_path):
-    """It would multiply by the row's weight itself. This one stands in for it, and runs on the CPU too."""
+    """It would multiply by the row's weight itself. As on a GPU, the dry run's copy does not get it."""
     case = Case(partial(make_model, "granite4"), ROWS, micro_batch=4)
 
-    def script():
-        home = sys.modules[type(case.model()).__module__]
-        trainer = make_trainer(case, tmp_path / "ranks", 2)
-        forward = trainer.model.model.layers[0].mamba.forward.forward
-        assert "mamba2_split_conv1d_scan_combined" in forward.__code__.co_names
-        return forward.__globals__["mamba2_split_conv1d_scan_combined"] is home.mamba2_split_conv1d_scan_combined
+    def kernel(projected, *args, **kwargs):
+        return kwargs["outproj_weight"].sum() * projected[..., :32] if len(projected) == 4 else None
 
-    assert tp2.run(script) == [False, False]
+    def script(folder, tp=None):
+        mixers._calling_its_layers.cache_clear()
+        with patch.object(sys.modules[type(case.model()).__module__], "mamba2_split_conv1d_scan_combined", kernel):
+            return train(
+                replace(case, arguments={"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}),
+                folder,
+                tp,
+            )
+
+    reference = train(case, tmp_path / "one")
+    assert_same_run(tp2.run(script, tmp_path / "ranks", 2), reference, case.model())
+    assert script(tmp_path / "with it").series("loss") != pytest.approx(reference.series("loss"), rel=1e-3)
 
 
 def test_a_mixer_whose_forward_is_replaced_later_is_refused(tp2, tmp_path):
@@ -154,6 +164,14 @@ def test_a_mixer_whose_forward_is_replaced_later_is_refused(tp2, tmp_path):
 
     for message in tp2.errors(script):
         assert "The forward of Qwen3_5GatedDeltaNet has been replaced" in message
+
+
+def test_a_mixer_stays_whole_where_a_users_plan_leaves_its_layers_out():
+    config = {"tensor_parallel": {"preset_model": "llama"}}
+    assert (
+        "whole on each rank: Qwen3_5GatedDeltaNet"
+        in build_plan(make_model("qwen3.5"), 2, users_tp_specs(config)).remarks
+    )
 
 
 def test_a_mixer_with_fewer_heads_than_ranks_stays_whole():
@@ -205,10 +223,8 @@ def test_an_extra_that_fails_on_one_rank_is_lost_on_all(tp2xdp2, tmp_path):
     case = Case(partial(make_model, "olmo3"), micro_batch=4)
 
     def script():
-        from hf_autotp.verify import trial
-
         failing = partial(patch.object, trial, "_try_chunked_loss", side_effect=trial.MismatchError("it rounds"))
-        with failing() if torch.distributed.get_rank() > 1 else warnings.catch_warnings():
+        with failing() if torch.distributed.get_rank() > 1 else nullcontext():
             return make_trainer(case, tmp_path, 2)._autotp.sharded.plan.remarks
 
     assert tp2xdp2.run(script) == [["without the chunked loss: it rounds"]] * 4
@@ -240,3 +256,17 @@ def test_a_model_that_drops_layers_keeps_its_tokens_whole():
         return build_plan(transformers.BertModel(transformers.BertConfig(**sizes, layerdrop=layerdrop)), 2)
 
     assert [plan(chance).capabilities.sequence_parallel for chance in (0.0, 0.1)] == [True, False]
+
+
+@pytest.mark.parametrize(("family", "name"), [("olmo3", "self_attn.k_norm"), ("granite4", "mamba.norm")])
+def test_a_norm_across_ranks_follows_a_forward_that_is_set_later(tp4, family, name, tmp_path):
+    def trainer(library):
+        class Patching(library.Trainer):
+            def train(self):
+                norm = self.model.model.layers[0].get_submodule(name)
+                norm.forward = lambda *inputs: type(norm).forward(norm, *inputs).roll(1, -1)
+                return super().train()
+
+        return Patching
+
+    assert_equals_one_process(tp4, Case(partial(make_model, family), ROWS, trainer=trainer, micro_batch=8), tmp_path)

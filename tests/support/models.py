@@ -162,8 +162,9 @@ VISION_LANGUAGE = {
     "llava": {
         "model_type": "llava",
         "image_token_index": IMAGE_TOKEN,
+        "vision_feature_layer": -1,
         "text_config": FAMILIES["llama"],
-        "vision_config": {**_TOWER, "model_type": "clip_vision_model", "image_size": 4},
+        "vision_config": {**_TOWER, "model_type": "clip_vision_model", "image_size": 4, "patch_size": 4},
     },
     "mistral3": {
         "model_type": "mistral3",

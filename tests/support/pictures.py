@@ -49,7 +49,7 @@ def gemma4(pictures):
 
 # The sides that pictures may have, the patches that make one token, the pixels' form, and the tokens' types' name.
 FORMS = {
-    "llava": ([(2, 2)], 1, whole, None),
+    "llava": ([(2, 2)], 4, whole, None),
     "mistral3": ([(4, 4), (4, 2)], 4, pixtral, None),
     "gemma3 with pictures": ([(4, 4)], 4, whole, "token_type_ids"),
     "gemma4 with pictures": ([(4, 4), (4, 2)], 4, gemma4, "mm_token_type_ids"),

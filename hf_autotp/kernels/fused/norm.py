@@ -27,8 +27,8 @@ class _Tiling(NamedTuple):
     @classmethod
     def of(cls, hidden: Tensor) -> "_Tiling":
         tokens, heads, width = hidden.shape
-        tile_width = power_of_two(width)
-        return cls(tokens * heads, *hidden.stride()[:2], heads, width, max(1, _TILE // tile_width), tile_width)
+        (token_stride, head_stride, _), tile_width = hidden.stride(), power_of_two(width)
+        return cls(tokens * heads, token_stride, head_stride, heads, width, max(1, _TILE // tile_width), tile_width)
 
     @property
     def tiles(self) -> int:
