@@ -5,7 +5,7 @@ Under ZeRO-1 it would also copy them four times around an all-reduce, which send
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -156,11 +156,17 @@ def sum_in_place(gradients: Sequence[Tensor], group: dist.ProcessGroup | None) -
 
 
 def average_own_partition(gradients: Sequence[Tensor], group: dist.ProcessGroup, dtype: torch.dtype) -> None:
-    """Averages this rank's partition of `gradients` in place. All partitions are equal, and are sent as `dtype`."""
+    """Averages this rank's partition of `gradients` in place. All partitions are equal, and are sent as `dtype`.
+
+    While one slice is on the wire, the last is unpacked and the next is packed.
+    """
     rank, ranks = group.rank(), group.size()
     partitions = in_slices(gradients, sum(gradient.numel() for gradient in gradients) // ranks)
-    for by_rank in zip(*(in_slices(partition, SLICE_ELEMENTS // ranks) for partition in partitions), strict=True):
-        flat = torch.cat([*chain(*by_rank)]).to(dtype)
-        mine = flat.chunk(ranks)[rank]
-        _upstream.reduce_scatter_into(mine, flat, dist.ReduceOp.AVG, group)
-        unpack(mine, by_rank[rank])
+    with ExitStack() as last_slice:
+        for by_rank in zip(*(in_slices(each, SLICE_ELEMENTS // ranks) for each in partitions), strict=True):
+            flat = torch.cat([*chain(*by_rank)]).to(dtype)
+            mine = flat.chunk(ranks)[rank]
+            work = _upstream.reduce_scatter_into(mine, flat, dist.ReduceOp.AVG, group, async_op=True)
+            last_slice.close()
+            last_slice.callback(unpack, mine, by_rank[rank])
+            last_slice.callback(work.wait)

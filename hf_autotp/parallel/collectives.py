@@ -109,7 +109,7 @@ def reduce_scatter_tokens(part: Tensor, group: Group, overlap: ExitStack | None 
     shards = _padded_shards(part, group)
     shard = shards.narrow_copy(0, 0, 1) if group.is_simulated else shards.new_empty(1, *shards.shape[1:])
     work = _upstream.group_reduce_scatter(group.device_group, shard, shards, _SCATTER[overlap is not None])
-    _finish(work, overlap, shards)
+    _finish(work, overlap)
     return shard
 
 
@@ -118,11 +118,11 @@ def all_gather_tokens(shard: Tensor, shape: Sequence[int], group: Group, overlap
     _, tokens, width = shard.shape
     shards = shard.new_empty(group.size, tokens, width)
     work = _upstream.group_all_gather(group.device_group, shards, shard.contiguous(), _GATHER[overlap is not None])
-    _finish(work, overlap, shards)
+    _finish(work, overlap)
     return (shards if shards.numel() == prod(shape) else shards.view(-1)[: prod(shape)]).view(shape)
 
 
-def _finish(work: dist.Work | None, overlap: ExitStack | None, full: Tensor) -> None:
+def _finish(work: dist.Work | None, overlap: ExitStack | None) -> None:
     """Waits for a collective.
 
     With `overlap` it has a CUDA stream of its own, and is waited for when that stack closes.
@@ -131,10 +131,13 @@ def _finish(work: dist.Work | None, overlap: ExitStack | None, full: Tensor) -> 
         return
     if overlap is None:
         work.wait()
-        return
-    overlap.callback(work.wait)
+    else:
+        overlap.callback(work.wait)
+
+
+def give_head_start(full: Tensor) -> None:
+    """Lets an overlapped collective of `full` reach the GPU first. A matmul would keep all SMs from it until it ends."""
     if full.is_cuda and full.numel() >= LONG_COLLECTIVE and is_available(Speedup.HEAD_START):
-        # Or the next matmul would reach the GPU first, and keep all its SMs from the collective until it ends.
         _upstream.pause_stream(_HEAD_START)
 
 

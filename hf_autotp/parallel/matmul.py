@@ -31,7 +31,13 @@ from hf_autotp.kernels.choice import kernels_for
 from hf_autotp.kernels.variants import Activation, Rope
 from hf_autotp.mesh import Group
 from hf_autotp.parallel import collectives
-from hf_autotp.parallel.collectives import all_gather_tokens, all_reduce, gather_full, reduce_scatter_tokens
+from hf_autotp.parallel.collectives import (
+    all_gather_tokens,
+    all_reduce,
+    gather_full,
+    give_head_start,
+    reduce_scatter_tokens,
+)
 from hf_autotp.sharding.spec import ShardSpec
 
 
@@ -76,9 +82,11 @@ def _all_gather_matmul(shard: Tensor, matrix: Tensor, group: Group) -> tuple[Ten
     product, start = shard.new_empty(shape[0], matrix.size(1)), tokens * group.rank
     with ExitStack() as overlap:
         full = all_gather_tokens(shard, shape, group, overlap)
+        give_head_start(full)
         torch.mm(shard[0], matrix, out=product[start : start + tokens])
-    for others in slice(start), slice(start + tokens, None):
-        torch.mm(full[others], matrix, out=product[others])
+    for others in slice(0, start), slice(start + tokens, len(full)):
+        if others.stop > others.start:
+            torch.mm(full[others], matrix, out=product[others])
     return full, product
 
 
@@ -134,9 +142,11 @@ class _AllGatherLinear(torch.autograd.Function):
                 total = input_gradient_of(gradient, pack.weight, add_to=total)
 
         weight_gradients: list[Tensor | None] = [None] * len(gradients)
-        bias_gradients = weight_gradients.copy()
+        bias_gradients, shard_gradient = weight_gradients.copy(), None
         with ExitStack() as overlap:
-            shard_gradient = None if total is None else reduce_scatter_tokens(total, gather.group, overlap)
+            if total is not None:
+                shard_gradient = reduce_scatter_tokens(total, gather.group, overlap)
+                give_head_start(total)
             for (layers, _, sizes), gradient in zip(ctx.packs, merged, strict=True):
                 if any(needs_weight[layers]):
                     joined = weight_gradient_of(gradient, full.view(-1, width))
@@ -175,6 +185,7 @@ class _GluMlp(torch.autograd.Function):
             input_gradient = input_gradient_of(both, merged)
         with ExitStack() as overlap:
             shard_gradient = reduce_scatter_tokens(input_gradient, ctx.group, overlap)
+            give_head_start(input_gradient)
             return shard_gradient, None, None, down_gradient, *weight_gradient_of(both, full).chunk(ctx.columns)
 
 

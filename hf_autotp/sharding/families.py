@@ -52,7 +52,7 @@ def register_family(model_type: str, plan: Mapping[str, str] | None = None, *, s
         model_type: That of the language model's config.
         plan: Styles by the ends of modules' names, with `*` for any text: `{"mlp.w13": "packed_colwise"}`. The styles
             are those of transformers' TP plans. Modules that are left out keep the inferred one.
-        sequence_parallel: Whether the layers treat each token alone outside their attention and MLP modules.
+        sequence_parallel: Whether the layers treat each token alone outside their attention, mixers and MLPs.
     """
     if not isinstance(model_type, str):
         raise TypeError(f"model_type is {model_type!r:.60}. Give the text that config.model_type holds.")

@@ -35,7 +35,9 @@ class TrainingArguments(transformers.TrainingArguments):
     )
     autotp_check: bool = field(
         default=True,
-        metadata={"help": "Whether the split of an unproven architecture is first tried on a shrunken copy."},
+        metadata={
+            "help": "Whether an untested architecture is first tried on a shrunken copy, to prove its split and tuning."
+        },
     )
     autotp_seq_len: int | None = field(
         default=None,

@@ -232,12 +232,20 @@ def test_the_fused_kernels_equal_their_plain_forms(one, dtype):
     one.run(check_kernels, dtype)
 
 
+def calm_gemma4():
+    """Gemma 4 does not scale its scores. With norm weights near 1, bf16 moves even one process's gradient by 15%."""
+    model = make_model("gemma4", initializer_range=0.02)
+    for layer in model.model.layers:
+        layer.self_attn.q_norm.weight.data /= 4
+    return model
+
+
 KERNEL_VARIANTS = {
     "1 + weight, norms by head, and GELU's tanh form": partial(make_model, "gemma3"),
     "exact GELU": partial(make_model, "qwen2", hidden_act="gelu"),
     "a norm across heads": partial(make_model, "olmo3"),
     "interleaved partial RoPE, and packed gate and up": partial(make_model, "glm4"),
-    "RoPE for one tensor, and per-layer inputs": partial(make_model, "gemma4", initializer_range=0.02),
+    "RoPE for one tensor, and per-layer inputs": calm_gemma4,
     "the delta rule, a gated norm and partial RoPE": partial(make_model, "qwen3.5"),
     "Mamba2 with a norm across ranks": partial(make_model, "granite4"),
     "multi-axis RoPE, with pictures": partial(make_model, "qwen3_vl"),
