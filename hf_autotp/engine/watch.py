@@ -110,6 +110,6 @@ def _unwatched_modules(model: nn.Module, plan: Plan | None) -> list[nn.Module]:
     models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     modules: list[nn.Module] = [each for each in models if not set(list(each.modules())[1:]).intersection(models)]
     for stack in (*plan.stacks, *plan.towers) if plan else ():
-        # Without sequence parallelism, a model's code may call the layers and not their stack.
-        modules += [stack.model] if stack.capabilities.sequence_parallel else [stack.model, *stack.layers]
+        # A script's code may call the layers and not their stack.
+        modules += [stack.model, *(stack.sequence_region if stack.capabilities.sequence_parallel else stack.layers)]
     return list(dict.fromkeys(modules))

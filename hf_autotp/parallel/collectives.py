@@ -136,7 +136,7 @@ def _finish(work: dist.Work | None, overlap: ExitStack | None) -> None:
 
 
 def give_head_start(full: Tensor) -> None:
-    """Lets an overlapped collective of `full` reach the GPU first. A matmul would keep all SMs from it until it ends."""
+    """Lets an overlapped collective of `full` reach the GPU first. A matmul would keep all the SMs from it."""
     if full.is_cuda and full.numel() >= LONG_COLLECTIVE and is_available(Speedup.HEAD_START):
         _upstream.pause_stream(_HEAD_START)
 

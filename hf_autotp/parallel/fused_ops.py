@@ -31,6 +31,8 @@ from hf_autotp.sharding.formulas import (
 )
 from hf_autotp.sharding.forwards import Replacement, has_own_forward
 
+ROTATED = None, None  # in place of the tables, for queries and keys that have been rotated already
+
 
 def use_fused_ops(model: nn.Module, fusions: Mapping[nn.Module, Formula]) -> None:
     """Replaces the forward of each module in `fusions`, unless the script has."""
@@ -125,10 +127,8 @@ class FusedMlp(FusedOp):
         return super().__call__(*args, **kwargs)
 
     def applies(self) -> bool:
-        members = zip(self.formula.others, self.activations, strict=True)
-        return super().applies() and all(
-            getattr(self.module, name) is each and _is_plain(each) for name, each in members
-        )
+        activations = [getattr(self.module, name) for name in self.formula.others]
+        return super().applies() and activations == self.activations and all(map(_is_plain, activations))
 
     def run(self, *args: Any, **kwargs: Any) -> Tensor:
         (hidden,), row = (*args, *kwargs.values()), getattr(self.module, self.formula.row)
@@ -154,9 +154,8 @@ class FusedMlp(FusedOp):
         # A checkpoint's replay skips the last matmul and all after it, which it could not within one function.
         if is_checkpointed(self.layer) or not torch.is_grad_enabled():
             return False
-        if not all(
-            layer.bias is None and layer.weight.requires_grad and _is_plain(layer, own_hooks) for layer in layers
-        ):
+        is_trained = all(layer.bias is None and layer.weight.requires_grad for layer in layers)
+        if not (is_trained and all(_is_plain(layer, own_hooks) for layer in layers)):
             return False
         return not is_partitioned(layers[0].weight) and not torch.is_autocast_enabled(layers[0].weight.device.type)
 
@@ -186,9 +185,6 @@ class FusedRope(FusedOp):
 
     def may_rotate_early(self) -> bool:
         return self.applies() and is_unpatched(_home_of(self.compared)[ROPE_FUNCTION])
-
-
-ROTATED = None, None  # in place of the tables, for queries and keys that have been rotated already
 
 
 @cache
@@ -241,8 +237,7 @@ def _apply_delta_rule(home: Mapping[str, Any], *args: Tensor, **kwargs: Any) -> 
     is_packed = kwargs.get("cu_seqlens") is not None or kwargs.get("seq_idx") is not None
     if is_packed or not (is_usual and is_unpatched(own) and is_unpatched(getattr(own, "forward", own))):
         return own(*args, **kwargs)
-    with torch.autocast(args[0].device.type, enabled=False):
-        output, state = gated_delta_rule(
-            args[0], args[1], args[2], kwargs["g"], kwargs["beta"], kwargs.get("initial_state")
-        )
+    query, key, value = args
+    with torch.autocast(query.device.type, enabled=False):
+        output, state = gated_delta_rule(query, key, value, kwargs["g"], kwargs["beta"], kwargs.get("initial_state"))
     return output, state if kwargs.get("output_final_state") else None

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
 from hf_autotp._upstream import is_in_backward
@@ -40,22 +41,27 @@ _BY_TOKEN = "per_layer_input"  # a further argument of a layer, [rows, positions
 
 
 class SequenceBoundary(StackBoundary):
-    """Scatters the tokens before a stack's first layer, and gathers them after its final norm or its last layer."""
+    """Scatters the tokens before a stack's first layer, and gathers them after its final norm or its last layer.
+
+    One of those that a script calls by itself takes and gives all tokens.
+    """
 
     def __init__(self, stack: Stack, group: Group, hooks: Hooks) -> None:
         super().__init__(stack, group, hooks)
         self.tokens = Tokens(group)
+        self.first, self.last, self.final_norm = stack.layers[0], stack.sequence_region[-1], stack.final_norm
+        self.is_running = False  # whether the stack's own forward is
+        self.first_was_alone = False  # at its last call, which a replay cannot tell from its input
+        self.gathers = False  # whether the layer that is running has to
         self.full_tensors: list[Tensor] = []  # at the two ends, which a model may put among its hidden states
         self.own_rng = ExitStack()
         self.places = {module: (layer, name) for layer in stack.layers for name, module in layer.named_modules()}
-        hooks.before(stack.layers[0], self.scatter, with_kwargs=True)
-        hooks.after(stack.layers[0], self.end_replay, always_call=True)
         hooks.after(stack.model, self.close, always_call=True)
-        for layer in stack.layers:
-            hooks.after(layer, self.keep_shape_for_replay)
-            if _BY_TOKEN in (names := list(inspect.signature(layer.forward).parameters)):
-                hooks.before(layer, partial(self.scatter_further_input, names.index(_BY_TOKEN)), with_kwargs=True)
-        hooks.after(stack.sequence_region[-1], self.gather)
+        for module in stack.sequence_region:
+            hooks.before(module, self.enter, with_kwargs=True)
+            hooks.after(module, self.leave, always_call=True)  # a checkpoint's replay ends by raising
+            if _BY_TOKEN in (names := list(inspect.signature(module.forward).parameters)):
+                hooks.before(module, partial(self.scatter_further_input, names.index(_BY_TOKEN)), with_kwargs=True)
         if family_of(stack.model).sequence_parallel is None:  # so a script may not expect it
             self.unchecked = stack.layers
             hooks.before(stack.model, self.warn_of_hooks)
@@ -73,14 +79,27 @@ class SequenceBoundary(StackBoundary):
     def leave_experts(self, part: Tensor) -> Tensor:
         return reduce_scatter_to_sequence_region(part, self.group)[0]
 
+    def start(self, model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        self.is_running = True
+        return super().start(model, args, kwargs)
+
     @torch.compiler.disable
-    def scatter(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        full = args[0] if args else kwargs[_HIDDEN]
+    def enter(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+        hidden = args[0] if args else kwargs[_HIDDEN]
+        is_alone = self._is_replayed_alone(layer, hidden) if is_in_backward() else not self.is_running
+        if is_alone and layer is self.final_norm and not torch.is_grad_enabled():  # so it needs no other rank
+            self.gathers = False
+            return None
+        if layer is self.first:
+            self.first_was_alone = is_alone
+        self.gathers = is_alone or layer is self.last
+        if not (is_alone or layer is self.first):
+            return None
         if layer.training and (torch.is_grad_enabled() or is_checkpointed(layer)):
-            self.own_rng.enter_context(fork_rng(full.device, draw_key(), self.group.rank))
-        if not is_in_backward():
-            self.full_tensors = [full]
-        shard = self._scatter_tokens(full)
+            self.own_rng.enter_context(fork_rng(hidden.device, draw_key(), self.group.rank))
+        if self.is_running:
+            self.full_tensors = [hidden]
+        shard = self._scatter_tokens(hidden)
         return ((shard, *args[1:]), kwargs) if args else (args, {**kwargs, _HIDDEN: shard})
 
     def scatter_further_input(
@@ -94,10 +113,18 @@ class SequenceBoundary(StackBoundary):
         return args, {**kwargs, _BY_TOKEN: shard}
 
     @torch.compiler.disable
-    def gather(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-        self.own_rng.close()
-        full = gather_from_sequence_region(_first_of(output), self.tokens.shape_of(_first_of(output)), self.group)
-        if not is_in_backward():
+    def leave(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        if self.gathers or is_in_backward():
+            self.own_rng.close()
+        if output is None:
+            return None
+        shard = _first_of(output)
+        if is_checkpointed(layer):
+            self.tokens.restore_at(shard)
+        if not self.gathers:
+            return None
+        full = gather_from_sequence_region(shard, self.tokens.shape_of(shard), self.group)
+        if self.is_running:
             self.full_tensors.append(full)
         return _with_first(output, full)
 
@@ -123,19 +150,10 @@ class SequenceBoundary(StackBoundary):
                 stacklevel=2,
             )
 
-    def keep_shape_for_replay(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        if is_checkpointed(layer):
-            self.tokens.restore_at(_first_of(output))
-
-    @torch.compiler.disable
-    def end_replay(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        if is_in_backward():
-            self.own_rng.close()
-
     @torch.compiler.disable
     def close(self, model: nn.Module, args: tuple[Any, ...], outputs: Any) -> None:
         self.own_rng.close()
-        self.full_tensors = []
+        self.is_running, self.full_tensors = False, []
 
     def gather_outputs(self, outputs: ModelOutput) -> None:
         super().gather_outputs(outputs)
@@ -143,6 +161,9 @@ class SequenceBoundary(StackBoundary):
             outputs[_HIDDEN] = tuple(map(self._gather_hidden_states, hidden_states))
         if routed := outputs.get("router_logits"):  # for the auxiliary loss
             outputs["router_logits"] = tuple(map(self._gather_router_logits, routed))
+
+    def _is_replayed_alone(self, layer: nn.Module, hidden: Tensor) -> bool:
+        return self.first_was_alone if layer is self.first else not self.tokens.is_shard(hidden)
 
     def _scatter_tokens(self, full: Tensor) -> Tensor:
         self.tokens.shape = full.shape[:-1]

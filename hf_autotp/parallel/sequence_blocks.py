@@ -37,7 +37,6 @@ class Tokens:
     def is_shard(self, tensor: Tensor) -> bool:
         return tensor.shape[:-1] == (1, -(-self.shape.numel() // self.group.size))
 
-    @torch.compiler.disable
     def restore_at(self, output: Tensor) -> None:
         """Puts this batch's shape back when backward replays a layer: one of another shape may run before."""
         if output.requires_grad:

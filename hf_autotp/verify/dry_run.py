@@ -14,7 +14,7 @@ from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Group, Mesh, tp_groups
 from hf_autotp.sharding.capabilities import ALL_EXTRAS, Extra, Extras
 from hf_autotp.sharding.families import WITHOUT_TP, family_of, home_of, is_unpatched
-from hf_autotp.sharding.parts import Block, Experts
+from hf_autotp.sharding.parts import Block, Experts, Gathered
 from hf_autotp.sharding.peft import without_adapters
 from hf_autotp.sharding.plan import Plan
 from hf_autotp.verify.tiny_model import ShrinkingError, build_tiny_model
@@ -46,7 +46,8 @@ def proven_plan(model: nn.Module, plan: Plan, make_plan: MakePlan, mesh: Mesh, c
 def _extras_without_dry_run(model: nn.Module, plan: Plan) -> Extras:
     """Returns the extras that a model gets untried: those that our tests, or its family's declaration, vouch for."""
     core, extras = without_adapters(model), {Extra.FUSED_OPS}  # each of which has been compared with its module
-    if all(family_of(stack.model).sequence_parallel for stack in plan.stacks):
+    is_vouched_for = all(family_of(stack.model).sequence_parallel for stack in plan.stacks)
+    if is_vouched_for and not any(isinstance(part, Gathered) for stack in plan.stacks for part in stack.parts):
         extras.add(Extra.SEQUENCE_PARALLEL)
     if family_of(core).is_tested and is_unpatched(type(core).forward):
         extras.add(Extra.CHUNKED_LOSS)
@@ -78,10 +79,8 @@ def dry_run(model: nn.Module, plan: Plan, make_plan: MakePlan, mesh: Mesh) -> di
             f"The split of {type(core).__name__} is not proven. {_way_out(failure, trials)}. {WITHOUT_TP}"
         )
     for extra in Extra:
-        if (
-            trials.plan_with(kept | {extra}) == trials.plan_with(kept)
-            or (failure := trials.failure_with(kept | {extra})) is None
-        ):  # its structure does not allow it
+        changes_plan = trials.plan_with(kept | {extra}) != trials.plan_with(kept)
+        if not changes_plan or (failure := trials.failure_with(kept | {extra})) is None:
             kept |= {extra}
         else:
             lost[extra] = failure

@@ -1,4 +1,4 @@
-"""The named families get everything: split tokens and vocabulary, LoRA, ZeRO-3, resharding, export and generation.
+"""The tested families get everything: split tokens and vocabulary, LoRA, ZeRO-3, resharding, export and generation.
 
 Llama, Mistral, Qwen and GPT-NeoX have these tests in the files of each feature.
 """

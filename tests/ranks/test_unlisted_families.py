@@ -270,3 +270,41 @@ def test_a_norm_across_ranks_follows_a_forward_that_is_set_later(tp4, family, na
         return Patching
 
     assert_equals_one_process(tp4, Case(partial(make_model, family), ROWS, trainer=trainer, micro_batch=8), tmp_path)
+
+
+class EarlyExit(torch.nn.Module):
+    """A script's own module, which calls some of a model's layers and its final norm itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.backbone = make_model("ministral3", num_hidden_layers=3, use_cache=False).model
+
+    def forward(self, input_ids, attention_mask, labels):
+        hidden, positions = self.backbone.embed_tokens(input_ids), torch.arange(input_ids.size(1))[None]
+        tables = self.backbone.rotary_emb(hidden, positions)
+        for layer in self.backbone.layers[:2]:
+            hidden = layer(hidden, position_embeddings=tables, position_ids=positions).cumsum(1)
+        return {"loss": self.backbone.norm(hidden[:, -1]).sin().mean()}
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_layers_that_a_script_calls_itself_take_and_give_all_tokens(tp2, reentrant, tmp_path):
+    def model():
+        model = EarlyExit()
+        if reentrant is not None:
+            model.backbone.activation_checkpointing_enable({"use_reentrant": reentrant})
+        return model
+
+    assert build_plan(model(), 2).capabilities.sequence_parallel
+    assert_equals_one_process(tp2, Case(model, micro_batch=8), tmp_path)
+
+
+def test_one_rank_alone_can_read_hidden_states_through_the_final_norm(tp2, tmp_path):
+    hidden = torch.randn(3, 5, 32)
+
+    @torch.no_grad()
+    def script():
+        model = make_trainer(Case(), tmp_path, 2).model
+        return model.model.norm(hidden) if torch.distributed.get_rank() == 0 else None
+
+    torch.testing.assert_close(tp2.run(script)[0], make_model().model.norm(hidden))
