@@ -79,6 +79,8 @@ def _shrink_pictures(config: Any, original: Any) -> None:
         vision.embed_dim, vision.hidden_size = 16 * vision.num_heads, width
     if _numbers(vision, "out_hidden_size") and not _numbers(config, "projector_hidden_size"):
         vision.out_hidden_size = width
+    if _numbers(config, "out_hidden_size") and _numbers(vision, "merge_size"):  # of the patches that are merged
+        config.out_hidden_size = vision.hidden_size * vision.merge_size**2
     if getattr(vision, "deepstack_visual_indexes", None):
         vision.deepstack_visual_indexes = [0]
 

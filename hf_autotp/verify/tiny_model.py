@@ -109,6 +109,10 @@ def _with_telling_weights(model: PreTrainedModel) -> PreTrainedModel:
     for parameter in model.parameters():
         if parameter.ndim < 2 or not parameter.any():  # zeros and ones would hide a wrong cut
             parameter += (0.1 if parameter.ndim < 2 else 0.02) * torch.randn_like(parameter)
+    for module in model.modules():
+        # Such attention has learnt its scale in this norm. At 1, its softmax would be sharp enough to magnify rounding.
+        if getattr(module, "scaling", None) == 1 and hasattr(getattr(module, "q_norm", None), "weight"):
+            module.q_norm.weight /= len(module.q_norm.weight) ** 0.5
     if not sample_loss(model, sample_inputs(model, pictures=False)).isfinite():
         raise ShrinkingError("its random weights give no finite loss")
     return model
