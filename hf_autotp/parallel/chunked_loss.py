@@ -69,13 +69,11 @@ def _deferrable_heads(model: PreTrainedModel) -> list[Any]:
         return []
     slot = model.get_output_embeddings()
     heads = layers_behind(slot, dim=0)
-    if (
-        hasattr(slot, "lora_A")
-        or any(map(_upstream.hooks_of, slot.modules()))
-        or any("forward" in vars(head) for head in heads)
-    ):
+    if hasattr(slot, "lora_A") or any(map(_upstream.hooks_of, slot.modules())):
         return []
-    if not all(isinstance(head, VocabParallelHead) for head in heads) and not has_plain_head(model):
+    if any("forward" in vars(head) for head in heads):
+        return []
+    if not (all(isinstance(head, VocabParallelHead) for head in heads) or has_plain_head(model)):
         return []
     # Under ZeRO-3, the hooks of a module around the head would look into the logits.
     return heads if slot in model.children() or not _upstream.is_partitioned(heads[0].weight) else []

@@ -33,11 +33,8 @@ def allows_sequence_parallel(model: nn.Module, parts: Sequence[Part], survey: Su
     # Attention that is no block would get a rank's tokens for a row.
     blocks = {part.module for part in parts if isinstance(part, Block)}
     attention = [module for layer in layers for module in layer.modules() if is_attention(module)]
-    return (
-        bool(blocks)
-        and all(not blocks.isdisjoint(module.modules()) for module in attention)
-        and blocks.isdisjoint(layers)
-    )
+    is_inside_blocks = all(not blocks.isdisjoint(module.modules()) for module in attention)
+    return bool(blocks) and is_inside_blocks and blocks.isdisjoint(layers)
 
 
 def final_norm_of(model: nn.Module, layers: Sequence[nn.Module]) -> nn.Module | None:

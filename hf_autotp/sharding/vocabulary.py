@@ -44,7 +44,9 @@ def has_plain_head(model: PreTrainedModel) -> bool:
     """Tells whether the model's logits come from a layer that only multiplies and adds, as the chunked loss does."""
     with suppress(NotImplementedError, AttributeError):
         head = model.get_output_embeddings()
-        return head is not None and not hasattr(head, "lora_A") and is_plain_linear(layers_behind(head, dim=0)[0])
+        layer = layers_behind(head, dim=0)[0]
+        is_plain = head is not None and not hasattr(head, "lora_A") and is_plain_linear(layer)
+        return is_plain and not hasattr(layer.weight, "__tensor_flatten__")  # as a quantised tensor has
     return False
 
 
