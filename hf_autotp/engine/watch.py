@@ -49,19 +49,20 @@ class Watch:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Watch, ()  # a copy of the model has other weights
 
-    @torch.compiler.disable
     def pause(self, *hook_arguments: object) -> None:
         self._pauses += 1
         if self._pauses == 1:
-            for weight, kind in self._classes.items():
-                weight.__class__ = kind
+            self._set_classes(is_watched=False)
 
-    @torch.compiler.disable
     def resume(self, *hook_arguments: object) -> None:
         if self._pauses == 1:
-            for weight in self._classes:
-                weight.__class__ = WatchedParameter
+            self._set_classes(is_watched=True)
         self._pauses = max(0, self._pauses - 1)
+
+    @torch.compiler.disable
+    def _set_classes(self, is_watched: bool) -> None:
+        for weight, kind in self._classes.items():
+            weight.__class__ = WatchedParameter if is_watched else kind
 
     @contextmanager
     def paused(self) -> Iterator[None]:

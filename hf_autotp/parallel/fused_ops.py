@@ -87,14 +87,14 @@ class FusedNorm(FusedOp):
         self.is_weighted = bool(list(module.parameters()))
 
     def run(self, *args: Any, **kwargs: Any) -> Tensor:
-        inputs, weight = (*args, *kwargs.values()), self.module.weight if self.is_weighted else None
-        dtype = inputs[0].dtype if weight is None else weight.dtype
-        # Families differ in the type that they give for inputs of several.
-        if not args or [getattr(each, "dtype", None) for each in inputs] != [dtype] * self.inputs:
+        if kwargs or len(args) != self.inputs or args[-1] is None:
             return self.run_unfused(*args, **kwargs)
+        weight, dtype = self.module.weight if self.is_weighted else None, args[0].dtype
+        if args[-1].dtype != dtype or (weight is not None and weight.dtype != dtype):  # then families give other types
+            return self.run_unfused(*args)
         if self.inputs == 1:
-            return self._normalise(weight, *inputs)
-        return gated(partial(self._normalise, weight), self.formula.gate, *inputs)
+            return self._normalise(weight, args[0])
+        return gated(partial(self._normalise, weight), self.formula.gate, *args)
 
     def _normalise(self, weight: Tensor | None, hidden: Tensor) -> Tensor:
         offset, eps = self.formula.offset, getattr(self.module, self.formula.eps_name)
@@ -136,7 +136,7 @@ class FusedMlp(FusedOp):
             return self.run_unfused(hidden)
         outputs = [getattr(self.module, name)(hidden) for name in self.formula.columns]
         gate, up = outputs if len(outputs) == 2 else outputs[0].chunk(2, -1)
-        if type(row) is nn.Linear and self._may_skip_calls([row]):
+        if type(row) is nn.Linear and self._may_skip_calls([row], [row.weight]):
             return glu_linear(gate, up, row.weight, self.formula.activation)
         return row(glu(gate, up, self.formula.activation))
 
@@ -145,19 +145,19 @@ class FusedMlp(FusedOp):
         layers = [getattr(self.module, name) for name in (self.formula.row, *self.formula.columns)]
         if not all(isinstance(layer, ShardedLinear) and not layer.is_transposed for layer in layers):
             return None
-        if not (self.applies() and self._may_skip_calls(layers, [own_hook])):
-            return None
         weights = [layer.weight for layer in layers]
+        if not (self.applies() and self._may_skip_calls(layers, weights, [own_hook])):
+            return None
         return weights if are_adjacent(weights[1:], 0) else None
 
-    def _may_skip_calls(self, layers: list[Any], own_hooks: Collection[object] = ()) -> bool:
+    def _may_skip_calls(self, layers: list[Any], weights: list[Tensor], own_hooks: Collection[object] = ()) -> bool:
         # A checkpoint's replay skips the last matmul and all after it, which it could not within one function.
         if is_checkpointed(self.layer) or not torch.is_grad_enabled():
             return False
-        is_trained = all(layer.bias is None and layer.weight.requires_grad for layer in layers)
-        if not (is_trained and all(_is_plain(layer, own_hooks) for layer in layers)):
+        if not all(layer.bias is None and _is_plain(layer, own_hooks) for layer in layers):
             return False
-        return not is_partitioned(layers[0].weight) and not torch.is_autocast_enabled(layers[0].weight.device.type)
+        is_trained = all(weight.requires_grad for weight in weights)
+        return is_trained and not is_partitioned(weights[0]) and not torch.is_autocast_enabled(weights[0].device.type)
 
 
 def _is_plain(module: nn.Module, own_hooks: Collection[object] = ()) -> bool:

@@ -83,10 +83,21 @@ class SequenceBoundary(StackBoundary):
         self.is_running = True
         return super().start(model, args, kwargs)
 
-    @torch.compiler.disable
     def enter(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+        if self.is_running and layer is not self.first:
+            self.gathers = layer is self.last
+            return None
+        return self._enter_region(layer, args, kwargs)
+
+    def leave(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        if self.is_running and not self.gathers and not is_checkpointed(layer):
+            return None
+        return self._leave_region(layer, output)
+
+    @torch.compiler.disable
+    def _enter_region(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         hidden = args[0] if args else kwargs[_HIDDEN]
-        is_alone = self._is_replayed_alone(layer, hidden) if is_in_backward() else not self.is_running
+        is_alone = self._is_alone(layer, hidden)
         if is_alone and layer is self.final_norm and not torch.is_grad_enabled():  # so it needs no other rank
             self.gathers = False
             return None
@@ -113,7 +124,7 @@ class SequenceBoundary(StackBoundary):
         return args, {**kwargs, _BY_TOKEN: shard}
 
     @torch.compiler.disable
-    def leave(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+    def _leave_region(self, layer: nn.Module, output: Any) -> Any:
         if self.gathers or is_in_backward():
             self.own_rng.close()
         if output is None:
@@ -162,7 +173,10 @@ class SequenceBoundary(StackBoundary):
         if routed := outputs.get("router_logits"):  # for the auxiliary loss
             outputs["router_logits"] = tuple(map(self._gather_router_logits, routed))
 
-    def _is_replayed_alone(self, layer: nn.Module, hidden: Tensor) -> bool:
+    def _is_alone(self, layer: nn.Module, hidden: Tensor) -> bool:
+        """Tells whether a script has called the layer itself, also where backward replays that call."""
+        if not is_in_backward():
+            return not self.is_running
         return self.first_was_alone if layer is self.first else not self.tokens.is_shard(hidden)
 
     def _scatter_tokens(self, full: Tensor) -> Tensor:

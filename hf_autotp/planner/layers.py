@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import singledispatch
+from math import inf
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -21,7 +22,7 @@ from hf_autotp.sharding.survey import features_of, is_linear
 _UNFUSED_NORM = 3  # copies of its input that it keeps: one in fp32, and one normalised
 _UNFUSED_ACTIVATIONS = {"NewGELUActivation": 3, "FastGELUActivation": 5, "QuickGELUActivation": 1}  # further copies
 _EAGER_SCORES = 3  # the softmax in fp32, and its cast
-_SCAN = 30  # copies of a mixer's features, mostly in fp32, that transformers' scan keeps when it has no kernel
+_SCAN = 44  # copies of a mixer's features that its scan keeps in fp32 without a kernel, as measured on the delta rule
 _DROPPED = 1.5  # the mask and the result
 
 
@@ -34,8 +35,12 @@ class Layer(NamedTuple):
     spared: float  # what the fused MLP and the second gather save of that, where they apply
     passing: float  # gradients of the block's full input and output, and the experts' outputs in fp32
     scores: float  # kept for each position that the token attends to
+    window: float  # from this length on, SDPA keeps a mask, with one more value for each position
     attention_width: int
     multiplied: float  # weights
+
+    def kept_by_position(self, seq_len: int) -> float:
+        return (self.scores + (seq_len >= self.window)) * seq_len
 
 
 class Cost(NamedTuple):
@@ -88,6 +93,7 @@ def describe_layers(stack: Stack, sizes: Mapping[Tensor, float], plan: Plan) -> 
             total.spared,
             passing=2 * width * (1 + _experts_per_token(config) if total.mixtures else 1),
             scores=_EAGER_SCORES * total.heads if config._attn_implementation == "eager" else 0,
+            window=_window_of(parts) if config._attn_implementation == "sdpa" else inf,
             attention_width=total.attention_width,
             multiplied=sum(sizes[weight] for weight in layer.parameters()) - total.idle_weights,
         )
@@ -153,6 +159,11 @@ def _cost_of_block(block: Block, setting: Setting, kept: float, spared: float = 
     """Adds the block's input and its adapters' dropout to what it keeps inside."""
     kept += setting.width + _kept_by_dropout(block, setting.token_part)
     return Cost(kept, spared + setting.width * (1 - setting.token_part), blocks=1)
+
+
+def _window_of(parts: list[Part]) -> float:
+    windows = (getattr(part.module, "sliding_window", None) for part in parts)
+    return min((window for window in windows if isinstance(window, int)), default=inf)
 
 
 def _width_of(stack: Stack) -> int:

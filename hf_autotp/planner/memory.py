@@ -73,7 +73,7 @@ def layer_bytes(layer: Layer, workload: Workload, choice: Choice) -> float:
         workload.value_bytes
         * choice.micro_batch
         * workload.seq_len
-        * (layer.kept - spared + layer.scores * workload.seq_len)
+        * (layer.kept - spared + layer.kept_by_position(workload.seq_len))
     )
 
 
@@ -108,7 +108,7 @@ def _activations(sizes: ShardSizes, workload: Workload, choice: Choice) -> tuple
     token_bytes = workload.value_bytes * choice.micro_batch * workload.seq_len
     by_layer = [layer_bytes(layer, workload, choice) for layer in sizes.layers]
     # `passing` has the gradients of the full inputs, which a replay keeps too.
-    inner = max(layer.kept - layer.spared + layer.scores * workload.seq_len for layer in sizes.layers)
+    inner = max(layer.kept - layer.spared + layer.kept_by_position(workload.seq_len) for layer in sizes.layers)
     in_use = token_bytes * (inner / 2 + max(layer.passing for layer in sizes.layers))
     if not choice.checkpointing:
         return sum(by_layer), in_use

@@ -1,7 +1,7 @@
 """Describes what each of our fused ops computes. `matching.py` finds the one that a module does."""
 
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 
 from torch import Tensor
 
@@ -37,7 +37,7 @@ class MlpFormula:
     activation: Activation
 
 
-class Tables(Enum):
+class Tables(IntEnum):
     """The form in which a family hands over RoPE's cosines and sines."""
 
     BY_FEATURE = auto()
