@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from hf_autotp import _upstream
+from hf_autotp.overrides import shadowed
 
 
 class WeightReader(NamedTuple):
@@ -26,11 +27,11 @@ class StoredForm:
     """The names and shapes that a model's weights have in its files. `outline` has them by their modules' names."""
 
     def __init__(self, model: PreTrainedModel, outline: Mapping[str, Tensor]) -> None:
-        self._model = model
+        self._model, self._full = model, outline
         # A weight stored in parts or merged with others (experts, say) is converted together with its layer.
         self.is_by_layer = _upstream.converts_weights(model)
         # Each conversion walks the full model, so one of everything finds out whether any is needed.
-        stored = revert_weight_conversion(model, dict(outline))
+        stored = self._revert(dict(outline))
         self._is_as_held = not self.is_by_layer and all(stored.get(name) is like for name, like in outline.items())
         self.batches = [tuple(names) for _, names in groupby(outline, _layer_of if self.is_by_layer else None)]
         converted = {names: self.convert({name: outline[name] for name in names}) for names in self.batches}
@@ -38,7 +39,12 @@ class StoredForm:
         self.batch_of = {name: names for names, likes in converted.items() for name in likes}
 
     def convert(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        return weights if self._is_as_held else revert_weight_conversion(self._model, weights)
+        return weights if self._is_as_held else self._revert(weights)
+
+    def _revert(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        # A conversion may transpose a weight whose shape is not that of the model's parameter, which is a shard here.
+        with shadowed(self._model, get_parameter=self._full.__getitem__):
+            return revert_weight_conversion(self._model, weights)
 
 
 def in_stored_form(source: WeightReader, config_file: Path) -> WeightReader:

@@ -193,6 +193,15 @@ VISION_LANGUAGE = {
         "text_config": {**_GROUPED, "head_dim": 8, "num_hidden_layers": 3, "rope_parameters": _MULTI_AXIS},
         "vision_config": {**_QWEN_TOWER, "deepstack_visual_indexes": [0, 1]},
     },
+    # Its experts' weights are square, so that no shape would show them transposed.
+    "qwen3_vl_moe": {
+        **{"model_type": "qwen3_vl_moe", **_QWEN_TOKENS},
+        "text_config": {
+            **{**_GROUPED, "head_dim": 8, "rope_parameters": _MULTI_AXIS},
+            **{"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+        },
+        "vision_config": {**_QWEN_TOWER, "deepstack_visual_indexes": [0]},
+    },
     "qwen3.5 with pictures": {
         "model_type": "qwen3_5",
         **_QWEN_TOKENS,

@@ -54,6 +54,7 @@ FORMS = {
     "gemma3 with pictures": ([(4, 4)], 4, whole, "token_type_ids"),
     "gemma4 with pictures": ([(4, 4), (4, 2)], 4, gemma4, "mm_token_type_ids"),
     "qwen3_vl": ([(4, 4), (2, 6)], 4, qwen, "mm_token_type_ids"),
+    "qwen3_vl_moe": ([(4, 4), (2, 6)], 4, qwen, "mm_token_type_ids"),
     "qwen3.5 with pictures": ([(4, 4), (2, 6)], 4, qwen, "mm_token_type_ids"),
 }
 

@@ -33,10 +33,10 @@ Of {total} types, **{equal} equal one process, and {tuned} of those have sequenc
 {different} differ and {refused} are refused. {untried} are untried, because one process cannot train a shrunken copy on
 our inputs.
 
-"Weights" is the fullest rank's share of the shrunken copy, where 50% is ideal. Latents and position tables weigh more
-there than in the real model. "Activations" is its share of the bytes that one process keeps for backward, which fused
-ops take below 50%. "SP" is sequence parallelism, and "Loss" is the chunked loss. "With pictures" marks a type that was
-trained on some.
+"Weights" is the fullest rank's share of the shrunken copy, where 50% is ideal. Latents, projectors and position tables
+weigh more there than in the real model. "Activations" is its share of the bytes that one process keeps for backward,
+which fused ops take below 50%. "SP" is sequence parallelism, and "Loss" is the chunked loss. "With pictures" marks a
+type that was trained on some.
 
 | Type | Result | Weights | Activations | SP | Loss | Fused ops | Remarks |
 |---|---|---|---|---|---|---|---|
