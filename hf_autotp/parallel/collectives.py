@@ -137,7 +137,7 @@ def _finish(work: dist.Work | None, overlap: ExitStack | None) -> None:
 
 def give_head_start(full: Tensor) -> None:
     """Lets an overlapped collective of `full` reach the GPU first. A matmul would keep all the SMs from it."""
-    if full.is_cuda and full.numel() >= LONG_COLLECTIVE and is_available(Speedup.HEAD_START):
+    if is_available(Speedup.HEAD_START) and full.is_cuda and full.numel() >= LONG_COLLECTIVE:
         _upstream.pause_stream(_HEAD_START)
 
 
