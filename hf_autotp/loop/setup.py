@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -86,7 +87,8 @@ def initialize(
     fill_from_model(job.config, without_adapters(module))
     batches = _as_loader(training_data, job.micro_batch, collate_fn)
 
-    job.distribute(module, job.plan(module), checks=autotp_check and getattr(args, "autotp_check", True))
+    job = replace(job, checks=autotp_check and getattr(args, "autotp_check", True))
+    job.distribute(module, job.plan(module))
     sharded = job.prepare_for_engine(module)
     parameters = [p for p in module.parameters() if p.requires_grad] if model_parameters is None else model_parameters
     if optimizer is not None:

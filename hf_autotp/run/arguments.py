@@ -69,7 +69,7 @@ def put_in_force(job: Job, args: TrainingArguments, model_dtype: torch.dtype | N
         defer_under(in_force)
     with accelerate_environment():
         args.deepspeed_plugin = DeepSpeedPlugin(hf_ds_config=in_force)
-    return replace(job, config=in_force.config)
+    return replace(job, config=in_force.config, checks=getattr(args, "autotp_check", True))
 
 
 def accelerate_environment() -> AbstractContextManager[None]:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Collection
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -41,6 +41,7 @@ class Job(LeftOutOfCopies):
     config: Config
     mesh: Mesh
     is_undecided: bool = False  # whether the planner is yet to choose the layout. Until then, the mesh has no TP.
+    checks: bool = True  # whether a plan that needs a dry run gets one
 
     @property
     def dtype(self) -> torch.dtype:
@@ -81,19 +82,19 @@ class Job(LeftOutOfCopies):
         _settle_global_batch(config, micro_batch, accumulation, self.mesh, micro_batch_name)
         _settle_precision(config, precision_flags, model_dtype)
         _settle_engine_choices(config)
-        return Job(config, self.mesh)
+        return replace(self, config=config, is_undecided=False)
 
     def plan(self, model: nn.Module) -> Plan | None:
         """Returns all that the structure of `model` allows, or None if it is sharded already."""
         return None if shardings_of(model) else self._make_plan(model, ALL_EXTRAS)
 
-    def distribute(self, model: nn.Module, plan: Plan | None, checks: bool = True) -> ShardedModel:
-        """Gives each rank its part of `model`, after a dry run if it `checks`. A refused model is left as it was."""
+    def distribute(self, model: nn.Module, plan: Plan | None) -> ShardedModel:
+        """Gives each rank its part of `model`, after any dry run. A refused model is left as it was."""
         require_distributable(model, self.dtype, self.config)
         if not shardings_of(model):
             self.mesh.barrier(f"place a model of {sum(shape_of(p).numel() for p in model.parameters()):,} parameters")
         if plan is not None and not self.mesh.tp.is_simulated:
-            plan = proven_plan(model, plan, self._make_plan, self.mesh, checks)
+            plan = proven_plan(model, plan, self._make_plan, self.mesh, self.checks)
         sharded = distribute(model, plan, self.mesh, self.dtype, self.config)
         serve_save_pretrained(model, self.mesh)
         return sharded

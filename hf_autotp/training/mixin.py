@@ -263,7 +263,7 @@ def _distribute(trainer: MeshTrainer, model: nn.Module) -> None:
     if run.is_plannable:
         run.forecast.study(run.job, trainer.args, model, plan, run.given_rows)
     with run.forecast.explaining():
-        run.sharded = run.job.distribute(model, plan, checks=getattr(trainer.args, "autotp_check", True))
+        run.sharded = run.job.distribute(model, plan)
     run.counts = count_parameters(model, run.mesh.tp.size)
 
 

@@ -70,7 +70,7 @@ def _place_and_add_head(trainer: DPOTrainer, model: nn.Module, **options: Any) -
     """Stands in for `add_fused_lm_head`, which TRL calls for the policy, sharded by then, and for the reference."""
     if model is trainer.ref_model:
         job = trainer._autotp.job
-        job.distribute(model.eval(), job.plan(model), checks=getattr(trainer.args, "autotp_check", True))
+        job.distribute(model.eval(), job.plan(model))
     add_scoring_head(model, **options)
 
 

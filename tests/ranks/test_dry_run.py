@@ -10,14 +10,16 @@ import commands
 import pytest
 import torch
 import transformers
-from cases import Case, assert_equals_one_process, assert_same_run, make_model, make_trainer, train
+from cases import Case, assert_equals_one_process, assert_same_run, finish, make_model, make_trainer, train, zero3
 from commands import output_of, start
 from models import MODELS
 from processes import start_fork_server
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
+from trl.models.utils import prepare_deepspeed
 
 import hf_autotp
 from hf_autotp.parallel.layer import shardings_of
+from hf_autotp.parallel.linear import GatheringLinear
 from hf_autotp.sharding import families
 from hf_autotp.sharding.model_configs import ModelSource
 from hf_autotp.sharding.plan import build_plan
@@ -275,3 +277,28 @@ def test_check_names_a_weight_that_a_wrong_plan_spoils(tmp_path):
 def test_check_gives_the_reason_of_a_refusal(tmp_path):
     make_model("gpt2").config.save_pretrained(tmp_path)
     assert "refused: autotp_size=4 is more than the model's 3" in failing_check(tmp_path, "--tp", 4)
+
+
+def test_the_flag_also_holds_for_a_teacher_and_for_a_model_that_is_set_later(tp2, tmp_path):
+    def dry_runs(checks):
+        with patch.object(dry_run, "dry_run", wraps=dry_run.dry_run) as spy:
+            case = Case(partial(make_model, "olmo3"), engine={"autotp_check": checks}, micro_batch=8)
+            trainer = make_trainer(case, tmp_path, 2)
+            prepare_deepspeed(case.model(), trainer.accelerator)
+            trainer.model = trainer.model_wrapped = case.model()
+            trainer.train()
+        return spy.call_count
+
+    assert [tp2.run(dry_runs, checks) for checks in (True, False)] == [[3, 3], [0, 0]]
+
+
+def test_transposed_layers_that_gather_their_weights_under_zero_3(tp2xdp2, tmp_path):
+    case = Case(partial(make_model, "gpt2"), engine=zero3(), micro_batch=4)
+
+    def script():
+        with registered("gpt2", {"mlp.c_*": "colwise_gather_output"}, sequence_parallel=True):
+            trainer = make_trainer(case, tmp_path / "ranks", 2)
+            assert isinstance(trainer.model.transformer.h[0].mlp.c_fc, GatheringLinear)
+            return finish(trainer, tmp_path / "ranks")
+
+    assert_same_run(tp2xdp2.run(script), train(case, tmp_path / "one"), case.model())
