@@ -15,6 +15,7 @@ from hf_autotp.deferred import HOST
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.apply import apply_plan
 from hf_autotp.parallel.chunked_loss import chunked_loss
+from hf_autotp.parallel.hooks import Hooks
 from hf_autotp.parallel.layer import shardings_of
 from hf_autotp.rng import fork_rng
 from hf_autotp.sharding.plan import Plan
@@ -72,7 +73,8 @@ def try_plan(reference: Reference, make_plan: Callable[[nn.Module], Plan], group
     plan = make_plan(model)
     weights = {parameter: parameter.data for parameter in model.parameters()}
     coverage = _Coverage(model, plan, group)
-    apply_plan(model, plan, group)
+    hooks, _ = apply_plan(model, plan, group)
+    hooks.extend(coverage.hooks)  # or they would be warned of as a script's
     for parameter, sharding in shardings_of(model).items():
         parameter.data = sharding.spec.cut(weights[parameter], group.rank).clone()
 
@@ -99,14 +101,14 @@ class _Coverage:
     def __init__(self, model: nn.Module, plan: Plan, group: Group) -> None:
         names = {module: name for name, module in model.named_modules()}
         sequences = [stack for stack in plan.stacks if stack.capabilities.sequence_parallel]
-        self._group, self._unreached = group, dict[Any, str]()
+        self._group, self._unreached, self.hooks = group, dict[Any, str](), Hooks()
         for part in (part for stack in (*sequences, *plan.towers) for part in stack.parts if part.specs()):
             self._unreached[part.module] = f"no input reaches {names[part.module]}"
-            part.module.register_forward_pre_hook(partial(self._note_part, names[part.module]), with_kwargs=True)
+            self.hooks.before(part.module, partial(self._note_part, names[part.module]), with_kwargs=True)
         for stack in sequences:
             for name in inspect.signature(stack.model.forward).parameters.keys() - set(_USUAL_ARGUMENTS.split()):
                 self._unreached[stack.model, name] = f"no input gives {type(stack.model).__name__} its {name}"
-            stack.model.register_forward_pre_hook(self._note_arguments, with_kwargs=True)
+            self.hooks.before(stack.model, self._note_arguments, with_kwargs=True)
 
     def require_complete(self) -> None:
         if self._unreached:

@@ -124,10 +124,10 @@ def test_a_mixer_is_split_where_a_hook_keeps_the_tokens_whole(tp2, family, tmp_p
 
 def test_a_hook_that_comes_after_the_plan_is_warned_of(tp2, tmp_path):
     def script(is_hooked):
-        trainer = make_trainer(Case(partial(make_model, "olmo3"), micro_batch=8), tmp_path, 2)
-        if is_hooked:
-            trainer.model.model.layers[1].register_forward_hook(lambda *_: None)
         with warnings.catch_warnings(record=True, action="always") as caught:
+            trainer = make_trainer(Case(partial(make_model, "olmo3"), micro_batch=8), tmp_path, 2)
+            if is_hooked:
+                trainer.model.model.layers[1].register_forward_hook(lambda *_: None)
             trainer.train()
         return sum("sees only this rank's tokens" in str(warning.message) for warning in caught)
 
