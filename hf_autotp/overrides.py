@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FunctionType
+from types import CellType, FunctionType
 from typing import Any
 
 
@@ -35,8 +35,25 @@ def shadowed(module: object, **tensors: Any) -> Iterator[None]:
 
 def with_globals(function: Any, **names: Any) -> FunctionType:
     """Returns a copy of `function` that finds `names` in place of its module's."""
+    return _copy_of(function, function.__globals__ | names, function.__closure__)
+
+
+def with_inner_globals(function: Any, **names: Any) -> FunctionType:
+    """Applies `with_globals` to the function behind the decorators, and keeps each that holds it in its closure."""
+    if (inner := getattr(function, "__wrapped__", None)) is None:
+        return with_globals(function, **names)
+    changed, cells = with_inner_globals(inner, **names), getattr(function, "__closure__", None) or ()
+    if not any(cell.cell_contents is inner for cell in cells):
+        return changed
+    closure = tuple(CellType(changed) if cell.cell_contents is inner else cell for cell in cells)
+    twin = _copy_of(function, function.__globals__, closure)
+    vars(twin)["__wrapped__"] = changed
+    return twin
+
+
+def _copy_of(function: Any, names: dict[str, Any], closure: tuple[CellType, ...] | None) -> FunctionType:
     code = function.__code__.replace()  # torch.compile ties each code object to one set of globals
-    twin = FunctionType(code, function.__globals__ | names, None, function.__defaults__, function.__closure__)
+    twin = FunctionType(code, names, None, function.__defaults__, closure)
     twin.__kwdefaults__ = function.__kwdefaults__
     vars(twin).update(vars(function))  # its signature
     return twin

@@ -110,7 +110,7 @@ def _unwatched_modules(model: nn.Module, plan: Plan | None) -> list[nn.Module]:
         return [model]
     models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     modules: list[nn.Module] = [each for each in models if not set(list(each.modules())[1:]).intersection(models)]
-    for stack in (*plan.stacks, *plan.towers) if plan else ():
+    for stack in plan.all_stacks if plan else ():
         # A script's code may call the layers and not their stack.
         modules += [stack.model, *(stack.sequence_region if stack.capabilities.sequence_parallel else stack.layers)]
     return list(dict.fromkeys(modules))

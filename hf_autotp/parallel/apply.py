@@ -17,7 +17,7 @@ from hf_autotp.parallel.experts import ExpertsBoundary, ShardedExperts
 from hf_autotp.parallel.fused_ops import use_fused_ops
 from hf_autotp.parallel.gradients import GradientSums, sum_gradient_over
 from hf_autotp.parallel.hooks import Hooks
-from hf_autotp.parallel.hub_kernels import drop_default_kernels, keep_replacements
+from hf_autotp.parallel.hub_kernels import drop_default_kernels, keep_plan_in_force
 from hf_autotp.parallel.layer import ShardedLayer, shardings_of
 from hf_autotp.parallel.linear import ColumnParallelLinear, GatheredLinear, GatheringLinear, RowParallelLinear
 from hf_autotp.parallel.lora import hand_over_rows
@@ -38,25 +38,27 @@ def apply_plan(model: nn.Module, plan: Plan, group: Group) -> tuple[Hooks, Gradi
 
     The sharded parameters are left with their shards' shapes, but not their values.
     """
-    hooks, plans = Hooks(), plan.by_model(model)
-    cores = [without_adapters(inner) for inner in plans if isinstance(without_adapters(inner), PreTrainedModel)]
-    # A mixer is many times slower without the Hub's kernels for its convolution and its scan.
-    if plan.tp_size > 1 and not any(hasattr(module, "A_log") for module in model.modules()):
+    hooks = Hooks()
+    cores = [core for core in map(without_adapters, plan.by_model(model)) if isinstance(core, PreTrainedModel)]
+    if plan.tp_size > 1:
         for core in cores:
             drop_default_kernels(core)
     use_fused_ops(model, plan.fusions)
+    gradient_sums = _shard_model(model, plan, group, hooks) if plan.tp_size > 1 else {}
     for core in cores:
-        keep_replacements(core)
-    if plan.tp_size == 1:
-        return hooks, {}
-    for inner, own_plan in plans.items():
+        keep_plan_in_force(core)
+    return hooks, gradient_sums
+
+
+def _shard_model(model: nn.Module, plan: Plan, group: Group, hooks: Hooks) -> GradientSums:
+    for inner, own_plan in plan.by_model(model).items():
         _shard_vocabulary(inner, own_plan, group, hooks)
-    for stack in (*plan.stacks, *plan.towers):
+    for stack in plan.all_stacks:
         _shard_stack(stack, group, hooks)
     gradient_sums = _sum_replicated_gradients(model, plan, group)
     _upstream.mark_as_sharded(model)
     setattr(model, UNIVERSAL_CHECKPOINT_INFO, collect_autotp_universal_checkpoint_info(model))
-    return hooks, gradient_sums
+    return gradient_sums
 
 
 @singledispatch
@@ -138,7 +140,7 @@ def _shard_stack(stack: Stack, group: Group, hooks: Hooks) -> None:
 
 def _sum_replicated_gradients(model: nn.Module, plan: Plan, group: Group) -> GradientSums:
     sharded = shardings_of(model)
-    on_shards = {weight for stack in (*plan.stacks, *plan.towers) for weight in _parameters_on_shards(stack)}
+    on_shards = {weight for stack in plan.all_stacks for weight in _parameters_on_shards(stack)}
     sums: GradientSums = {}
     for parameter in model.parameters():
         if parameter in sharded:

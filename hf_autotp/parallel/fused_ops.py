@@ -1,6 +1,5 @@
 """Gives norms, gated MLPs and RoPE fewer kernels. Each fused op gives way to a user's patch or hook."""
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from functools import cache, partial
@@ -8,6 +7,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from kernels import get_kernelized_layers
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -16,7 +16,7 @@ from hf_autotp._upstream import hooks_of, is_bare, is_partitioned
 from hf_autotp.kernels.autograd import glu, norm, rotate
 from hf_autotp.kernels.delta_rule import gated_delta_rule
 from hf_autotp.kernels.variants import Activation
-from hf_autotp.overrides import with_globals
+from hf_autotp.overrides import with_inner_globals
 from hf_autotp.parallel.linear import ShardedLinear
 from hf_autotp.parallel.matmul import are_adjacent, glu_linear
 from hf_autotp.sharding.families import is_unpatched
@@ -29,7 +29,7 @@ from hf_autotp.sharding.formulas import (
     NormFormula,
     RopeFormula,
 )
-from hf_autotp.sharding.forwards import Replacement, has_own_forward
+from hf_autotp.sharding.forwards import Replacement, globals_of, has_own_forward
 
 ROTATED = None, None  # in place of the tables, for queries and keys that have been rotated already
 
@@ -184,19 +184,12 @@ class FusedRope(FusedOp):
         return _with_fused_rope(self.compared, self.formula)(self.module, *args, **kwargs)
 
     def may_rotate_early(self) -> bool:
-        return self.applies() and is_unpatched(_home_of(self.compared)[ROPE_FUNCTION])
-
-
-@cache
-def _home_of(forward: Any) -> Mapping[str, Any]:
-    """Returns the names of the Python module that defines a forward, as they are at any time."""
-    return inspect.unwrap(forward).__globals__
+        return self.applies() and is_unpatched(globals_of(self.compared)[ROPE_FUNCTION])
 
 
 @cache
 def _with_fused_rope(forward: Any, formula: RopeFormula) -> FunctionType:
-    forward = inspect.unwrap(forward)
-    return with_globals(forward, **{ROPE_FUNCTION: partial(_apply_rope, formula, forward.__globals__)})
+    return with_inner_globals(forward, **{ROPE_FUNCTION: partial(_apply_rope, formula, globals_of(forward))})
 
 
 def _apply_rope(formula: RopeFormula, home: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -220,18 +213,24 @@ def _apply_rope(formula: RopeFormula, home: Mapping[str, Any], *args: Any, **kwa
 class FusedDeltaRule(FusedOp):
     """Runs a gated delta net's own forward, with our form of the rule where it would run transformers' plain one."""
 
+    def applies(self) -> bool:
+        return super().applies() and not self._has_hub_kernel()
+
+    def _has_hub_kernel(self) -> bool:
+        rule = type(globals_of(self.compared)[DELTA_RULE_FUNCTION])  # of which each model has an instance of its own
+        return any(type(function.module) is rule for function in get_kernelized_layers(self.module).funcs.values())
+
     def run(self, *args: Any, **kwargs: Any) -> Any:
         return with_our_delta_rule(self.compared)(self.module, *args, **kwargs)
 
 
 @cache
 def with_our_delta_rule(forward: Any) -> FunctionType:
-    forward = inspect.unwrap(forward)
-    return with_globals(forward, **{DELTA_RULE_FUNCTION: partial(_apply_delta_rule, forward.__globals__)})
+    return with_inner_globals(forward, **{DELTA_RULE_FUNCTION: partial(_apply_delta_rule, globals_of(forward))})
 
 
 def _apply_delta_rule(home: Mapping[str, Any], *args: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-    """Takes and gives what transformers' function does, and leaves packed rows and the Hub's kernel to that."""
+    """Takes and gives what transformers' function does, and leaves packed rows and a patched function to that."""
     own = home[DELTA_RULE_FUNCTION]
     is_usual = len(args) == 3 and args[0].numel() and kwargs.get("use_qk_l2norm_in_kernel")
     is_packed = kwargs.get("cu_seqlens") is not None or kwargs.get("seq_idx") is not None

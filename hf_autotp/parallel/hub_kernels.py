@@ -1,23 +1,28 @@
-"""Keeps our forwards in force beside the Hub's kernels, which `from_pretrained` turns on.
+"""Keeps our forwards and our sharded layers in force beside the Hub's kernels, which `from_pretrained` turns on.
 
 transformers sets each such module's forward anew whenever `train()` or `eval()` changes the model's mode.
 """
 
 from typing import Any
 
+from kernels import get_kernelized_layers
 from transformers import PreTrainedModel
 
+from hf_autotp.parallel.fused_ops import FusedMlp
+from hf_autotp.parallel.layer import shardings_of
 from hf_autotp.sharding.forwards import Replacement, has_default_kernels
+from hf_autotp.sharding.mixers import is_mixer
 
 
 def drop_default_kernels(model: PreTrainedModel) -> None:
-    """Turns off the default kernels. One that replaces a whole block would skip its layers' collectives."""
-    if has_default_kernels(model):
+    """Turns off the default kernels, unless the model has a mixer, which is many times slower without them."""
+    if has_default_kernels(model) and not any(map(is_mixer, model.modules())):
         model.use_kernels = False
 
 
-def keep_replacements(model: PreTrainedModel) -> None:
+def keep_plan_in_force(model: PreTrainedModel) -> None:
     if model.use_kernels:
+        _drop_conflicting_kernels(model)
         model.set_use_kernels = _KernelSetter(model)
 
 
@@ -32,3 +37,15 @@ class _KernelSetter:
         type(self.model).set_use_kernels(self.model, *args, **kwargs)
         for forward in ours:
             forward.module.forward = forward
+        _drop_conflicting_kernels(self.model)
+
+
+def _drop_conflicting_kernels(model: PreTrainedModel) -> None:
+    """Takes off each default kernel that would skip sharded layers, or to which a fused MLP would give way."""
+    if not has_default_kernels(model):
+        return
+    mlps = (module.forward for module in model.modules() if isinstance(module.forward, FusedMlp))
+    activations = {activation for mlp in mlps for activation in mlp.activations}
+    for module in (layer.module for layer in get_kernelized_layers(model).layers.values()):
+        if not isinstance(module.forward, Replacement) and (module in activations or shardings_of(module)):
+            vars(module).pop("forward", None)

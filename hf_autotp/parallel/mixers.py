@@ -1,7 +1,5 @@
 """Has a mixer work on this rank's heads."""
 
-import inspect
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
 from types import FunctionType
@@ -12,18 +10,19 @@ from torch import Tensor, nn
 
 from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Group
-from hf_autotp.overrides import shadowed, with_globals
+from hf_autotp.overrides import shadowed, with_inner_globals
 from hf_autotp.parallel.collectives import all_gather_features
 from hf_autotp.parallel.fused_ops import FusedDeltaRule, with_our_delta_rule
 from hf_autotp.parallel.hooks import Hooks
 from hf_autotp.parallel.spread_norm import spread_norm
 from hf_autotp.sharding.families import WITHOUT_TP, is_unpatched
-from hf_autotp.sharding.forwards import Replacement
+from hf_autotp.sharding.forwards import Replacement, globals_of
 from hf_autotp.sharding.parts import Mixer, SharedStates
 
 # mamba_ssm's one kernel for the whole mixer, which would skip the row layer, its adapters and a norm across ranks.
 _WHOLE_MIXER_KERNEL = "mamba2_split_conv1d_scan_combined"
-_ZERO_PADDING = "apply_mask_to_padding_states"
+_ZERO_PADDING, _CONVOLUTION = "apply_mask_to_padding_states", "causal_conv1d_forward"
+_ALIGNMENT = 8  # causal-conv1d's kernel demands that the tokens lie a multiple of so many values apart
 
 
 def keep_own_channels(mixer: Mixer, group: Group, hooks: Hooks) -> None:
@@ -42,16 +41,17 @@ class _ShardedForward(Replacement):
 
     def __init__(self, mixer: Mixer, rank: int) -> None:
         self.module, self.tables, self.rank = mixer.module, mixer.tables, rank
-        written = type(mixer.module).forward
-        is_fused = isinstance(mixer.module.forward, FusedDeltaRule)
-        self.forward = _calling_its_layers(with_our_delta_rule(written) if is_fused else written)
+        self.written = type(mixer.module).forward
+        self.fused = mixer.module.forward if isinstance(mixer.module.forward, FusedDeltaRule) else None
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        is_fused = self.fused is not None and self.fused.applies()
+        forward = _calling_its_layers(with_our_delta_rule(self.written) if is_fused else self.written)
         with ExitStack() as stack:
             for (owner, name), spec in self.tables.items():
                 stack.enter_context(shadowed(owner, **{name: spec.cut(getattr(owner, name), self.rank)}))
-            return self.forward(self.module, *args, **kwargs)
+            return forward(self.module, *args, **kwargs)
 
     def require_in_force(self, module: nn.Module, args: object) -> None:
         if module.forward is not self or not is_unpatched(type(module).forward):
@@ -64,17 +64,28 @@ class _ShardedForward(Replacement):
 @cache
 def _calling_its_layers(forward: Any) -> FunctionType:
     """Returns a mixer's forward that calls its norm and its row layer, and hands its columns the gathered input."""
-    forward = inspect.unwrap(forward)
-    zero_padding = partial(_zero_padding_once, forward.__globals__.get(_ZERO_PADDING))
-    return with_globals(forward, **{_WHOLE_MIXER_KERNEL: _not_installed, _ZERO_PADDING: zero_padding})
+    own = globals_of(forward)
+    stand_ins = {
+        _WHOLE_MIXER_KERNEL: _not_installed,
+        _ZERO_PADDING: partial(_zero_padding_once, own.get(_ZERO_PADDING)),
+        _CONVOLUTION: partial(_convolve_aligned, own.get(_CONVOLUTION)),
+    }
+    return with_inner_globals(forward, **stand_ins)
 
 
 def _not_installed(*args: Any, **kwargs: Any) -> None:
     """Answers as transformers does without the kernel. The convolution and the scan then have a kernel each."""
 
 
-def _zero_padding_once(zero_padding: Callable[..., Tensor], hidden: Tensor, mask: Tensor | None) -> Tensor:
+def _zero_padding_once(zero_padding: Any, hidden: Tensor, mask: Tensor | None) -> Tensor:
     return hidden if getattr(hidden, "zeroed_by", None) is mask else zero_padding(hidden, mask)
+
+
+def _convolve_aligned(convolve: Any, convolution: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Convolves [rows, channels, positions]. That is a slice of a rank's projections, which may have any width."""
+    if hidden.stride(1) == 1 and hidden.stride(2) % _ALIGNMENT:
+        hidden = hidden.transpose(1, 2).clone(memory_format=torch.contiguous_format).transpose(1, 2)
+    return convolve(convolution, hidden, *args, **kwargs)
 
 
 def _gather_states(

@@ -1,5 +1,8 @@
 """Tells whose forward a module has been given: a script's, the Hub's, or ours."""
 
+import inspect
+from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from torch import nn
@@ -24,3 +27,9 @@ def has_own_forward(module: nn.Module, model: nn.Module) -> bool:
 
 def has_default_kernels(module: nn.Module) -> bool:
     return isinstance(module, PreTrainedModel) and module.use_kernels and module.kernel_config is None
+
+
+@cache
+def globals_of(forward: Any) -> Mapping[str, Any]:
+    """Returns the names of the Python module that defines a forward, as they are at any time."""
+    return inspect.unwrap(forward).__globals__

@@ -1,8 +1,8 @@
 """Finds the formula that a module computes, by comparing it with those of our fused ops.
 
-No name decides, so a new family needs no new code, and a release that changes a module is followed. The dry run could
-miss such a change: a tiny model's activations stay below any clamp. Here each module runs alone, on values from very
-small to very large, with stand-ins for its weights, which may not have been read yet.
+So a new family needs no new code, and a release that changes a module is followed. The dry run could miss such a
+change: a tiny model's activations stay below any clamp. Here each module runs alone, on values from very small to very
+large, with stand-ins for its weights, which may not have been read yet.
 """
 
 import inspect

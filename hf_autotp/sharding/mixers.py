@@ -21,6 +21,11 @@ from hf_autotp.sharding.survey import Survey, features_of, is_linear
 _ROWS = "out_proj", "o_proj"
 
 
+def is_mixer(module: nn.Module) -> bool:
+    """Tells whether a module mixes tokens by a recurrence or a convolution."""
+    return hasattr(module, "A_log") or any(isinstance(child, nn.Conv1d) for child in module.children())
+
+
 def plan_mixer(module: nn.Module, survey: Survey, tp_size: int) -> Mixer | None:
     """Returns the mixer sharded by heads, or None if the module is none that we know, or has too few heads."""
     if Extra.FURTHER_SHARDS not in survey.extras or find_hook(module, "") is not None:

@@ -37,8 +37,12 @@ class Plan:
     inner: dict[nn.Module, "Plan"] = field(default_factory=dict)  # of the transformers models in a script's own module
 
     @property
+    def all_stacks(self) -> list[Stack]:
+        return self.stacks + self.towers
+
+    @property
     def parts(self) -> list[Part]:
-        return [part for stack in (*self.stacks, *self.towers) for part in stack.parts]
+        return [part for stack in self.all_stacks for part in stack.parts]
 
     @property
     def fused_ops(self) -> list[str]:

@@ -15,7 +15,7 @@ from hf_autotp.sharding.blocks import find_blocks
 from hf_autotp.sharding.capabilities import Capabilities, Extra
 from hf_autotp.sharding.experts import plan_experts
 from hf_autotp.sharding.families import family_of
-from hf_autotp.sharding.mixers import plan_mixer
+from hf_autotp.sharding.mixers import is_mixer, plan_mixer
 from hf_autotp.sharding.obstacles import find_hook, require_plain, require_unobserved
 from hf_autotp.sharding.parts import FULL_ON_EACH_RANK, Block, Gathered, Member, Part, Remark, Replicated
 from hf_autotp.sharding.peft import layers_behind, parameter_adapters
@@ -130,8 +130,7 @@ def _reads_weights_directly(module: nn.Module, survey: Survey) -> bool:
     """Tells a mixer, experts in an unknown form, LoRA on a parameter, or a user's module with weights."""
     shapes = [shape_of(parameter) for parameter in module.parameters(recurse=False)]
     return (
-        hasattr(module, "A_log")
-        or any(isinstance(child, nn.Conv1d) for child in module.children())
+        is_mixer(module)
         or any(len(shape) > 2 and min(shape) > 1 for shape in shapes)
         or bool(parameter_adapters(module))
         or (survey.is_foreign(module) and (bool(shapes) or any(map(is_linear, module.children()))))
