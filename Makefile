@@ -16,7 +16,8 @@ $(READY): pyproject.toml
 	touch $@
 
 quick: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/unit tests/ranks/test_gradients.py tests/ranks/test_fronts.py
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/unit tests/ranks/test_gradients.py \
+		tests/ranks/test_matmul_gradients.py tests/ranks/test_fronts.py
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not downloads and not full"

@@ -39,7 +39,7 @@ REQUIRED: Contract = {
     "torch": {"_assert_async": "rejects a token outside the vocabulary without waiting for the GPU"},
     "torch._C": {
         "DisableTorchFunctionSubclass": "lets a deferred or guarded tensor act as a plain one",
-        "_current_graph_task_id": "tells the guard of a sharded vocabulary that a backward pass is running",
+        "_current_graph_task_id": "tells whether a backward pass is running, and which",
     },
     "torch:Tensor": {
         "_backward_hooks": "holds a script's gradient hooks, which are given full gradients",

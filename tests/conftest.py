@@ -1,6 +1,7 @@
 import os
 import runpy
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 
 STARTUP = Path(__file__).parent / "support/startup"
@@ -65,6 +66,14 @@ def tp2xdp2(layouts):
 @pytest.fixture
 def tp4(layouts):
     return layouts["tp4"]
+
+
+@pytest.fixture
+def on_ranks(tp4):
+    """Runs a check on four ranks, and gives it their TP group."""
+    from hf_autotp.mesh import get_mesh
+
+    return lambda check, *args: tp4.run(lambda: check(get_mesh(4, timedelta(minutes=30)).tp, *args))
 
 
 @pytest.fixture

@@ -37,8 +37,13 @@ def pause_stream(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 
 
+def running_graph() -> int:
+    """Returns a number for the innermost backward pass that is running on this thread, or -1."""
+    return torch._C._current_graph_task_id()
+
+
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return running_graph() != -1
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -41,6 +41,11 @@ class Reduction(ABC):
     def finish(self, used_anywhere: Collection[Tensor]) -> None:
         """Leaves each rank with its part of the step's gradients, where ZeRO's step looks for it."""
 
+    @property
+    def leaves_gradients_alone(self) -> bool:
+        """Tells whether nothing looks at the weights' gradients until `backward_pass` ends."""
+        return False
+
     def expect_idle(self, weights: Collection[Tensor]) -> None:  # noqa: B027
         """Hears between two steps of the weights that have been without a gradient before."""
 
@@ -74,6 +79,10 @@ class _OnceAStep(Reduction):
         _upstream.remove_gradient_hooks(self._zero)
         engine.enable_backward_allreduce = False
         self._held: dict[Tensor, Tensor] = {}
+
+    @property
+    def leaves_gradients_alone(self) -> bool:
+        return not self._zero.use_separate_grad_accum
 
     @contextmanager
     def backward_pass(self, loss: Tensor, is_last: bool) -> Iterator[None]:

@@ -22,8 +22,9 @@ from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import temporarily
 from hf_autotp.parallel.collectives import all_reduce
-from hf_autotp.parallel.gradients import GradientSums, has_scripts_hook, serving_hooks
+from hf_autotp.parallel.gradients import Division, GradientSums, has_scripts_hook, serving_hooks
 from hf_autotp.parallel.layer import shardings_of
+from hf_autotp.parallel.matmul.backlog import keeping_backlog
 
 
 class Updater:
@@ -37,7 +38,11 @@ class Updater:
         self.idleness = Idleness(self.buffers)
         SlicedZero.adopt(engine.optimizer, gradient_sums, self.idleness)
         self._reduction = reduction_for(engine, self.buffers, self.names, mesh.dp)
-        self._copies = Copies(self.buffers, shardings_of(engine.module), mesh)
+        shardings = shardings_of(engine.module)
+        self._copies = Copies(self.buffers, shardings, mesh)
+        self._unobserved: set[Tensor] = set()  # the weights whose gradient needs none of autograd's hooks
+        if self._reduction.leaves_gradients_alone:
+            self._unobserved = {weight for weight, each in shardings.items() if not each.spec.has_duplicates}
         self._frozen = [each for each in self.names if each not in self.buffers.fragments and not each.requires_grad]
         for weight in self._frozen:
             weight.grad = None
@@ -46,7 +51,6 @@ class Updater:
         self.is_due = False  # whether the last micro-batch has run
         self.is_in_backward = False
         self.clips_first = False  # whether a script that reads the gradients now would find them clipped
-        self._hooked: Collection[Tensor] | None = None  # the weights whose gradient a script has hooked, on any rank
         self._used: Collection[Tensor] | None = None  # those with a gradient on any replica, once they are reduced
         self._norm: Tensor | None = None  # to clip by, if the script has seen the gradients
 
@@ -64,10 +68,11 @@ class Updater:
         with (
             self.watch.paused(),
             temporarily(self, is_in_backward=True),
-            serving_hooks({weight: self.watch.divisions[weight] for weight in self._find_hooked()}),
+            serving_hooks(hooked := self._find_hooked()),
             # With one device a process, autograd's device thread adds only the cost of handing work over.
             torch.autograd.set_multithreading_enabled(False),
             self._reduction.backward_pass(loss, is_last),
+            keeping_backlog(loss, self._unobserved.difference(hooked)),
         ):
             yield
 
@@ -94,7 +99,7 @@ class Updater:
                 self.idleness.missed.update(self.idleness.idle)
                 self._reduction.expect_idle(self.idleness.missed)
             self._versions, self._may_be_edited = self._count_versions(), False
-        self._hooked = self._used = self._norm = None
+        self._used = self._norm = None
         self.is_due = self.clips_first = self.watch.has_gradients = False
 
     def reduce(self) -> Collection[Tensor]:
@@ -166,13 +171,10 @@ class Updater:
                 squares += self.buffers.gradient(weight).to(mesh.device).norm(dtype=torch.float64).square()
         return all_reduce(all_reduce(squares, mesh.tp), mesh.dp).sqrt().float()
 
-    def _find_hooked(self) -> Collection[Tensor]:
-        """Agrees at a step's first backward pass on the hooked weights, since a logger may hook one rank's alone."""
-        weights = list(self.watch.divisions)
-        if self._hooked is None:
-            flags = list(map(has_scripts_hook, weights))
-            self._hooked = list(compress(weights, self._mesh.tp.any([*flags, False])))
-        return self._hooked
+    def _find_hooked(self) -> dict[Tensor, Division]:
+        """Agrees on the weights whose gradient a script has hooked, since a logger may hook one rank's alone."""
+        divisions = self.watch.divisions
+        return dict(compress(divisions.items(), self._mesh.tp.any([*map(has_scripts_hook, divisions), False])))
 
     def _leave_idle_weights_alone(self, stack: ExitStack) -> None:
         zero = self._engine.optimizer

@@ -1,12 +1,13 @@
 """All communication inside the model. T tokens and H features, over a TP group of n ranks.
 
-`all_gather_linear`, in matmul.py, is the mirror image of `reduce_scatter_to_sequence_region`.
+matmul/sequence.py has the forms of the two sequence-parallel collectives that are fused with a layer.
 
 | Function                            | Forward                          | Backward                   |
 |-------------------------------------|----------------------------------|----------------------------|
 | `scatter_to_sequence_region`        | full [T, H] -> shard [T/n, H]    | all-gather                 |
 | `gather_from_sequence_region`       | all-gather                       | own shard                  |
 | `reduce_scatter_to_sequence_region` | reduce-scatter of partial [T, H] | all-gather                 |
+| `all_gather_sequence`               | all-gather                       | reduce-scatter             |
 | `reduce_from_tp_region`             | all-reduce                       | unchanged                  |
 | `copy_to_tp_region`                 | unchanged                        | all-reduce                 |
 | `gather_from_tp_region`             | all-gather along a spec          | own part                   |
@@ -30,13 +31,10 @@ from torch.distributed.distributed_c10d import AllgatherOptions, ReduceScatterOp
 from torch.nn.functional import pad
 
 from hf_autotp import _upstream
-from hf_autotp._contract import Speedup, is_available
 from hf_autotp.mesh import Group
 from hf_autotp.sharding.spec import ShardSpec
 
 PIECE_ELEMENTS = 2**21
-LONG_COLLECTIVE = 2**25  # values, from which hiding one gains more than the further launches cost the host
-_HEAD_START = 25_000  # cycles, or some 15 microseconds
 
 
 def _by_overlap(kind: Any) -> dict[bool, Any]:
@@ -104,10 +102,14 @@ def own_tokens(full: Tensor, group: Group) -> Tensor:
     return _padded_shards(full, group).narrow(0, group.rank, 1).clone()
 
 
-def reduce_scatter_tokens(part: Tensor, group: Group, overlap: ExitStack | None = None) -> Tensor:
+def reduce_scatter_tokens(
+    part: Tensor, group: Group, overlap: ExitStack | None = None, out: Tensor | None = None
+) -> Tensor:
     """Returns this rank's tokens of the ranks' sum: [..., H] on each -> [1, T/n, H]."""
     shards = _padded_shards(part, group)
-    shard = shards.narrow_copy(0, 0, 1) if group.is_simulated else shards.new_empty(1, *shards.shape[1:])
+    shard = shards.new_empty(1, *shards.shape[1:]) if out is None else out
+    if group.is_simulated:
+        shard.copy_(shards[:1])
     work = _upstream.group_reduce_scatter(group.device_group, shard, shards, _SCATTER[overlap is not None])
     _finish(work, overlap)
     return shard
@@ -133,12 +135,6 @@ def _finish(work: dist.Work | None, overlap: ExitStack | None) -> None:
         work.wait()
     else:
         overlap.callback(work.wait)
-
-
-def give_head_start(full: Tensor) -> None:
-    """Lets an overlapped collective of `full` reach the GPU first. A matmul would keep all the SMs from it."""
-    if is_available(Speedup.HEAD_START) and full.is_cuda and full.numel() >= LONG_COLLECTIVE:
-        _upstream.pause_stream(_HEAD_START)
 
 
 class _Exchange(torch.autograd.Function):
@@ -174,6 +170,12 @@ def gather_from_sequence_region(shard: Tensor, shape: Sequence[int], group: Grou
 def reduce_scatter_to_sequence_region(part: Tensor, group: Group) -> Tensor:
     gather = partial(all_gather_tokens, shape=part.shape, group=group)
     return exchange(part, partial(reduce_scatter_tokens, group=group), gather)
+
+
+def all_gather_sequence(shard: Tensor, shape: Sequence[int], group: Group) -> Tensor:
+    """Gathers tokens like `gather_from_sequence_region`, for a result of which each rank makes its own use."""
+    gather = partial(all_gather_tokens, shape=shape, group=group)
+    return exchange(shard, gather, partial(reduce_scatter_tokens, group=group))
 
 
 def reduce_from_tp_region(part: Tensor, group: Group) -> Tensor:

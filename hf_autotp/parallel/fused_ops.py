@@ -1,7 +1,7 @@
 """Gives norms, gated MLPs and RoPE fewer kernels. Each fused op gives way to a user's patch or hook."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from types import FunctionType
 from typing import Any
@@ -17,8 +17,8 @@ from hf_autotp.kernels.autograd import glu, norm, rotate
 from hf_autotp.kernels.delta_rule import gated_delta_rule
 from hf_autotp.kernels.variants import Activation
 from hf_autotp.overrides import with_inner_globals
-from hf_autotp.parallel.linear import ShardedLinear
-from hf_autotp.parallel.matmul import are_adjacent, glu_linear
+from hf_autotp.parallel.matmul.local import glu_linear
+from hf_autotp.parallel.matmul.sequence import Source
 from hf_autotp.sharding.families import is_unpatched
 from hf_autotp.sharding.formulas import (
     DELTA_RULE_FUNCTION,
@@ -92,9 +92,13 @@ class FusedNorm(FusedOp):
         weight, dtype = self.module.weight if self.is_weighted else None, args[0].dtype
         if args[-1].dtype != dtype or (weight is not None and weight.dtype != dtype):  # then families give other types
             return self.run_unfused(*args)
-        if self.inputs == 1:
-            return self._normalise(weight, args[0])
-        return gated(partial(self._normalise, weight), self.formula.gate, *args)
+        normalise = partial(self._normalise, weight)
+        if self.inputs == 2:
+            return gated(normalise, self.formula.gate, *args)
+        output: Any = normalise(args[0])
+        if output.requires_grad:
+            output.source = Source(args[0], normalise)  # which is kept anyway, so a block need not keep the output
+        return output
 
     def _normalise(self, weight: Tensor | None, hidden: Tensor) -> Tensor:
         offset, eps = self.formula.offset, getattr(self.module, self.formula.eps_name)
@@ -128,7 +132,7 @@ class FusedMlp(FusedOp):
 
     def applies(self) -> bool:
         activations = [getattr(self.module, name) for name in self.formula.others]
-        return super().applies() and activations == self.activations and all(map(_is_plain, activations))
+        return super().applies() and activations == self.activations and all(map(is_plain, activations))
 
     def run(self, *args: Any, **kwargs: Any) -> Tensor:
         (hidden,), row = (*args, *kwargs.values()), getattr(self.module, self.formula.row)
@@ -136,36 +140,25 @@ class FusedMlp(FusedOp):
             return self.run_unfused(hidden)
         outputs = [getattr(self.module, name)(hidden) for name in self.formula.columns]
         gate, up = outputs if len(outputs) == 2 else outputs[0].chunk(2, -1)
-        if type(row) is nn.Linear and self._may_skip_calls([row], [row.weight]):
+        if type(row) is nn.Linear and self._may_skip_call(row):
             return glu_linear(gate, up, row.weight, self.formula.activation)
         return row(glu(gate, up, self.formula.activation))
 
-    def sharded_weights(self, own_hook: object) -> list[Tensor] | None:
-        """Returns the row's and the columns' weights for `glu_mlp`, or None if the layers need to be called."""
-        layers = [getattr(self.module, name) for name in (self.formula.row, *self.formula.columns)]
-        if not all(isinstance(layer, ShardedLinear) and not layer.is_transposed for layer in layers):
-            return None
-        weights = [layer.weight for layer in layers]
-        if not (self.applies() and self._may_skip_calls(layers, weights, [own_hook])):
-            return None
-        return weights if are_adjacent(weights[1:], 0) else None
-
-    def _may_skip_calls(self, layers: list[Any], weights: list[Tensor], own_hooks: Collection[object] = ()) -> bool:
+    def _may_skip_call(self, row: nn.Linear) -> bool:
         # A checkpoint's replay skips the last matmul and all after it, which it could not within one function.
-        if is_checkpointed(self.layer) or not torch.is_grad_enabled():
+        if is_checkpointed(self.layer) or not torch.is_grad_enabled() or row.bias is not None or not is_plain(row):
             return False
-        if not all(layer.bias is None and _is_plain(layer, own_hooks) for layer in layers):
-            return False
-        is_trained = all(weight.requires_grad for weight in weights)
-        return is_trained and not is_partitioned(weights[0]) and not torch.is_autocast_enabled(weights[0].device.type)
+        weight = row.weight
+        return weight.requires_grad and not is_partitioned(weight) and not torch.is_autocast_enabled(weight.device.type)
 
 
-def _is_plain(module: nn.Module, own_hooks: Collection[object] = ()) -> bool:
-    """Tells whether a call would run only the forward that the module was written with."""
+def is_plain(module: nn.Module, own_hook: object = None) -> bool:
+    """Tells whether a call would run only the forward that the module was written with, or ours in its place."""
     if is_bare(module):
         return True
     forward = vars(module).get("forward")
-    return (forward is None or is_unpatched(forward)) and all(hook in own_hooks for hook in hooks_of(module))
+    is_known = forward is None or isinstance(forward, Replacement) or is_unpatched(forward)
+    return is_known and all(hook == own_hook for hook in hooks_of(module))
 
 
 class FusedRope(FusedOp):

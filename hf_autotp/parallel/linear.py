@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from hf_autotp.mesh import Group
-from hf_autotp.parallel import matmul
 from hf_autotp.parallel.collectives import all_gather_features, copy_to_tp_region, gather_from_tp_region
 from hf_autotp.parallel.layer import ShardedLayer
+from hf_autotp.parallel.matmul.local import gathering_linear
+from hf_autotp.parallel.matmul.products import are_adjacent, linear
 from hf_autotp.sharding.parts import linear_specs
 from hf_autotp.sharding.spec import ShardSpec
 
@@ -24,11 +25,11 @@ class ShardedLinear(ShardedLayer):
         return cls.convert(module, linear_specs(module, spec), group)
 
     def _multiply(self, hidden: Tensor, bias: Tensor | None) -> Tensor:
-        return matmul.linear(hidden, self.weight.T if self.is_transposed else self.weight, bias)
+        return linear(hidden, self.weight.T if self.is_transposed else self.weight, bias)
 
 
 class ColumnParallelLinear(ShardedLinear):
-    """Maps [T, H] to this rank's output features. An input from `all_gather_linear` brings the result with it."""
+    """Maps [T, H] to this rank's output features. A block's gathered input brings the result with it."""
 
     def forward(self, hidden: Tensor) -> Tensor:
         projection = getattr(hidden, "projections", {}).pop(self, None)
@@ -54,9 +55,7 @@ class GatheringLinear(ShardedLinear):
     """Maps this rank's tokens to all their output features, for which it gathers its weight."""
 
     def forward(self, hidden: Tensor) -> Tensor:
-        output = matmul.gathering_linear(
-            hidden, self.weight.T if self.is_transposed else self.weight, self.spec, self.group
-        )
+        output = gathering_linear(hidden, self.weight.T if self.is_transposed else self.weight, self.spec, self.group)
         return output if self.bias is None else output + all_gather_features(self.bias, self.spec, self.group)
 
 
@@ -68,13 +67,13 @@ def on_first_rank(bias: Tensor, group: Group) -> Tensor:
 def lay_columns_side_by_side(model: nn.Module) -> None:
     """Puts each block's column weights in one buffer, as ZeRO will put trained ones.
 
-    Frozen weights then share a matmul too, and round as trained ones do, which DPO's reference model relies on.
+    Frozen weights then share a matmul without being copied for it.
     """
     for block in model.modules():
         layers = [getattr(child, "base_layer", child) for child in block.children()]
         columns = [layer for layer in layers if isinstance(layer, ColumnParallelLinear) and not layer.is_transposed]
         weights = [column.weight for column in columns]
-        if len({(weight.size(1), weight.dtype) for weight in weights}) == 1 and not matmul.are_adjacent(weights, 0):
+        if len({(weight.size(1), weight.dtype) for weight in weights}) == 1 and not are_adjacent(weights, 0):
             parts = torch.cat([weight.detach() for weight in weights]).split([len(weight) for weight in weights])
             for weight, part in zip(weights, parts, strict=True):
                 weight.data = part

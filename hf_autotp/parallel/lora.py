@@ -1,4 +1,6 @@
-"""Runs LoRA around sharded layers. PEFT's own forward runs, on other tokens than it is given.
+"""Runs LoRA around sharded layers: as part of a pack's matmuls where it can, or else through PEFT's own forward.
+
+That forward is given other tokens than it asks for:
 
     column:  shard [1, T/n, H] -> dropout -> A -> gather [T, r] -> B, cut by rows -> this rank's output features
     row:     this rank's input features -> dropout -> A, cut by columns -> B -> its term of the block's sum
@@ -7,6 +9,8 @@ So each token has one dropout mask, as in one process, and no rank keeps the blo
 needs nothing here: B is linear, so it may come before the sum. The uncut matrix gets its gradient summed like a norm.
 """
 
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -16,44 +20,68 @@ from torch import Tensor, nn
 
 from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Group
-from hf_autotp.parallel.collectives import copy_to_tp_region, own_tokens
-from hf_autotp.parallel.hooks import Hooks
-from hf_autotp.parallel.matmul import Gather, all_gather_linear
+from hf_autotp.parallel.collectives import all_gather_sequence, copy_to_tp_region, own_tokens
+from hf_autotp.parallel.matmul.pack import Adapters, Pack
 from hf_autotp.parallel.vocabulary import VocabParallelLayer
-from hf_autotp.sharding.peft import layers_behind
+from hf_autotp.sharding.forwards import Replacement
+from hf_autotp.sharding.peft import is_lora, layers_behind
 
 
-class ShardedAdapters:
-    """Hooks for one block. They must be added after its `BlockBoundary`."""
+def add_adapters(pack: Pack, slots: Sequence[Any]) -> bool:
+    """Gives a pack the active adapters of its layers' slots, and tells whether they can share its matmuls."""
+    downs, ups, places, settings, start = [], [], [], set(), 0
+    for slot, size in zip(slots, pack.sizes, strict=True):
+        if is_lora(slot) and slot.merged:
+            return False
+        if is_lora(slot) and not slot.disable_adapters:
+            for name in filter(slot.scaling.__contains__, slot.active_adapters):
+                downs.append(slot.lora_A[name].weight)
+                ups.append(slot.lora_B[name].weight)
+                places.append(slice(start, start + size))
+                settings.add((slot.scaling[name], _dropout_of(slot.lora_dropout[name])))
+        start += size
+    if not downs:
+        return True
+    (scale, dropout), dtype = settings.pop(), pack.weights[0].dtype
+    if settings or dropout is None or any(weight.dtype != dtype for weight in downs + ups):
+        return False
+    pack.adapters = Adapters(downs, ups, places, start, scale, dropout)
+    return True
 
-    def __init__(self, block: nn.Module, adapters: list[Any], group: Group, hooks: Hooks) -> None:
-        self.group, self.shape = group, torch.Size()
-        self.full: Any = None  # the block's input
-        self.is_direct = True  # whether the running adapter has been given that very tensor
-        hooks.before(block, self.note_input)
-        hooks.after(block, self.forget_input, always_call=True)  # a checkpoint's replay ends by raising
-        for adapter in adapters:
-            hooks.before(adapter, self.note_call)
+
+def _dropout_of(module: nn.Module) -> float | None:
+    """Returns the share of its input that a module drops now, or None if it is of an unknown kind or drops all."""
+    if type(module) is nn.Dropout and module.p < 1:
+        return module.p if module.training else 0
+    return 0 if type(module) is nn.Identity else None
+
+
+class ColumnAdapterForward(Replacement):
+    """The forward of LoRA around a column-parallel layer. A block's gathered input may bring the result with it."""
+
+    def __init__(self, module: Any, group: Group) -> None:
+        self.module, self.group = module, group
+
+    def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        projection = getattr(hidden, "projections", {}).pop(self.module, None)
+        return self._run_peft(hidden, *args, **kwargs) if projection is None else projection
+
+    @torch.compiler.disable
+    def _run_peft(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        adapter, take_shard, gather = self.module, partial(self._take_shard, hidden), partial(self._gather, hidden)
+        with ExitStack() as hooks:
             for name, down in adapter.lora_A.items():
-                hooks.before(adapter.lora_dropout[name], self.take_shard)
-                hooks.after(down, self.gather)
+                hooks.enter_context(adapter.lora_dropout[name].register_forward_pre_hook(take_shard, prepend=True))
+                hooks.enter_context(down.register_forward_hook(gather, prepend=True))
+            return type(adapter).forward(adapter, hidden, *args, **kwargs)
 
-    def note_input(self, block: nn.Module, args: tuple[Any, ...]) -> None:
-        self.full, self.shape = args[0], args[0].shape
-
-    def forget_input(self, block: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        self.full = None
-
-    def note_call(self, adapter: nn.Module, args: tuple[Any, ...]) -> None:
-        self.is_direct = args[0] is self.full
-
-    def take_shard(self, dropout: nn.Module, args: tuple[Any, ...]) -> Tensor:
-        if args[0].shape != self.shape:
+    def _take_shard(self, full: Any, dropout: nn.Module, args: tuple[Tensor]) -> Tensor:
+        if args[0].shape != full.shape:
             raise RefusalError("adapter_names does not work with autotp_size above 1. Choose one with set_adapter.")
-        return self.full.shard if self.is_direct else own_tokens(args[0], self.group)
+        return full.shard if hasattr(full, "shard") else own_tokens(args[0], self.group)
 
-    def gather(self, down: nn.Module, args: tuple[Any, ...], shard: Tensor) -> Tensor:
-        return all_gather_linear(shard, [], Gather((*self.shape[:-1], shard.size(-1)), self.group))
+    def _gather(self, full: Tensor, down: nn.Module, args: object, shard: Tensor) -> Tensor:
+        return all_gather_sequence(shard, (*full.shape[:-1], shard.size(-1)), self.group)
 
 
 def hand_over_rows(adapter: Any) -> None:

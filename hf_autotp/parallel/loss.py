@@ -16,7 +16,7 @@ from hf_autotp.kernels.choice import kernels_for
 from hf_autotp.kernels.variants import LogitTransform
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import all_gather, copy_to_tp_region
-from hf_autotp.parallel.matmul import input_gradient_of, output_of, weight_gradient_of
+from hf_autotp.parallel.matmul.products import input_gradient_of, output_of, weight_gradient_of
 
 
 class Statistics(NamedTuple):

@@ -21,14 +21,14 @@ from hf_autotp._upstream import is_in_backward
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import (
     all_gather,
+    all_gather_sequence,
     gather_from_sequence_region,
     reduce_scatter_to_sequence_region,
     scatter_to_sequence_region,
 )
 from hf_autotp.parallel.fused_ops import is_checkpointed
 from hf_autotp.parallel.hooks import Call, Hooks
-from hf_autotp.parallel.matmul import Gather, all_gather_linear
-from hf_autotp.parallel.sequence_blocks import Tokens, add_block_boundary
+from hf_autotp.parallel.sequence_blocks import BlockBoundary, Tokens, add_block_boundary
 from hf_autotp.parallel.stack import StackBoundary
 from hf_autotp.rng import draw_key, fork_rng
 from hf_autotp.sharding.families import family_of
@@ -48,7 +48,7 @@ class SequenceBoundary(StackBoundary):
 
     def __init__(self, stack: Stack, group: Group, hooks: Hooks) -> None:
         super().__init__(stack, group, hooks)
-        self.tokens = Tokens(group)
+        self.tokens, self.blocks = Tokens(group), list[BlockBoundary]()
         self.first, self.last, self.final_norm = stack.layers[0], stack.sequence_region[-1], stack.final_norm
         self.is_running = False  # whether the stack's own forward is
         self.first_was_alone = False  # at its last call, which a replay cannot tell from its input
@@ -69,19 +69,27 @@ class SequenceBoundary(StackBoundary):
             setattr(stack.model, name, partial(self.run_on_all_tokens, method))
 
     def add_block(self, block: Block) -> None:
-        add_block_boundary(block, *self.places[block.module], self.tokens, self.hooks)
+        self.blocks.append(add_block_boundary(block, *self.places[block.module], self.tokens, self.hooks))
 
     def enter_experts(self, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
             return all_gather(tensor, self.group).flatten(0, 1)
-        return all_gather_linear(tensor[None], [], Gather((len(tensor) * self.group.size, tensor.size(1)), self.group))
+        return all_gather_sequence(tensor[None], (len(tensor) * self.group.size, tensor.size(1)), self.group)
 
     def leave_experts(self, part: Tensor) -> Tensor:
         return reduce_scatter_to_sequence_region(part, self.group)[0]
 
     def start(self, model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         self.is_running = True
-        return super().start(model, args, kwargs)
+        call = super().start(model, args, kwargs)
+        self._agree_on_fused_blocks()
+        return call
+
+    @torch.compiler.disable
+    def _agree_on_fused_blocks(self) -> None:
+        """Fuses the blocks that no rank has hooked, since a logger may hook one rank's alone."""
+        are_hooked = self.group.any([*(not block.may_fuse() for block in self.blocks), False])
+        self.tokens.fused = {block for block, is_hooked in zip(self.blocks, are_hooked, strict=False) if not is_hooked}
 
     def enter(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         if self.is_running and layer is not self.first:
@@ -103,6 +111,8 @@ class SequenceBoundary(StackBoundary):
             return None
         if layer is self.first:
             self.first_was_alone = is_alone
+        if is_alone:
+            self.tokens.fused = ()
         self.gathers = is_alone or layer is self.last
         if not (is_alone or layer is self.first):
             return None

@@ -1,6 +1,11 @@
-"""The two ends of a block under sequence parallelism: an all-gather before it, and a reduce-scatter after its row."""
+"""The two ends of a block under sequence parallelism: an all-gather before it, and a reduce-scatter after its row.
+
+A fused block leaves out the calls of its row and its adapters, and runs their matmuls beside the collectives. Those are
+then other collectives, so a block is fused only if no rank has a hook that needs the calls.
+"""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -8,17 +13,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_autotp._upstream import is_bare, is_last_pre_hook, is_partitioned
+from hf_autotp._upstream import is_last_pre_hook, is_partitioned, version_of
 from hf_autotp.kernels.variants import Rope
 from hf_autotp.mesh import Group
-from hf_autotp.parallel.collectives import copy_to_tp_region, own_tokens, reduce_scatter_to_sequence_region
-from hf_autotp.parallel.fused_ops import ROTATED, FusedMlp, FusedRope, is_checkpointed
+from hf_autotp.parallel.collectives import (
+    all_gather_sequence,
+    copy_to_tp_region,
+    own_tokens,
+    reduce_scatter_to_sequence_region,
+)
+from hf_autotp.parallel.fused_ops import ROTATED, FusedMlp, FusedRope, is_checkpointed, is_plain
 from hf_autotp.parallel.hooks import Call, Hooks
-from hf_autotp.parallel.linear import ColumnParallelLinear
-from hf_autotp.parallel.lora import ShardedAdapters
-from hf_autotp.parallel.matmul import Gather, all_gather_linear, glu_mlp
+from hf_autotp.parallel.linear import ShardedLinear
+from hf_autotp.parallel.lora import ColumnAdapterForward, add_adapters
+from hf_autotp.parallel.matmul.overlap import sizes_of
+from hf_autotp.parallel.matmul.pack import Pack
+from hf_autotp.parallel.matmul.sequence import Gather, Source, all_gather_linear, glu_mlp, linear_reduce_scatter
+from hf_autotp.sharding.forwards import Replacement
 from hf_autotp.sharding.parts import Block, Mixer, Mlp
-from hf_autotp.sharding.peft import is_lora, layers_behind
+from hf_autotp.sharding.peft import is_lora
 
 _CROSS_ATTENTION = re.compile("EncDec|cross|encoder_attn")
 
@@ -29,6 +42,7 @@ class Tokens:
 
     group: Group
     shape: torch.Size = field(default_factory=torch.Size)  # rows and positions
+    fused: Collection["BlockBoundary"] = ()
 
     def shape_of(self, shard: Tensor) -> tuple[int, ...]:
         """Returns the shape of the full tensor."""
@@ -38,15 +52,15 @@ class Tokens:
         return tensor.shape[:-1] == (1, -(-self.shape.numel() // self.group.size))
 
     def restore_at(self, output: Tensor) -> None:
-        """Puts this batch's shape back when backward replays a layer: one of another shape may run before."""
+        """Puts this batch back when backward replays a layer: one of another shape may run before."""
         if output.requires_grad:
-            output.register_hook(partial(self._set_shape, self.shape))
+            output.register_hook(partial(self._restore, self.shape, self.fused))
 
-    def _set_shape(self, shape: torch.Size, gradient: Tensor) -> None:
-        self.shape = shape
+    def _restore(self, shape: torch.Size, fused: Collection["BlockBoundary"], gradient: Tensor) -> None:
+        self.shape, self.fused = shape, fused
 
 
-def add_block_boundary(block: Block, layer: nn.Module, name: str, tokens: Tokens, hooks: Hooks) -> None:
+def add_block_boundary(block: Block, layer: nn.Module, name: str, tokens: Tokens, hooks: Hooks) -> "BlockBoundary":
     """Adds the hooks of a block that has `name` in `layer`."""
     forward, kind = block.module.forward, BlockBoundary
     if isinstance(block, Mixer):
@@ -56,7 +70,34 @@ def add_block_boundary(block: Block, layer: nn.Module, name: str, tokens: Tokens
     elif isinstance(forward, FusedRope) and forward.formula.reads_projections:
         kind = RopeAttentionBoundary
     # Cross-attention's first layer makes the queries. The others read the encoder's full output.
-    kind(block, block.entries[:1] if _CROSS_ATTENTION.search(name) else block.entries, layer, tokens, hooks)
+    return kind(block, block.entries[:1] if _CROSS_ATTENTION.search(name) else block.entries, layer, tokens, hooks)
+
+
+class _Layers:
+    """The layers of a block that can share a matmul: its row, or the columns that read its input."""
+
+    def __init__(self, slots: list[Any], group: Group) -> None:
+        bases = {slot: slot.base_layer if is_lora(slot) else slot for slot in slots}
+        self.slots = [
+            slot for slot, base in bases.items() if isinstance(base, ShardedLinear) and not base.is_transposed
+        ]
+        self.bases = [bases[slot] for slot in self.slots]
+        self.is_adapted = self.slots != self.bases
+        self._features = sum(base.spec.total for base in self.bases) // group.size
+
+    def pack(self) -> Pack | None:
+        """Returns the layers without their adapters, or None if they have to be called."""
+        weights = [base.weight for base in self.bases]
+        # ZeRO-3 has a weight at hand only inside its own module's forward and backward.
+        if not weights or is_partitioned(weights[0]):
+            return None
+        return Pack(weights, [base.bias for base in self.bases], self._features)
+
+    def whole_pack(self, inputs: Tensor) -> Pack | None:
+        """Returns the layers with their adapters, or None if they have to be called."""
+        if (pack := self.pack()) is None or torch.is_autocast_enabled(inputs.device.type):
+            return None
+        return pack if not self.is_adapted or add_adapters(pack, self.slots) else None
 
 
 class BlockBoundary:
@@ -66,18 +107,25 @@ class BlockBoundary:
     """
 
     def __init__(self, block: Block, entries: list[nn.Module], layer: nn.Module, tokens: Tokens, hooks: Hooks) -> None:
-        self.layer, self.tokens, self.group = layer, tokens, tokens.group
+        self.module, self.layer, self.tokens, self.group = block.module, layer, tokens, tokens.group
         self.forward: Any = block.module.forward  # which Liger may yet replace
         self.needs_rows = not isinstance(block, Mlp)
         readers = [slot for slot in entries if slot in block.columns]
-        bases = [layers_behind(slot, 0)[0] if is_lora(slot) else slot for slot in readers]
-        self.columns = [base for base in bases if isinstance(base, ColumnParallelLinear) and not base.is_transposed]
-        if hasattr(block.module, "ssm_in_multiplier"):  # it scales its input, so the columns get another tensor
-            self.columns = []
+        scales_input = hasattr(block.module, "ssm_in_multiplier")  # so the columns get another tensor
+        self.columns, self.row = _Layers([] if scales_input else readers, self.group), _Layers([block.row], self.group)
+        self.skipped = [part for slot in (block.row, *filter(is_lora, readers)) for part in _called_by(slot)]
+        self.is_summed = False  # whether the row's running call has made the sum itself
         hooks.before(block.module, self.enter, with_kwargs=True)
         hooks.after(block.row, self.leave)
-        if adapters := list(filter(is_lora, readers)):
-            ShardedAdapters(block.module, adapters, self.group, hooks)
+        if self.row.slots:
+            block.row.forward = _RowForward(block.row, self)
+        for adapter in filter(is_lora, readers):
+            adapter.forward = ColumnAdapterForward(adapter, self.group)
+
+    def may_fuse(self) -> bool:
+        """Tells whether nothing on this rank needs the calls that a fused block leaves out."""
+        leave = self.leave
+        return all(is_plain(module, leave) for module in self.skipped)
 
     def enter(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         if kwargs.get("key_value_states") is not None:
@@ -85,23 +133,66 @@ class BlockBoundary:
         shard = args[0] if args else kwargs.pop("hidden_states")
         return (self.gather(block, shard, kwargs), *args[1:]), kwargs
 
+    @torch.compiler.disable
     def gather(self, block: nn.Module, shard: Tensor, kwargs: dict[str, Any]) -> Tensor:
+        """Returns the full input. It carries the shard as `.shard`, and layers' outputs in the dict `.projections`."""
         # An MLP treats each token alike, so one long row with the padding left in will do.
         padded = *shard.shape[:-2], shard.size(-2) * self.group.size, shard.size(-1)
         shape = self.tokens.shape_of(shard) if self.needs_rows else padded
-        # ZeRO-3 has a weight at hand only inside its own module's forward and backward.
-        columns = [column for column in self.columns if not is_partitioned(column.weight)]
-        # A checkpointed layer keeps its activations only from its replay to its backward pass.
-        gather = Gather(shape, self.group, is_checkpointed(self.layer), self.take_rope(block, columns, kwargs))
-        return all_gather_linear(shard if shard.ndim == 3 else shard[None], columns, gather)
+        shard, layers, pack = shard if shard.ndim == 3 else shard[None], self.columns.slots, None
+        if self.columns.is_adapted and self in self.tokens.fused:
+            pack = self.columns.whole_pack(shard)
+        if pack is None:
+            layers, pack = self.columns.bases, self.columns.pack()
+        if pack is None:
+            full: Any = all_gather_sequence(shard, shape, self.group)
+        else:
+            # A checkpointed layer keeps its activations only from its replay to its backward pass.
+            gather = Gather(shape, self.group, is_checkpointed(self.layer), self.take_rope(block, layers, kwargs))
+            full, *projections = all_gather_linear(shard, self.source_of(shard), pack, gather)
+            full.projections = dict(zip(layers, projections, strict=True))
+        full.shard = shard
+        return full
 
-    def take_rope(self, block: Any, columns: list[ColumnParallelLinear], kwargs: dict[str, Any]) -> Rope | None:
+    def source_of(self, shard: Tensor) -> Source:
+        """Returns what backward is to keep. A large shard is worth a norm's launch to make again."""
+        source = getattr(shard, "source", None)
+        if source is None or not sizes_of(shard, 0, self.group).is_long or is_checkpointed(self.layer):
+            return Source(shard)
+        is_as_made = version_of(shard) == 0 and not torch.is_autocast_enabled(shard.device.type)
+        return source if is_as_made else Source(shard)
+
+    def take_rope(self, block: Any, layers: list[nn.Module], kwargs: dict[str, Any]) -> Rope | None:
         """Returns RoPE's tables, if `all_gather_linear` is to apply them in the block's place."""
         return None
 
-    def leave(self, row: nn.Module, args: tuple[Any, ...], part: Tensor) -> Tensor:
+    def leave(self, row: nn.Module, args: tuple[Any, ...], part: Tensor) -> Tensor | None:
+        if self.is_summed:
+            self.is_summed = False
+            return None
         shard = reduce_scatter_to_sequence_region(part, self.group)
         return shard if part.ndim == 3 else shard[0]
+
+
+def _called_by(slot: nn.Module) -> list[nn.Module]:
+    return [module for module in slot.modules() if not isinstance(module, nn.ModuleDict | nn.ParameterDict)]
+
+
+class _RowForward(Replacement):
+    """The forward of a row's slot, which in a fused block also makes the sum."""
+
+    def __init__(self, module: nn.Module, boundary: BlockBoundary) -> None:
+        self.module, self.boundary = module, boundary
+
+    @torch.compiler.disable
+    def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        boundary = self.boundary
+        is_fused = boundary in boundary.tokens.fused and not (args or kwargs)
+        if not is_fused or (pack := boundary.row.whole_pack(hidden)) is None:
+            return type(self.module).forward(self.module, hidden, *args, **kwargs)
+        shard = linear_reduce_scatter(hidden, pack, boundary.group)
+        boundary.is_summed = True
+        return shard if hidden.ndim == 3 else shard[0]
 
 
 class MixerBoundary(BlockBoundary):
@@ -119,12 +210,12 @@ class MixerBoundary(BlockBoundary):
 class RopeAttentionBoundary(BlockBoundary):
     """Has the queries and keys rotated where they are made, unless something needs them as they were."""
 
-    def take_rope(self, block: Any, columns: list[ColumnParallelLinear], kwargs: dict[str, Any]) -> Rope | None:
+    def take_rope(self, block: Any, layers: list[nn.Module], kwargs: dict[str, Any]) -> Rope | None:
         if (tables := kwargs.get("position_embeddings")) is None or block.forward is not self.forward:
             return None
         if not (self.forward.may_rotate_early() and is_last_pre_hook(self.enter, block)):
             return None
-        if columns[:2] != [block.q_proj, block.k_proj] or not all(map(is_bare, columns[:2])):
+        if layers[:2] != [block.q_proj, block.k_proj] or not all(map(is_plain, layers[:2])):
             return None
         rope = self.forward.formula.rope(*tables, block.head_dim)
         if rope is None or not rope.suits(self.tokens.shape):
@@ -138,15 +229,30 @@ class GatedMlpBoundary(BlockBoundary):
 
     forward: FusedMlp
 
+    def __init__(self, block: Block, entries: list[nn.Module], layer: nn.Module, tokens: Tokens, hooks: Hooks) -> None:
+        super().__init__(block, entries, layer, tokens, hooks)
+        self.columns = _Layers([getattr(self.module, name) for name in self.forward.formula.columns], self.group)
+        self.skipped += [slot for slot in self.columns.slots if not is_lora(slot)]
+
+    def may_fuse(self) -> bool:
+        formula = self.forward.formula
+        slots = [getattr(self.module, name) for name in (*formula.columns, formula.row)]
+        is_in_force = vars(self.module).get("forward") is self.forward and self.forward.applies()
+        return is_in_force and slots == self.columns.slots + self.row.slots and super().may_fuse()
+
+    @torch.compiler.disable
     def enter(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         self.forward.with_collectives = None
-        is_in_force = vars(block).get("forward") is self.forward
-        if args and is_in_force and (weights := self.forward.sharded_weights(self.leave)) is not None:
-            self.forward.with_collectives = partial(self._run, weights)
-            return args, kwargs
+        if args and self in self.tokens.fused:
+            columns, row = self.columns.whole_pack(args[0]), self.row.whole_pack(args[0])
+            if columns is not None and row is not None and all(bias is None for bias in columns.biases + row.biases):
+                self.forward.with_collectives = partial(self._run, columns, row)
+                return args, kwargs
         return super().enter(block, args, kwargs)
 
-    def _run(self, weights: list[Tensor], shard: Tensor) -> Tensor:
+    @torch.compiler.disable
+    def _run(self, columns: Pack, row: Pack, shard: Tensor) -> Tensor:
+        self.forward.with_collectives = None  # the packs hold copies of the adapters
         if shard.ndim == 2:  # as a shared expert gets it
-            return self._run(weights, shard[None])[0]
-        return glu_mlp(shard, self.group, self.forward.formula.activation, *weights)
+            return self._run(columns, row, shard[None])[0]
+        return glu_mlp(shard, self.source_of(shard), columns, row, self.forward.formula.activation, self.group)

@@ -6,7 +6,6 @@ import pydoc_data.topics
 import shutil
 from dataclasses import replace
 from functools import partial
-from unittest.mock import patch
 
 import kernel_checks
 import pytest
@@ -29,6 +28,7 @@ from cases import (
 )
 from interrupted import DROPPING_JOB, JOB, assert_identical, resume
 from models import FAMILIES
+from overlapping import overlapping
 from pictures import with_pictures
 from processes import Ranks
 from scripts import (
@@ -263,7 +263,7 @@ def test_each_kernel_variant_equals_one_process_in_fp32_and_follows_it_in_bf16(t
         assert plan.capabilities.sequence_parallel
         assert plan.capabilities.chunked_loss
         assert "gated MLPs" in plan.fused_ops
-        with patch("hf_autotp.parallel.collectives.LONG_COLLECTIVE", 1):  # so that gathers run beside matmuls
+        with overlapping():
             return finish(trainer, folder)
 
     options = {"data_collator": partial(with_pictures, "qwen3_vl")} if "pictures" in variant else {}

@@ -146,10 +146,12 @@ def test_adapter_dropout_gives_each_token_one_mask(tp2, tmp_path):
     assert torch.cat([first["mask"], second["mask"]]).float().mean() == pytest.approx(0.5, abs=0.05)
 
 
-def test_adapter_dropout_is_replayed_in_checkpointed_layers(tp2xdp2, tmp_path):
-    case = replace(JOB, model=partial(lora_model, lora_dropout=0.3))
+@pytest.mark.parametrize(("engine", "reentrant"), [(zero(1), False), (zero(1), True), (zero3(), False)], ids="1r3")
+def test_adapter_dropout_is_replayed_in_checkpointed_layers(tp2xdp2, engine, reentrant, tmp_path):
+    case = replace(JOB, model=partial(lora_model, lora_dropout=0.3), engine=engine)
     plain = tp2xdp2.run(train, case, tmp_path / "plain", 2)
-    replayed = replace(case, engine={**zero3(), "activation_checkpointing": True})
+    checkpointing = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": reentrant}}
+    replayed = replace(case, engine=engine | checkpointing)
     assert_same_run(tp2xdp2.run(train, replayed, tmp_path / "replayed", 2), plain[0], case.model())
     assert plain[0].series("loss") != pytest.approx(train(JOB, tmp_path / "one").series("loss"), rel=1e-4)
 

@@ -20,23 +20,24 @@ from cases import (
     zero3,
 )
 from operations import Calls, Recorder, nodes_behind
+from overlapping import overlapping
 from torch.nn.modules.module import register_module_forward_hook
 
 from hf_autotp.kernels import plain
 from hf_autotp.kernels.choice import kernels_for
 
 
-def prepared(folder, tp, checkpointing=False, **changes):
-    trainer = make_trainer(Case(partial(make_model, "mistral", sliding_window=None, **changes)), folder, tp)
+def prepared(folder, tp, checkpointing=False, adapt=lambda model: model, **changes):
+    trainer = make_trainer(Case(lambda: adapt(make_model("mistral", sliding_window=None, **changes))), folder, tp)
     if checkpointing:
         trainer.model.activation_checkpointing_enable()
     trainer.model.train()
     return trainer, pad_rows(make_rows(3, lengths=(171,)))
 
 
-def bytes_kept_by_a_layer(folder, tp, checkpointing):
+def bytes_kept_by_a_layer(folder, tp, checkpointing=False, **options):
     def kept(layers):
-        trainer, batch = prepared(folder, tp, checkpointing, num_hidden_layers=layers, intermediate_size=48)
+        trainer, batch = prepared(folder, tp, checkpointing, num_hidden_layers=layers, intermediate_size=48, **options)
         weights = {weight.untyped_storage().data_ptr() for weight in trainer.model.parameters()}
         storages = {}
 
@@ -58,6 +59,28 @@ def test_a_layers_activations_fall_with_one_over_tp(ranks, checkpointing, tmp_pa
     whole = bytes_kept_by_a_layer(tmp_path, None, checkpointing)
     for kept in ranks.run(bytes_kept_by_a_layer, tmp_path, ranks.tp, checkpointing):
         assert 0 < kept <= 1.01 * whole / ranks.tp  # 1%: the padding of 513 tokens
+
+
+TOKENS, SHARD = 514, 257 * 32  # at TP 2, with one token of padding
+
+
+def test_a_large_layer_keeps_its_norms_inputs_and_not_their_outputs(tp2, tmp_path):
+    def script():
+        small = bytes_kept_by_a_layer(tmp_path, 2)
+        with overlapping():
+            return small - bytes_kept_by_a_layer(tmp_path, 2)
+
+    assert tp2.run(script) == 2 * [2 * SHARD * 4]
+
+
+@pytest.mark.parametrize("dropout", [0, 0.1])
+def test_adapters_keep_only_their_low_rank_outputs(tp2, dropout, tmp_path):
+    def script():
+        adapted = bytes_kept_by_a_layer(tmp_path, 2, adapt=partial(with_lora, lora_dropout=dropout, r=3))
+        return adapted - bytes_kept_by_a_layer(tmp_path, 2)
+
+    for more in tp2.run(script):
+        assert more <= (5 * TOKENS + 2 * TOKENS // 2) * 3 * 4  # five columns' on all tokens, and two rows' on a rank's
 
 
 def record_step(folder, tp, evaluate=False, **changes):
@@ -105,7 +128,7 @@ def forward_operations(folder, model):
     trainer.model.train()
     with Recorder() as recorder, Calls() as calls:
         loss = trainer.compute_loss(trainer.model, pad_rows(make_rows(2)))
-    return recorder.operations["mm"] + recorder.operations["addmm"], calls.counts, nodes_behind(loss)
+    return sum(recorder.operations[name] for name in ("mm", "addmm", "addmm_")), calls.counts, nodes_behind(loss)
 
 
 def test_a_layer_from_files_has_four_matmuls_and_fused_norms(tp2, tmp_path):
@@ -116,9 +139,9 @@ def test_a_layer_from_files_has_four_matmuls_and_fused_norms(tp2, tmp_path):
     assert nodes["_RopeBackward"] == 0  # the queries and keys are rotated where they are made
 
 
-def test_frozen_weights_share_their_matmuls_too(tp2, tmp_path):
-    matmuls, *_ = tp2.run(forward_operations, tmp_path, lambda: with_lora(make_model("qwen2")))[0]
-    assert matmuls == 2 * (4 + 2 * 7) + 1
+def test_a_layers_adapters_share_their_matmuls_too(tp2, tmp_path):
+    matmuls, _, nodes = tp2.run(forward_operations, tmp_path, lambda: with_lora(make_model("qwen2")))[0]
+    assert (matmuls, nodes["_GluMlpBackward"], nodes["_RopeBackward"]) == (2 * 4 * 3 + 1, 2, 0)
 
 
 def bend_output(module):

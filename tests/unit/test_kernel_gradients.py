@@ -12,7 +12,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_d
 from hf_autotp.kernels.autograd import glu, norm, rotate
 from hf_autotp.kernels.delta_rule import gated_delta_rule
 from hf_autotp.kernels.variants import Activation, Rope
-from hf_autotp.parallel.matmul import glu_linear
+from hf_autotp.parallel.matmul.local import glu_linear
 
 each_activation = pytest.mark.parametrize("activation", Activation, ids=lambda activation: activation.name)
 

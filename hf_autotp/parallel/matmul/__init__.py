@@ -1,0 +1,12 @@
+"""The one place that multiplies by a layer's weight, and that runs collectives beside those products.
+
+| Module        | Job                                                                              |
+|---------------|----------------------------------------------------------------------------------|
+| `products.py` | A layer's three products: its output, and its input's and its weight's gradients |
+| `pack.py`     | Layers that share a matmul, with their LoRA adapters                             |
+| `pieces.py`   | Decides how many pieces a collective is worth                                    |
+| `overlap.py`  | Runs a collective beside the matmul that needs it, or that it needs              |
+| `backlog.py`  | Keeps the weights' gradients for when backward waits for a collective            |
+| `sequence.py` | The autograd functions at the ends of a block, under sequence parallelism        |
+| `local.py`    | The autograd functions that work on a rank's own tokens                          |
+"""

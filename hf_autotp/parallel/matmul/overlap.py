@@ -1,0 +1,86 @@
+"""Runs a collective beside the matmul that needs it, or that it needs. T tokens, padded, over n ranks.
+
+    all-gather, matmul:      wire    [0][  1  ]             matmul, reduce-scatter:  matmul  [  1  ][0]
+                             matmul     [  0  ][    1    ]                           wire           [1][0]
+
+A piece has the same few tokens of each rank's shard. Its product goes straight to those tokens' places in the result.
+"""
+
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor
+
+from hf_autotp import _upstream
+from hf_autotp._contract import Speedup, is_available
+from hf_autotp.mesh import Group
+from hf_autotp.parallel.collectives import all_gather_tokens, reduce_scatter_tokens
+from hf_autotp.parallel.matmul.pieces import Sizes, gather_overlap, scatter_overlap
+
+_HEAD_START = 25_000  # cycles, or some 15 microseconds
+
+
+def sizes_of(shard: Tensor, features: int, group: Group) -> Sizes:
+    _, tokens, width = shard.shape
+    return Sizes(tokens, width, features, group.size)
+
+
+def give_head_start(tensor: Tensor) -> None:
+    """Lets a collective that has just been started reach the GPU first. A matmul would keep all the SMs from it."""
+    if tensor.is_cuda and is_available(Speedup.HEAD_START):
+        _upstream.pause_stream(_HEAD_START)
+
+
+def all_gather_matmul(shard: Tensor, matrix: Tensor, sizes: Sizes, group: Group, add_to: Tensor | None) -> Tensor:
+    """Returns the product of all ranks' tokens and a matrix: [1, T/n, H] and [H, O] -> [T, O].
+
+    It is added in place to `add_to` if that is given.
+    """
+    pieces = gather_overlap(sizes).pieces
+    if len(pieces) == 1:
+        return all_gather_and_matmul(shard, matrix, sizes, group, add_to)[1]
+    product = shard.new_empty(sizes.tokens * group.size, matrix.size(1)) if add_to is None else add_to
+    by_rank, matrices = product.view(group.size, sizes.tokens, -1), matrix.expand(group.size, -1, -1)
+    with ExitStack() as overlap:
+        arriving = []
+        for piece in pieces:
+            arrival, shape = overlap.enter_context(ExitStack()), (group.size, piece.stop - piece.start, sizes.width)
+            arriving.append((piece, arrival, all_gather_tokens(shard[:, piece], shape, group, arrival)))
+        for piece, arrival, gathered in arriving:
+            arrival.close()
+            by_rank[:, piece].baddbmm_(gathered, matrices, beta=int(add_to is not None))
+    return product
+
+
+def all_gather_and_matmul(
+    shard: Tensor, matrix: Tensor, sizes: Sizes, group: Group, add_to: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Returns all ranks' tokens [T, H], and what `all_gather_matmul` does."""
+    shape = sizes.tokens * group.size, sizes.width
+    if gather_overlap(sizes, in_one_piece=True).is_none:
+        full = all_gather_tokens(shard, shape, group)
+        return full, full.mm(matrix) if add_to is None else add_to.addmm_(full, matrix)
+    product, beta = (shard.new_empty(shape[0], matrix.size(1)), 0) if add_to is None else (add_to, 1)
+    own = slice(sizes.tokens * group.rank, sizes.tokens * (group.rank + 1))
+    with ExitStack() as overlap:
+        full = all_gather_tokens(shard, shape, group, overlap)
+        give_head_start(full)
+        product[own].addmm_(shard[0], matrix, beta=beta)
+    for others in slice(0, own.start), slice(own.stop, shape[0]):
+        if others.stop > others.start:
+            product[others].addmm_(full[others], matrix, beta=beta)
+    return full, product
+
+
+def matmul_reduce_scatter(inputs: Tensor, matrix: Tensor, sizes: Sizes, group: Group, out: Tensor) -> Tensor:
+    """Writes this rank's tokens of the sum of the ranks' products to `out`: [T, I] and [I, H] -> [1, T/n, H]."""
+    pieces = scatter_overlap(sizes).pieces
+    if len(pieces) == 1:
+        return reduce_scatter_tokens(inputs.mm(matrix), group, out=out)
+    by_rank, matrices = inputs.unflatten(0, (group.size, -1)), matrix.expand(group.size, -1, -1)
+    with ExitStack() as overlap:
+        for piece in reversed(pieces):
+            reduce_scatter_tokens(torch.bmm(by_rank[:, piece], matrices), group, overlap, out=out[:, piece])
+            if piece.start > 0:
+                give_head_start(out)
+    return out

@@ -1,0 +1,78 @@
+"""Decides how a collective is hidden behind the matmul next to it, from their sizes alone.
+
+So all ranks of a group decide alike, and so does every run. Times are counted in the values that a rank could send.
+"""
+
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+BALANCE = 2000  # a rank's features at which a matmul takes as long as sending all its tokens: an H100 with NVLink
+PIECE_COST = 10**7  # some 55 microseconds: a further collective's latency, and its launches on the host
+TILE = 128  # tokens, of which a piece has a multiple, to fill the matmul's tiles
+_MOST_PIECES = 4
+_MOST_GROWTH = 3  # from one piece to the next; more would hide little on a slower link
+
+
+class Sizes(NamedTuple):
+    """The sizes of a matmul between [T, H] and [T, F/n], and of the collective of [T, H]."""
+
+    tokens: int  # T/n
+    width: int  # H
+    features: int  # F/n, as the mean over the ranks
+    ranks: int
+
+    @property
+    def wire(self) -> int:
+        return self.tokens * (self.ranks - 1) * self.width
+
+    @property
+    def matmul(self) -> float:
+        return self.tokens * self.ranks * self.width * self.features / BALANCE
+
+    @property
+    def is_long(self) -> bool:
+        """Tells whether hiding all of the collective gains clearly more than it costs the host."""
+        return self.wire > 2 * PIECE_COST
+
+
+class Overlap(NamedTuple):
+    """A way to run the two side by side."""
+
+    pieces: tuple[slice, ...]  # of each rank's tokens, in the order of a gather; a scatter takes them in reverse
+    gain: float = 0
+    own_tokens_first: bool = False  # which a rank multiplies while it gathers the others, in one piece
+
+    @property
+    def is_none(self) -> bool:
+        return len(self.pieces) == 1 and not self.own_tokens_first
+
+
+@lru_cache
+def scatter_overlap(sizes: Sizes) -> Overlap:
+    """Returns the best way to hide a reduce-scatter behind the matmul that makes its input."""
+    counts = range(1, min(_MOST_PIECES, max(1, sizes.tokens // (2 * TILE))) + 1)
+    return max((_in_pieces(sizes, count) for count in counts), key=lambda each: each.gain)
+
+
+@lru_cache
+def gather_overlap(sizes: Sizes, in_one_piece: bool = False) -> Overlap:
+    """Returns the best way to hide an all-gather behind the matmul that reads its result."""
+    whole = _in_pieces(sizes, 1)
+    ways = [whole if in_one_piece else scatter_overlap(sizes)]
+    if sizes.is_long:
+        ways.append(Overlap(whole.pieces, min(sizes.wire, sizes.matmul / sizes.ranks) - PIECE_COST / 2, True))
+    return max(ways, key=lambda each: each.gain)
+
+
+def _in_pieces(sizes: Sizes, count: int) -> Overlap:
+    """Sizes each piece so that it arrives just as the last has been multiplied. Only the smallest is then exposed."""
+    if count == 1:
+        return Overlap((slice(0, sizes.tokens),))
+    growth = min(max(sizes.matmul / sizes.wire, 1 / _MOST_GROWTH), _MOST_GROWTH)
+    shares = [growth**index for index in range(count)]
+    ends = (TILE * round(sizes.tokens / TILE * share / sum(shares)) for share in accumulate(shares[:-1]))
+    bounds = sorted({0, *(min(end, sizes.tokens) for end in ends), sizes.tokens})
+    pieces = tuple(slice(start, stop) for start, stop in pairwise(bounds))
+    exposed = min(piece.stop - piece.start for piece in pieces) / sizes.tokens
+    return Overlap(pieces, min(sizes.wire, sizes.matmul) * (1 - exposed) - PIECE_COST * (len(pieces) - 1))
