@@ -66,7 +66,7 @@ demo-loop: $(READY)
 	$(DEVICES) $(BIN)/torchrun --nproc_per_node 2 examples/own_loop.py
 
 benchmark: $(READY)
-	$(BIN)/pip install --quiet --editable '.[liger]' matplotlib
+	$(BIN)/pip install --quiet --editable '.[liger]'
 	$(BIN)/python benchmarks/compare.py
 
 benchmark-big: $(READY)

@@ -25,6 +25,7 @@ _GEMMA3 = {"head_dim": 256, "sliding_window": 1024, "tie_word_embeddings": False
 
 MODELS = {
     "Qwen2.5-7B": _decoder("qwen2", 3584, 18944, 28, (28, 4), 152064),
+    "Qwen2.5, 2 small layers": _decoder("qwen2", 128, 256, 2, (4, 2), 512),
     "Llama-3-8B": _decoder("llama", 4096, 14336, 32, (32, 8), 128256),
     "Llama-2-70B": _decoder("llama", 8192, 28672, 80, (64, 8), 32000),
     "Mixtral, 2 layers": _decoder("mixtral", 4096, 14336, 2, (32, 8), 32000),

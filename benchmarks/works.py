@@ -1,7 +1,10 @@
 """What the benchmark measures: each work in our layout, and with the fastest flags that a Trainer user has."""
 
 from dataclasses import dataclass, replace
+from math import gcd
 from typing import Any
+
+from shapes import LORA
 
 RANKS = 8
 BATCH_KEYS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
@@ -21,6 +24,10 @@ class Setup:
     def is_ours(self) -> bool:
         return self.library != "transformers"
 
+    @property
+    def label(self) -> str:
+        return self.name.format(tp=self.tp_size)
+
     def arguments(self) -> dict[str, Any]:
         if self.fsdp:
             return {"fsdp": True, "fsdp_config": {"reshard_after_forward": True}, "use_liger_kernel": self.liger}
@@ -37,14 +44,14 @@ class Setup:
 
 
 def ours(tp_size: int, zero_stage: int | None = None) -> Setup:
-    return Setup(f"TP {tp_size}", "hf_autotp", tp_size, zero_stage)
+    return Setup("TP {tp}", "hf_autotp", tp_size, zero_stage)
 
 
 FSDP_LIGER = Setup("FSDP2 + Liger", "transformers", fsdp=True, liger=True)
 FSDP_COMPILED = Setup("FSDP2, compiled", "transformers", fsdp=True, compiles_layers=True)
 ZERO_LIGER = Setup("ZeRO-1 + Liger", "transformers", zero_stage=1, liger=True)
-STOCK_AUTOTP = Setup("stock AutoTP 4", "transformers", 4, zero_stage=2)
-OUR_SFT = Setup("TP 4, SFTTrainer", "hf_autotp.trl", 4)
+STOCK_AUTOTP = Setup("stock AutoTP {tp}", "transformers", 4, zero_stage=2)
+OUR_SFT = Setup("TP {tp}, SFTTrainer", "hf_autotp.trl", 4)
 
 
 @dataclass(frozen=True)
@@ -59,11 +66,12 @@ class Run:
     checkpointing: bool = False
     lora_dropout: float | None = None  # None: all weights are trained
     link: str | None = "NVLink"  # None: collectives take no time
+    ranks: int = RANKS
 
     @property
     def rows(self) -> int:
         """Returns the rows of a step, over all ranks."""
-        return self.micro_batch * self.accumulation * RANKS // self.setup.tp_size
+        return self.micro_batch * self.accumulation * self.ranks // self.setup.tp_size
 
 
 @dataclass(frozen=True)
@@ -71,10 +79,22 @@ class Work:
     ours: Run
     peer: Run | None
 
+    def over(self, link: str) -> "Work":
+        return Work(replace(self.ours, link=link), None if self.peer is None else replace(self.peer, link=link))
+
+    def on_real_ranks(self, ranks: int) -> "Work":
+        """Returns the work for a machine's own GPUs and links. With fewer GPUs than its TP size, they are one group."""
+
+        def fitted(setup: Setup) -> Setup:
+            return replace(setup, tp_size=gcd(setup.tp_size, ranks))
+
+        run = replace(self.ours, setup=fitted(self.ours.setup), ranks=ranks, link=None)
+        return Work(run, None) if self.peer is None else against(fitted(self.peer.setup), run, self.peer.micro_batch)
+
 
 def against(peer: Setup, run: Run, micro_batch: int = 1) -> Work:
     """Gives the peer the same rows a step, or one for each of its replicas if that is more."""
-    own_rows = max(1, run.rows * peer.tp_size // RANKS)
+    own_rows = max(1, run.rows * peer.tp_size // run.ranks)
     return Work(run, replace(run, setup=peer, micro_batch=micro_batch, accumulation=own_rows // micro_batch))
 
 
@@ -96,7 +116,9 @@ WORKS = {
     "ministral3": against(FSDP_COMPILED, Run("Ministral-3-8B", ours(4), 4096, 2, 2)),  # which Liger lacks
     "qwen3.5": against(FSDP_LIGER, Run("Qwen3.5-9B, 8 layers", ours(4), 4096, 2, 2)),
     "row": Work(Run("Llama-3-8B, 2 layers", ours(8), 524288, 1, checkpointing=True), None),
-    "pcie": against(FSDP_LIGER, replace(FAST, link="PCIe")),
+    "lora-dropout": against(ZERO_LIGER, replace(FAST, lora_dropout=LORA["lora_dropout"])),
     "sft": against(FSDP_LIGER, replace(LEAN, setup=OUR_SFT)),
     "stock-tp": against(STOCK_AUTOTP, LEAN),
 }
+WORKS |= {f"{name}-pcie": WORKS[name].over("PCIe") for name in ("fast", "usual", "wide", "lora-fast")}
+CHECK = against(Setup("ZeRO-1", "transformers", zero_stage=1), Run("Qwen2.5, 2 small layers", ours(2), 128, 2, 2))

@@ -44,6 +44,7 @@ class Group:
     # Under torch's fake backend, which benchmarks use, nothing is summed. What stands in for a sum must still be
     # ordinary numbers, or the engine would find an overflow and skip the optimizer step that is being measured.
     is_simulated: bool = False
+    leaves_scatters_unwritten: bool = False  # as that backend does, unless a model of the wire stands in for it
 
     @property
     def size(self) -> int:
@@ -286,6 +287,12 @@ def dp_groups(tp_size: int) -> list[range]:
     return [range(first, dist.get_world_size(), tp_size) for first in range(tp_size)]
 
 
+def _writes_scatters(group: dist.ProcessGroup | None, ranks: int, device: torch.device) -> bool:
+    shard = torch.zeros(1, device=device)
+    _upstream.reduce_scatter_into(shard, torch.ones(ranks, device=device), group=group)
+    return bool(shard)
+
+
 def _build_mesh(tp_size: int, timeout: timedelta) -> Mesh:
     device = join_ranks(timeout)
     rank = dist.get_rank()
@@ -300,7 +307,8 @@ def _build_mesh(tp_size: int, timeout: timedelta) -> Mesh:
             cpu_group, _ = dist.new_subgroups_by_enumeration(list(map(list, groups)), timeout, cpu_backend)
         if device_group is not None and not is_simulated:
             _upstream.set_timeout(device_group, timeout)
-        return Group(mine, mine.index(rank), device_group, cpu_group, is_simulated)
+        is_unwritten = is_simulated and not _writes_scatters(device_group, len(mine), device)
+        return Group(mine, mine.index(rank), device_group, cpu_group, is_simulated, is_unwritten)
 
     tp_devices, dp_devices = _upstream.deepspeed_groups(tp_size) if tp_size > 1 else (None, dist.group.WORLD)
     return Mesh(

@@ -43,6 +43,7 @@ class Updater:
         self._unobserved: set[Tensor] = set()  # the weights whose gradient needs none of autograd's hooks
         if self._reduction.leaves_gradients_alone:
             self._unobserved = {weight for weight, each in shardings.items() if not each.spec.has_duplicates}
+            self._unobserved.update(weight for weight, each in gradient_sums.items() if each.is_deferred)
         self._frozen = [each for each in self.names if each not in self.buffers.fragments and not each.requires_grad]
         for weight in self._frozen:
             weight.grad = None

@@ -88,40 +88,47 @@ def gather_in_pieces(shard: Tensor, spec: ShardSpec, group: Group) -> Iterator[T
             yield piece
 
 
-def _padded_shards(full: Tensor, group: Group) -> Tensor:
-    """Cuts the tokens into a padded shard for each rank: [..., H] -> [n, T/n, H]."""
-    width, ranks = full.size(-1), group.size
-    if missing := -(full.numel() // width) % ranks:
-        full = pad(full.reshape(-1, width), (0, 0, 0, missing))
-    return full.contiguous().view(ranks, -1, width)
+def _padded(full: Tensor, group: Group) -> Tensor:
+    """Returns a contiguous tensor [..., H] whose tokens the ranks can share equally."""
+    width = full.size(-1)
+    missing = -(full.numel() // width) % group.size
+    return pad(full.reshape(-1, width), (0, 0, 0, missing)) if missing else full.contiguous()
 
 
 def own_tokens(full: Tensor, group: Group) -> Tensor:
     """Returns this rank's tokens, with no communication: [..., H] -> [1, T/n, H]."""
     # A copy, because a view would keep the full tensor alive.
-    return _padded_shards(full, group).narrow(0, group.rank, 1).clone()
+    return _padded(full, group).view(group.size, -1, full.size(-1)).narrow(0, group.rank, 1).clone()
 
 
-def reduce_scatter_tokens(
+def reduce_scatter_tokens(part: Tensor, group: Group) -> Tensor:
+    """Returns this rank's tokens of the ranks' sum: [..., H] on each -> [1, T/n, H]."""
+    return reduce_scatter_rows(_padded(part, group).view(-1, part.size(-1)), group)[None]
+
+
+def all_gather_tokens(shard: Tensor, shape: Sequence[int], group: Group) -> Tensor:
+    """Joins the ranks' tokens and drops the padding: [1, T/n, H] on each -> `shape`."""
+    full = all_gather_rows(shard[0], group)
+    return (full if full.numel() == prod(shape) else full.view(-1)[: prod(shape)]).view(shape)
+
+
+def reduce_scatter_rows(
     part: Tensor, group: Group, overlap: ExitStack | None = None, out: Tensor | None = None
 ) -> Tensor:
-    """Returns this rank's tokens of the ranks' sum: [..., H] on each -> [1, T/n, H]."""
-    shards = _padded_shards(part, group)
-    shard = shards.new_empty(1, *shards.shape[1:]) if out is None else out
-    if group.is_simulated:
-        shard.copy_(shards[:1])
-    work = _upstream.group_reduce_scatter(group.device_group, shard, shards, _SCATTER[overlap is not None])
-    _finish(work, overlap)
+    """Returns this rank's rows of the ranks' sum: a contiguous [T, H] on each -> [T/n, H]."""
+    shard = part.new_empty(part.size(0) // group.size, part.size(1)) if out is None else out
+    if group.leaves_scatters_unwritten:
+        shard.copy_(part[: shard.size(0)])
+    _finish(_upstream.group_reduce_scatter(group.device_group, shard, part, _SCATTER[overlap is not None]), overlap)
     return shard
 
 
-def all_gather_tokens(shard: Tensor, shape: Sequence[int], group: Group, overlap: ExitStack | None = None) -> Tensor:
-    """Joins the ranks' tokens and drops the padding: [1, T/n, H] on each -> `shape`."""
-    _, tokens, width = shard.shape
-    shards = shard.new_empty(group.size, tokens, width)
-    work = _upstream.group_all_gather(group.device_group, shards, shard.contiguous(), _GATHER[overlap is not None])
-    _finish(work, overlap)
-    return (shards if shards.numel() == prod(shape) else shards.view(-1)[: prod(shape)]).view(shape)
+def all_gather_rows(shard: Tensor, group: Group, overlap: ExitStack | None = None) -> Tensor:
+    """Joins the ranks' rows: [T/n, H] on each -> [T, H]."""
+    full = shard.new_empty(shard.size(0) * group.size, shard.size(1))
+    options = _GATHER[overlap is not None]
+    _finish(_upstream.group_all_gather(group.device_group, full, shard.contiguous(), options), overlap)
+    return full
 
 
 def _finish(work: dist.Work | None, overlap: ExitStack | None) -> None:

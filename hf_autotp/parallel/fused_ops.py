@@ -17,8 +17,8 @@ from hf_autotp.kernels.autograd import glu, norm, rotate
 from hf_autotp.kernels.delta_rule import gated_delta_rule
 from hf_autotp.kernels.variants import Activation
 from hf_autotp.overrides import with_inner_globals
+from hf_autotp.parallel.matmul.ends import Source
 from hf_autotp.parallel.matmul.local import glu_linear
-from hf_autotp.parallel.matmul.sequence import Source
 from hf_autotp.sharding.families import is_unpatched
 from hf_autotp.sharding.formulas import (
     DELTA_RULE_FUNCTION,

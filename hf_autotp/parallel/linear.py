@@ -10,7 +10,7 @@ from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import all_gather_features, copy_to_tp_region, gather_from_tp_region
 from hf_autotp.parallel.layer import ShardedLayer
 from hf_autotp.parallel.matmul.local import gathering_linear
-from hf_autotp.parallel.matmul.products import are_adjacent, linear
+from hf_autotp.parallel.matmul.products import linear, merged_view
 from hf_autotp.sharding.parts import linear_specs
 from hf_autotp.sharding.spec import ShardSpec
 
@@ -73,7 +73,7 @@ def lay_columns_side_by_side(model: nn.Module) -> None:
         layers = [getattr(child, "base_layer", child) for child in block.children()]
         columns = [layer for layer in layers if isinstance(layer, ColumnParallelLinear) and not layer.is_transposed]
         weights = [column.weight for column in columns]
-        if len({(weight.size(1), weight.dtype) for weight in weights}) == 1 and not are_adjacent(weights, 0):
+        if len({(weight.size(1), weight.dtype) for weight in weights}) == 1 and merged_view(weights, 0) is None:
             parts = torch.cat([weight.detach() for weight in weights]).split([len(weight) for weight in weights])
             for weight, part in zip(weights, parts, strict=True):
                 weight.data = part

@@ -21,32 +21,40 @@ from torch import Tensor, nn
 from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import all_gather_sequence, copy_to_tp_region, own_tokens
-from hf_autotp.parallel.matmul.pack import Adapters, Pack
+from hf_autotp.parallel.matmul.pack import Adapter, Adapters, Pack
 from hf_autotp.parallel.vocabulary import VocabParallelLayer
 from hf_autotp.sharding.forwards import Replacement
-from hf_autotp.sharding.peft import is_lora, layers_behind
+from hf_autotp.sharding.peft import layers_behind
 
 
 def add_adapters(pack: Pack, slots: Sequence[Any]) -> bool:
-    """Gives a pack the active adapters of its layers' slots, and tells whether they can share its matmuls."""
-    downs, ups, places, settings, start = [], [], [], set(), 0
+    """Gives a pack the active adapters of its layers' slots, and tells whether they can share its matmuls.
+
+    A slot is None where a layer has no adapter.
+    """
+    adapters, settings, outputs, ranks, dtype = [], set(), slice(0, 0), slice(0, 0), pack.weights[0].dtype
     for slot, size in zip(slots, pack.sizes, strict=True):
-        if is_lora(slot) and slot.merged:
+        outputs = slice(outputs.stop, outputs.stop + size)
+        if slot is not None and slot.merged:
             return False
-        if is_lora(slot) and not slot.disable_adapters:
-            for name in filter(slot.scaling.__contains__, slot.active_adapters):
-                downs.append(slot.lora_A[name].weight)
-                ups.append(slot.lora_B[name].weight)
-                places.append(slice(start, start + size))
-                settings.add((slot.scaling[name], _dropout_of(slot.lora_dropout[name])))
-        start += size
-    if not downs:
+        for name in _active_in(slot):
+            down, up = slot.lora_A[name].weight, slot.lora_B[name].weight
+            ranks = slice(ranks.stop, ranks.stop + down.size(0))
+            adapters.append(Adapter(down, up, outputs, ranks))
+            settings.add((slot.scaling[name], _dropout_of(slot.lora_dropout[name]), down.dtype, up.dtype))
+    if not adapters:
         return True
-    (scale, dropout), dtype = settings.pop(), pack.weights[0].dtype
-    if settings or dropout is None or any(weight.dtype != dtype for weight in downs + ups):
+    scale, dropout, *dtypes = settings.pop()
+    if settings or dropout is None or dtypes != [dtype, dtype]:
         return False
-    pack.adapters = Adapters(downs, ups, places, start, scale, dropout)
+    pack.adapters = Adapters(adapters, outputs.stop, scale, dropout)
     return True
+
+
+def _active_in(slot: Any) -> list[str]:
+    if slot is None or slot.disable_adapters:
+        return []
+    return [name for name in slot.active_adapters if name in slot.scaling]
 
 
 def _dropout_of(module: nn.Module) -> float | None:

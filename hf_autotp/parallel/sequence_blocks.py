@@ -26,9 +26,10 @@ from hf_autotp.parallel.fused_ops import ROTATED, FusedMlp, FusedRope, is_checkp
 from hf_autotp.parallel.hooks import Call, Hooks
 from hf_autotp.parallel.linear import ShardedLinear
 from hf_autotp.parallel.lora import ColumnAdapterForward, add_adapters
-from hf_autotp.parallel.matmul.overlap import sizes_of
+from hf_autotp.parallel.matmul.ends import Source
 from hf_autotp.parallel.matmul.pack import Pack
-from hf_autotp.parallel.matmul.sequence import Gather, Source, all_gather_linear, glu_mlp, linear_reduce_scatter
+from hf_autotp.parallel.matmul.pieces import Sizes
+from hf_autotp.parallel.matmul.sequence import Gather, all_gather_linear, glu_mlp, linear_reduce_scatter
 from hf_autotp.sharding.forwards import Replacement
 from hf_autotp.sharding.parts import Block, Mixer, Mlp
 from hf_autotp.sharding.peft import is_lora
@@ -83,6 +84,7 @@ class _Layers:
         ]
         self.bases = [bases[slot] for slot in self.slots]
         self.is_adapted = self.slots != self.bases
+        self._adapters = [slot if is_lora(slot) else None for slot in self.slots]
         self._features = sum(base.spec.total for base in self.bases) // group.size
 
     def pack(self) -> Pack | None:
@@ -97,7 +99,7 @@ class _Layers:
         """Returns the layers with their adapters, or None if they have to be called."""
         if (pack := self.pack()) is None or torch.is_autocast_enabled(inputs.device.type):
             return None
-        return pack if not self.is_adapted or add_adapters(pack, self.slots) else None
+        return pack if not self.is_adapted or add_adapters(pack, self._adapters) else None
 
 
 class BlockBoundary:
@@ -157,7 +159,8 @@ class BlockBoundary:
     def source_of(self, shard: Tensor) -> Source:
         """Returns what backward is to keep. A large shard is worth a norm's launch to make again."""
         source = getattr(shard, "source", None)
-        if source is None or not sizes_of(shard, 0, self.group).is_long or is_checkpointed(self.layer):
+        is_long = Sizes(shard.size(1), shard.size(2), 0, self.group.size).is_long
+        if source is None or not is_long or is_checkpointed(self.layer):
             return Source(shard)
         is_as_made = version_of(shard) == 0 and not torch.is_autocast_enabled(shard.device.type)
         return source if is_as_made else Source(shard)
@@ -245,7 +248,7 @@ class GatedMlpBoundary(BlockBoundary):
         self.forward.with_collectives = None
         if args and self in self.tokens.fused:
             columns, row = self.columns.whole_pack(args[0]), self.row.whole_pack(args[0])
-            if columns is not None and row is not None and all(bias is None for bias in columns.biases + row.biases):
+            if columns is not None and row is not None and not (columns.has_bias or row.has_bias):
                 self.forward.with_collectives = partial(self._run, columns, row)
                 return args, kwargs
         return super().enter(block, args, kwargs)

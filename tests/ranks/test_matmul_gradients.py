@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import accumulate, pairwise, starmap
 
 import pytest
 import torch
@@ -13,8 +14,9 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 from hf_autotp.kernels.variants import Activation, Rope
 from hf_autotp.parallel import collectives
 from hf_autotp.parallel.matmul.backlog import keeping_backlog
-from hf_autotp.parallel.matmul.pack import Adapters, Pack
-from hf_autotp.parallel.matmul.sequence import Gather, Source, all_gather_linear, glu_mlp, linear_reduce_scatter
+from hf_autotp.parallel.matmul.ends import Source
+from hf_autotp.parallel.matmul.pack import Adapter, Adapters, Pack
+from hf_autotp.parallel.matmul.sequence import Gather, all_gather_linear, glu_mlp, linear_reduce_scatter
 
 SHAPE = 2, 21, WIDTH  # 11 tokens a rank, of which the last two of all are padding
 
@@ -37,8 +39,11 @@ class Layers:
         self.pack = Pack(self.weights, self.biases, inputs if is_row else sum(sizes))
         if self.adapted:
             places = [slice(sum(sizes[:index]), sum(sizes[: index + 1])) for index in self.adapted]
+            ranks = starmap(slice, pairwise(accumulate(map(len, self.downs), initial=0)))
             torch.manual_seed(rank + 10 * is_row)
-            self.pack.adapters = Adapters(self.downs, self.ups, places, sum(sizes), 1.5, self.dropout)
+            self.pack.adapters = Adapters(
+                list(map(Adapter, self.downs, self.ups, places, ranks)), sum(sizes), 1.5, self.dropout
+            )
 
     def outputs(self, inputs, by_rank):
         """Computes what PEFT would, with the masks that the ranks draw: a row's own, or each's for its tokens."""
@@ -48,7 +53,7 @@ class Layers:
         for place, (index, down, up) in enumerate(zip(self.adapted, self.downs, self.ups, strict=True)):
             dropped = inputs
             if self.dropout:
-                masks = [each.pack.adapters.masks_for((padded // len(drawers), inputs.size(-1))) for each in drawers]
+                masks = [each.pack.adapters.masks_for(padded // len(drawers)) for each in drawers]
                 mask = torch.cat(masks, 1)[place, : inputs[..., 0].numel()]
                 dropped = inputs * mask.view(inputs.shape) / (1 - self.dropout)
             outputs[index] = outputs[index] + 1.5 * linear(linear(dropped, down), up)
@@ -79,14 +84,14 @@ def hiding(link):
 
 
 def backward(loss, training, *layers):
-    weights = {weight for each in layers for weight in each.weights if "backlog" in training}
+    weights = {weight for each in layers for weight in each.pack.parameters if "backlog" in training}
     with keeping_backlog(loss, weights):
         loss.backward()
 
 
 def each_way(test):
     """Runs a test with each kind of training, and with the collectives hidden in each way."""
-    test = pytest.mark.parametrize("training", ["autograd", "backlog", "LoRA", "LoRA with dropout"])(test)
+    test = pytest.mark.parametrize("training", ["autograd", "backlog", "LoRA", "LoRA with dropout and a backlog"])(test)
     return pytest.mark.parametrize("link", ["short collectives", *LINKS])(test)
 
 

@@ -7,6 +7,7 @@
 | `pieces.py`   | Decides how many pieces a collective is worth                                    |
 | `overlap.py`  | Runs a collective beside the matmul that needs it, or that it needs              |
 | `backlog.py`  | Keeps the weights' gradients for when backward waits for a collective            |
-| `sequence.py` | The autograd functions at the ends of a block, under sequence parallelism        |
+| `ends.py`     | The columns and the row of a block under sequence parallelism, in both passes    |
+| `sequence.py` | The autograd functions that run those                                            |
 | `local.py`    | The autograd functions that work on a rank's own tokens                          |
 """

@@ -25,8 +25,7 @@ from torch import Tensor
 from hf_autotp import _upstream
 from hf_autotp.parallel.matmul import pieces
 from hf_autotp.parallel.matmul.overlap import give_head_start
-from hf_autotp.parallel.matmul.pack import Pack
-from hf_autotp.parallel.matmul.products import are_adjacent, joined, weight_gradient_of
+from hf_autotp.parallel.matmul.products import merged_view, weight_gradient_of
 
 _MOST_JOBS = 3  # that are left after a collective, each of which holds activations
 _ENOUGH = 0.6  # of a collective's time; the next job would mostly run past its end
@@ -38,7 +37,7 @@ class _Job(NamedTuple):
     weights: Sequence[Tensor]
     gradient: Tensor  # [T, O]
     inputs: Tensor  # [T, I]
-    features: float
+    features: float  # which tell how long it takes
     arrival: ExitStack | None  # of the inputs
 
 
@@ -49,28 +48,36 @@ class Backlog:
         self._weights = weights
         self._graph: int | None = None
         self._jobs = deque[_Job]()
-        self._waiting: tuple[Pack, Tensor, Regather] | None = None  # for its inputs to be gathered
+        self._waiting: tuple[Sequence[Tensor], int, Tensor, Regather] | None = None  # for its inputs to be gathered
 
     def note_graph(self, gradient: Tensor) -> None:
         self._graph = _upstream.running_graph()
 
-    def takes(self, pack: Pack) -> bool:
-        """Tells whether a pack's gradients may pass autograd by. A pass inside this one may want them for itself."""
+    def takes(self, weights: Sequence[Tensor]) -> bool:
+        """Tells whether these weights' gradients may pass autograd by. A pass inside this one may want them itself."""
         is_own_pass = _upstream.running_graph() == self._graph
-        return is_own_pass and all(weight.requires_grad and weight in self._weights for weight in pack.weights)
+        return is_own_pass and all(weight.requires_grad and weight in self._weights for weight in weights)
 
-    def add(self, pack: Pack, gradient: Tensor, inputs: Tensor, arrival: ExitStack | None = None) -> None:
-        """Puts off dW = dY^T X. Layers that can each hide a collective become a job each."""
-        if min(pack.sizes) * pack.features < _ENOUGH * pieces.BALANCE * sum(pack.sizes):
-            self._jobs.append(_Job(pack.weights, gradient, inputs, pack.features, arrival))
+    def add(
+        self,
+        weights: Sequence[Tensor],
+        features: int,
+        gradient: Tensor,
+        inputs: Tensor,
+        arrival: ExitStack | None = None,
+    ) -> None:
+        """Puts off dW = dY^T X of a pack's weights. Layers that can each hide a collective become a job each."""
+        sizes = [weight.size(0) for weight in weights]
+        if features * min(sizes) / sum(sizes) < _ENOUGH * pieces.BALANCE:
+            self._jobs.append(_Job(weights, gradient, inputs, features, arrival))
             return
-        for weight, part in zip(pack.weights, gradient.split_with_sizes(pack.sizes, 1), strict=True):
-            self._jobs.append(_Job([weight], part, inputs, pack.features / len(pack.weights), arrival))
+        for weight, part in zip(weights, _cut_for(weights, gradient, 1), strict=True):
+            self._jobs.append(_Job([weight], part, inputs, features / len(weights), arrival))
 
-    def add_with_gather(self, pack: Pack, gradient: Tensor, regather: Regather) -> None:
+    def add_with_gather(self, weights: Sequence[Tensor], features: int, gradient: Tensor, regather: Regather) -> None:
         """Puts off dW, and the gather of X until the wire is about to be idle."""
         self._start_gather()
-        self._waiting = pack, gradient, regather
+        self._waiting = weights, features, gradient, regather
 
     def work(self, starts_gather: bool = False) -> None:
         """Computes gradients for about as long as the collective takes that has just been started."""
@@ -89,8 +96,8 @@ class Backlog:
 
     def _start_gather(self) -> None:
         if self._waiting is not None:
-            (pack, gradient, regather), self._waiting, arrival = self._waiting, None, ExitStack()
-            self.add(pack, gradient, regather(arrival), arrival)
+            (weights, features, gradient, regather), self._waiting, arrival = self._waiting, None, ExitStack()
+            self.add(weights, features, gradient, regather(arrival), arrival)
 
     def _run_next(self) -> float:
         job = self._jobs.popleft()
@@ -102,24 +109,36 @@ class Backlog:
 
 def accumulate(weights: Sequence[Tensor], gradient: Tensor, inputs: Tensor) -> None:
     """Adds dW to the weights' `.grad` in the matmul. Autograd would hold it a second time, and add it in a pass."""
-    held, sizes = [weight.grad for weight in weights if weight.grad is not None], [len(each) for each in weights]
+    held = [each for weight in weights if (each := weight.grad) is not None]
     if not held:
-        for weight, part in zip(weights, weight_gradient_of(gradient, inputs).split_with_sizes(sizes), strict=True):
+        for weight, part in zip(weights, _cut_for(weights, weight_gradient_of(gradient, inputs), 0), strict=True):
             weight.grad = part
-    elif len(held) == len(weights) and are_adjacent(held, 0):
-        weight_gradient_of(gradient, inputs, add_to=joined(held, 0))
+    elif len(held) == len(weights) and (merged := merged_view(held, 0)) is not None:
+        weight_gradient_of(gradient, inputs, add_to=merged)
     else:
-        for weight, part in zip(weights, gradient.split_with_sizes(sizes, 1), strict=True):
+        for weight, part in zip(weights, _cut_for(weights, gradient, 1), strict=True):
             accumulate([weight], part, inputs)
+
+
+def _cut_for(weights: Sequence[Tensor], merged: Tensor, dim: int) -> Sequence[Tensor]:
+    return [merged] if len(weights) == 1 else merged.split_with_sizes([weight.size(0) for weight in weights], dim)
 
 
 _current = ContextVar[Backlog | None]("backlog", default=None)
 
 
-def backlog_for(pack: Pack) -> Backlog | None:
-    """Returns the backlog of the running backward pass, if it has one and that takes this pack."""
+def backlog_for(weights: Sequence[Tensor]) -> Backlog | None:
+    """Returns the backlog of the running backward pass, if it has one and that takes these weights."""
     backlog = _current.get()
-    return backlog if backlog is not None and backlog.takes(pack) else None
+    return backlog if backlog is not None and backlog.takes(weights) else None
+
+
+def weight_gradients(weights: Sequence[Tensor], gradient: Tensor, inputs: Tensor) -> Sequence[Tensor | None]:
+    """Computes dW = dY^T X of layers that read one input now, and returns what autograd is to have of it."""
+    if backlog_for(weights) is None:
+        return _cut_for(weights, weight_gradient_of(gradient, inputs), 0)
+    accumulate(weights, gradient, inputs)
+    return [None] * len(weights)
 
 
 @contextmanager

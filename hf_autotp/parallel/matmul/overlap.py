@@ -14,15 +14,10 @@ from torch import Tensor
 from hf_autotp import _upstream
 from hf_autotp._contract import Speedup, is_available
 from hf_autotp.mesh import Group
-from hf_autotp.parallel.collectives import all_gather_tokens, reduce_scatter_tokens
+from hf_autotp.parallel.collectives import all_gather_rows, reduce_scatter_rows
 from hf_autotp.parallel.matmul.pieces import Sizes, gather_overlap, scatter_overlap
 
 _HEAD_START = 25_000  # cycles, or some 15 microseconds
-
-
-def sizes_of(shard: Tensor, features: int, group: Group) -> Sizes:
-    _, tokens, width = shard.shape
-    return Sizes(tokens, width, features, group.size)
 
 
 def give_head_start(tensor: Tensor) -> None:
@@ -32,7 +27,7 @@ def give_head_start(tensor: Tensor) -> None:
 
 
 def all_gather_matmul(shard: Tensor, matrix: Tensor, sizes: Sizes, group: Group, add_to: Tensor | None) -> Tensor:
-    """Returns the product of all ranks' tokens and a matrix: [1, T/n, H] and [H, O] -> [T, O].
+    """Returns the product of all ranks' tokens and a matrix: [T/n, H] and [H, O] -> [T, O].
 
     It is added in place to `add_to` if that is given.
     """
@@ -44,11 +39,13 @@ def all_gather_matmul(shard: Tensor, matrix: Tensor, sizes: Sizes, group: Group,
     with ExitStack() as overlap:
         arriving = []
         for piece in pieces:
-            arrival, shape = overlap.enter_context(ExitStack()), (group.size, piece.stop - piece.start, sizes.width)
-            arriving.append((piece, arrival, all_gather_tokens(shard[:, piece], shape, group, arrival)))
+            arrival = overlap.enter_context(ExitStack())
+            arriving.append((piece, arrival, all_gather_rows(shard[piece], group, arrival)))
         for piece, arrival, gathered in arriving:
             arrival.close()
-            by_rank[:, piece].baddbmm_(gathered, matrices, beta=int(add_to is not None))
+            by_rank[:, piece].baddbmm_(
+                gathered.view(group.size, -1, sizes.width), matrices, beta=int(add_to is not None)
+            )
     return product
 
 
@@ -56,31 +53,31 @@ def all_gather_and_matmul(
     shard: Tensor, matrix: Tensor, sizes: Sizes, group: Group, add_to: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Returns all ranks' tokens [T, H], and what `all_gather_matmul` does."""
-    shape = sizes.tokens * group.size, sizes.width
     if gather_overlap(sizes, in_one_piece=True).is_none:
-        full = all_gather_tokens(shard, shape, group)
+        full = all_gather_rows(shard, group)
         return full, full.mm(matrix) if add_to is None else add_to.addmm_(full, matrix)
-    product, beta = (shard.new_empty(shape[0], matrix.size(1)), 0) if add_to is None else (add_to, 1)
+    tokens = sizes.tokens * group.size
+    product, beta = (shard.new_empty(tokens, matrix.size(1)), 0) if add_to is None else (add_to, 1)
     own = slice(sizes.tokens * group.rank, sizes.tokens * (group.rank + 1))
     with ExitStack() as overlap:
-        full = all_gather_tokens(shard, shape, group, overlap)
+        full = all_gather_rows(shard, group, overlap)
         give_head_start(full)
-        product[own].addmm_(shard[0], matrix, beta=beta)
-    for others in slice(0, own.start), slice(own.stop, shape[0]):
+        product[own].addmm_(shard, matrix, beta=beta)
+    for others in slice(0, own.start), slice(own.stop, tokens):
         if others.stop > others.start:
             product[others].addmm_(full[others], matrix, beta=beta)
     return full, product
 
 
 def matmul_reduce_scatter(inputs: Tensor, matrix: Tensor, sizes: Sizes, group: Group, out: Tensor) -> Tensor:
-    """Writes this rank's tokens of the sum of the ranks' products to `out`: [T, I] and [I, H] -> [1, T/n, H]."""
+    """Writes this rank's tokens of the sum of the ranks' products to `out`: [T, I] and [I, H] -> [T/n, H]."""
     pieces = scatter_overlap(sizes).pieces
     if len(pieces) == 1:
-        return reduce_scatter_tokens(inputs.mm(matrix), group, out=out)
+        return reduce_scatter_rows(inputs.mm(matrix), group, out=out)
     by_rank, matrices = inputs.unflatten(0, (group.size, -1)), matrix.expand(group.size, -1, -1)
     with ExitStack() as overlap:
         for piece in reversed(pieces):
-            reduce_scatter_tokens(torch.bmm(by_rank[:, piece], matrices), group, overlap, out=out[:, piece])
+            reduce_scatter_rows(torch.bmm(by_rank[:, piece], matrices).flatten(0, 1), group, overlap, out[piece])
             if piece.start > 0:
                 give_head_start(out)
     return out

@@ -3,116 +3,126 @@
 An adapter adds `scale * dropout(X) A^T B^T` to its layer's output. R is the sum of a pack's ranks r.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hf_autotp.parallel.matmul.products import input_gradient_of, joined, output_of, weight_gradient_of
+from hf_autotp.parallel.matmul.backlog import weight_gradients
+from hf_autotp.parallel.matmul.products import input_gradient_of, joined, merged_view, output_of
 from hf_autotp.rng import draw_key
+
+Gradients = list[Tensor | None]  # of parameters, as autograd is to have them
+
+
+class Adapter(NamedTuple):
+    down: Tensor  # A [r, I]
+    up: Tensor  # B [O, r]
+    outputs: slice  # its layer's, among the pack's
+    ranks: slice  # its own, among R
 
 
 class Adapters:
-    """The adapters of a pack for one call. Dropout's masks are drawn again in backward, and not kept."""
+    """The adapters of a pack, for one call. Dropout's masks are drawn again in backward, and not kept."""
 
-    def __init__(
-        self, downs: list[Tensor], ups: list[Tensor], places: list[slice], outputs: int, scale: float, dropout: float
-    ) -> None:
-        self.downs, self.ups = downs, ups  # A [r, I] and B [O, r] of each
-        self.places, self.outputs = places, outputs  # of each B among the pack's outputs, and the number of those
-        self.ranks = [slice(*ends) for ends in pairwise(accumulate((len(down) for down in downs), initial=0))]
-        self.dropout, self.scale = dropout, scale / (1 - dropout)
+    def __init__(self, adapters: list[Adapter], outputs: int, scale: float, dropout: float) -> None:
+        self._each, self._dropout, self._scale = adapters, dropout, scale / (1 - dropout)
         self._key = draw_key() if dropout else 0
-        self._down: Tensor | None = None
-        self._up: Tensor | None = None
+        self.downs, self.ups = [each.down for each in adapters], [each.up for each in adapters]
+        self._is_single = len(adapters) == 1 and self.ups[0].size(0) == outputs
+        self._down, self.up = self.downs[0], self.ups[0]  # [R, I], and [O, R] with each B on the diagonal
+        if not self._is_single:
+            self._merge(outputs)
 
-    @property
-    def down(self) -> Tensor:
-        """Returns all the A's as one matrix [R, I]."""
-        if self._down is None:
-            self._down = joined(self.downs, 0)
-        return self._down
+    @torch.no_grad()
+    def _merge(self, outputs: int) -> None:
+        self._down, self.up = torch.cat(self.downs), self.up.new_zeros(outputs, self._each[-1].ranks.stop)
+        for each in self._each:
+            self.up[each.outputs, each.ranks] = each.up
 
-    @property
-    def up(self) -> Tensor:
-        """Returns all the B's as one matrix [O, R], with each on the diagonal."""
-        if self._up is None:
-            self._up = self.ups[0]
-            if len(self.ups) > 1 or len(self._up) < self.outputs:
-                self._up = self._up.new_zeros(self.outputs, self.ranks[-1].stop)
-                blocks = [self._up[place, ranks] for place, ranks in zip(self.places, self.ranks, strict=True)]
-                for block, up in zip(blocks, self.ups, strict=True):
-                    block.copy_(up)
-        return self._up
-
-    def masks_for(self, shape: Sequence[int]) -> Tensor | None:
+    def masks_for(self, tokens: int) -> Tensor | None:
         """Returns a mask of ones and zeros for each adapter's input [T, I], or None if there is no dropout."""
-        if not self.dropout:
+        if not self._dropout:
             return None
-        masks = self.downs[0].new_empty(len(self.downs), *shape)
-        return masks.bernoulli_(1 - self.dropout, generator=torch.Generator(masks.device).manual_seed(self._key))
+        masks = self._down.new_empty(len(self._each), tokens, self._down.size(1))
+        return masks.bernoulli_(1 - self._dropout, generator=torch.Generator(masks.device).manual_seed(self._key))
 
     def project(self, inputs: Tensor) -> Tensor:
         """Returns U = scale * dropout(X) A^T: [T, I] -> [T, R]."""
-        if (masks := self.masks_for(inputs.shape)) is None:
-            return output_of(inputs, self.down).mul_(self.scale)
-        return joined(list(map(output_of, masks.mul_(inputs), self.downs)), 1).mul_(self.scale)
+        if (masks := self.masks_for(inputs.size(0))) is None:
+            return output_of(inputs, self._down).mul_(self._scale)
+        return joined(list(map(output_of, masks.mul_(inputs), self.downs)), 1).mul_(self._scale)
 
-    def up_backward(self, gradient: Tensor, projected: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def up_backward(self, gradient: Tensor, projected: Tensor) -> tuple[Tensor, Gradients]:
         """Returns the gradients of dropout(X) A^T and of each B, from that of the pack's output [T, O] and from U."""
-        merged = weight_gradient_of(gradient, projected)
-        blocks = [merged[place, ranks] for place, ranks in zip(self.places, self.ranks, strict=True)]
-        return input_gradient_of(gradient, self.up).mul_(self.scale), blocks
+        gradients: Gradients = []
+        if self._is_single:
+            gradients += weight_gradients(self.ups, gradient, projected)
+        else:
+            for each in self._each:
+                gradients += weight_gradients([each.up], gradient[:, each.outputs], projected[:, each.ranks])
+        return input_gradient_of(gradient, self.up).mul_(self._scale), gradients
 
-    def input_gradient(self, gradient: Tensor, masks: Tensor | None, add_to: Tensor | None = None) -> Tensor:
+    def input_gradient(self, gradient: Tensor, masks: Tensor | None, add_to: Tensor | None = None) -> Tensor | None:
         """Returns the adapters' term of dX, [T, R] -> [T, I]. It is added in place to `add_to` if that is given."""
         if masks is None:
-            return input_gradient_of(gradient, self.down, add_to)
-        for down, ranks, mask in zip(self.downs, self.ranks, masks, strict=True):
-            term = input_gradient_of(gradient[:, ranks], down)
+            return input_gradient_of(gradient, self._down, add_to)
+        for each, mask in zip(self._each, masks, strict=True):
+            term = input_gradient_of(gradient[:, each.ranks], each.down)
             add_to = term.mul_(mask) if add_to is None else add_to.addcmul_(term, mask)
-        assert add_to is not None
         return add_to
 
-    def down_gradients(self, gradient: Tensor, inputs: Tensor, masks: Tensor | None) -> Sequence[Tensor]:
+    def down_gradients(self, gradient: Tensor, inputs: Tensor, masks: Tensor | None) -> Gradients:
         """Returns the gradient of each A, from [T, R] and X. It overwrites the masks."""
         if masks is None:
-            return weight_gradient_of(gradient, inputs).split_with_sizes([len(down) for down in self.downs])
-        dropped = masks.mul_(inputs)
-        return [weight_gradient_of(gradient[:, ranks], each) for ranks, each in zip(self.ranks, dropped, strict=True)]
+            return list(weight_gradients(self.downs, gradient, inputs))
+        gradients: Gradients = []
+        for each, dropped in zip(self._each, masks.mul_(inputs), strict=True):
+            gradients += weight_gradients([each.down], gradient[:, each.ranks], dropped)
+        return gradients
 
 
-@dataclass
 class Pack:
-    """The weights of layers that read one input, for one call. Those that are not adjacent are copied for a matmul."""
+    """The weights of layers that read one input, for one call."""
 
-    weights: list[Tensor]
-    biases: list[Tensor | None]
-    features: int  # the sharded outputs or inputs of them all, as the mean over the ranks
-    adapters: Adapters | None = None
-    sizes: list[int] = field(init=False)  # each layer's outputs
-
-    def __post_init__(self) -> None:
-        self.sizes = [weight.size(0) for weight in self.weights]
+    def __init__(self, weights: list[Tensor], biases: list[Tensor | None], features: int) -> None:
+        self.weights, self.biases = weights, biases
+        self.features = features  # the sharded outputs or inputs of them all, as the mean over the ranks
+        self.sizes = [weight.size(0) for weight in weights]
+        self.is_trained = any(weight.requires_grad for weight in weights)
+        self.has_bias = any(bias is not None for bias in biases)
+        self.adapters: Adapters | None = None
+        self._view: Tensor | None = None
 
     @property
     def parameters(self) -> list[Tensor | None]:
-        """Returns the weights, the biases, the A's and the B's: the order of an autograd function's gradients."""
-        if self.adapters is None:
-            return [*self.weights, *self.biases]
-        return [*self.weights, *self.biases, *self.adapters.downs, *self.adapters.ups]
+        """Returns those that an autograd function gives gradients for, in their order."""
+        parameters: list[Tensor | None] = [*self.weights] if self.is_trained else []
+        if self.has_bias:
+            parameters += self.biases
+        if self.adapters is not None:
+            parameters += self.adapters.downs + self.adapters.ups
+        return parameters
 
     @property
-    def is_trained(self) -> bool:
-        return any(weight.requires_grad for weight in self.weights)
+    def needs_inputs(self) -> bool:
+        """Tells whether backward does."""
+        return self.is_trained or self.adapters is not None
 
     def weight(self) -> Tensor:
-        return joined(self.weights, 0)
+        """Returns the weights as one matrix. Of those that are not adjacent, it is a copy, which is not kept."""
+        if self._view is None:
+            self._view = merged_view(self.weights, 0)
+        return torch.cat(self.weights) if self._view is None else self._view
 
     def bias(self) -> Tensor | None:
-        if all(bias is None for bias in self.biases):
+        if not self.has_bias:
             return None
-        pairs = zip(self.biases, self.weights, strict=True)
-        return joined([weight.new_zeros(len(weight)) if bias is None else bias for bias, weight in pairs], 0)
+        pairs = zip(self.biases, self.sizes, strict=True)
+        return joined([self.weights[0].new_zeros(size) if bias is None else bias for bias, size in pairs], 0)
+
+    def bias_gradients(self, gradient: Tensor) -> Gradients:
+        if not any(bias is not None and bias.requires_grad for bias in self.biases):
+            return [None for _ in self.biases if self.has_bias]
+        sums = gradient.sum(0).split_with_sizes(self.sizes)
+        return [None if bias is None else each for bias, each in zip(self.biases, sums, strict=True)]

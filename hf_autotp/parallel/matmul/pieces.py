@@ -11,6 +11,7 @@ BALANCE = 2000  # a rank's features at which a matmul takes as long as sending a
 PIECE_COST = 10**7  # some 55 microseconds: a further collective's latency, and its launches on the host
 TILE = 128  # tokens, of which a piece has a multiple, to fill the matmul's tiles
 _MOST_PIECES = 4
+_LARGEST_HELD = 2**28  # values; in longer rows attention takes the time, and memory is short
 _MOST_GROWTH = 3  # from one piece to the next; more would hide little on a slower link
 
 
@@ -34,6 +35,11 @@ class Sizes(NamedTuple):
     def is_long(self) -> bool:
         """Tells whether hiding all of the collective gains clearly more than it costs the host."""
         return self.wire > 2 * PIECE_COST
+
+    @property
+    def suits_backlog(self) -> bool:
+        """Tells whether backward should hold a few more [T, H] in order to put off the weights' gradients."""
+        return self.is_long and self.tokens * self.ranks * self.width <= _LARGEST_HELD
 
 
 class Overlap(NamedTuple):

@@ -34,22 +34,21 @@ def weight_gradient_of(gradient: Tensor, inputs: Tensor, add_to: Tensor | None =
     return gradient.T.mm(inputs) if add_to is None else add_to.addmm_(gradient.T, inputs)
 
 
-def are_adjacent(parts: Sequence[Tensor], dim: int) -> bool:
-    """Tells whether the tensors lie side by side in one buffer, so that they can be joined without a copy."""
-    strides, storage, start = parts[0].stride(), parts[0].untyped_storage(), parts[0].storage_offset()
-    for part in parts:
-        if part.storage_offset() != start or part.stride() != strides or part.untyped_storage() is not storage:
-            return False
-        start += part.size(dim) * strides[dim]
-    return True
+def merged_view(parts: Sequence[Tensor], dim: int) -> Tensor | None:
+    """Returns the tensors as one if they lie side by side in one buffer, or else None."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    shape, strides, storage, start = list(first.shape), first.stride(), first.untyped_storage(), first.storage_offset()
+    for part in parts[1:]:
+        is_next = part.storage_offset() == start + shape[dim] * strides[dim]
+        if not is_next or part.stride() != strides or part.untyped_storage() is not storage:
+            return None
+        shape[dim] += part.size(dim)
+    return first.as_strided(shape, strides)
 
 
 def joined(parts: Sequence[Tensor], dim: int) -> Tensor:
-    """Concatenates tensors, as a view if they are adjacent."""
-    if len(parts) == 1:
-        return parts[0]
-    if not are_adjacent(parts, dim):
-        return torch.cat(list(parts), dim)
-    shape = list(parts[0].shape)
-    shape[dim] = sum(part.size(dim) for part in parts)
-    return parts[0].as_strided(shape, parts[0].stride())
+    """Concatenates tensors, with no copy if they are adjacent."""
+    view = merged_view(parts, dim)
+    return torch.cat(list(parts), dim) if view is None else view
