@@ -29,7 +29,7 @@ def show(report: Report, every_layout: bool, config_file: str | None) -> None:
     console.print(Text("\n") + Text("  ").join(legend))
     console.print(
         "* recommended  ! too large. Batch is micro-batch x accumulation; tokens/s are a GPU's.\n"
-        "Wire is the part of a step that goes to traffic.\n"
+        "Wire is the part of a step that waits for traffic.\n"
         "ZeRO already divides the optimizer among all GPUs, so TP shrinks only the rest.\n"
     )
     if (best := report.recommended) is None:

@@ -26,18 +26,29 @@ _SCAN = 44  # copies of a mixer's features that its scan keeps in fp32 without a
 _DROPPED = 1.5  # the mask and the result
 
 
+class Ends(NamedTuple):
+    """The matmuls next to a block's collectives, by a rank's features."""
+
+    columns: int
+    row: int
+    adapters: int  # the sum of their ranks
+    is_fused_mlp: bool  # whose gather may go in pieces, since only its columns read the result
+
+
 class Layer(NamedTuple):
     width: int  # of the hidden states
     token_part: float  # that a rank holds of them between blocks
     blocks: int  # each of which has collectives at its ends
     mixtures: int  # among those
     kept: float  # for backward
-    spared: float  # what the fused MLP and the second gather save of that, where they apply
+    spared: float  # what fused blocks and the second gather save of that, where they apply
+    remade: float  # the norms' outputs among the rest, which backward makes again if they are large
     passing: float  # gradients of the block's full input and output, and the experts' outputs in fp32
     scores: float  # kept for each position that the token attends to
     window: float  # from this length on, SDPA keeps a mask, with one more value for each position
     attention_width: int
     multiplied: float  # weights
+    ends: list[Ends]  # of the blocks that can hide their collectives
 
     def kept_by_position(self, seq_len: int) -> float:
         return (self.scores + (seq_len >= self.window)) * seq_len
@@ -83,7 +94,7 @@ def describe_layers(stack: Stack, sizes: Mapping[Tensor, float], plan: Plan) -> 
         outside_blocks = inside.difference(*(part.module.modules() for part in parts if isinstance(part, Block)))
         outside = sum(_kept_by_norm(module, setting) for module in outside_blocks)
         outside += sum(2 * features_of(module, dim=0) for module in outside_blocks if is_linear(module))
-        kept = total.kept + outside * setting.token_part
+        kept, ends = total.kept + outside * setting.token_part, _ends_of(parts, setting)
         yield Layer(
             width,
             setting.token_part,
@@ -91,12 +102,38 @@ def describe_layers(stack: Stack, sizes: Mapping[Tensor, float], plan: Plan) -> 
             total.mixtures,
             kept,
             total.spared,
+            remade=width * setting.token_part * len(ends) if _has_norms_before_blocks(layer, setting) else 0,
             passing=2 * width * (1 + _experts_per_token(config) if total.mixtures else 1),
             scores=_EAGER_SCORES * total.heads if config._attn_implementation == "eager" else 0,
             window=_window_of(parts) if config._attn_implementation == "sdpa" else inf,
             attention_width=total.attention_width,
             multiplied=sum(sizes[weight] for weight in layer.parameters()) - total.idle_weights,
+            ends=ends,
         )
+
+
+def _ends_of(parts: list[Part], setting: Setting) -> list[Ends]:
+    if setting.token_part == 1:
+        return []
+    blocks = (part for part in parts if isinstance(part, Block))
+    return [
+        Ends(
+            _column_outputs(block),
+            _row_inputs(block),
+            _adapter_ranks(block),
+            isinstance(block, Mlp) and block.module in setting.fusions,
+        )
+        for block in blocks
+    ]
+
+
+def _adapter_ranks(block: Block) -> int:
+    slots: list[Any] = [*block.columns, block.row]
+    return sum(slot.r.get(name, 0) for slot in filter(is_lora, slots) for name in slot.active_adapters)
+
+
+def _has_norms_before_blocks(layer: nn.Module, setting: Setting) -> bool:
+    return getattr(layer, "input_layernorm", None) in setting.fusions
 
 
 @singledispatch
@@ -111,7 +148,9 @@ def _cost_of_attention(block: Attention, setting: Setting) -> Cost:
     kept: float = projections + output
     is_merged = setting.tp_size > 1 or len(block.columns) == 1
     rope = setting.fusions.get(block.module)
-    rotates_in_place = isinstance(rope, RopeFormula) and rope.reads_projections and not any(map(is_lora, block.columns))
+    rotates_in_place = isinstance(rope, RopeFormula) and rope.reads_projections
+    if setting.token_part == 1 and any(map(is_lora, block.columns)):
+        rotates_in_place = False
     if any(_is_norm(member) and member not in setting.fusions for member in block.replicated):
         kept += _UNFUSED_NORM * (projections + output) / 2  # of the queries and keys
     keeps_unrotated = (is_merged and not rotates_in_place) or hasattr(block.module, "q_norm")
@@ -157,8 +196,10 @@ def _cost_of_other_part(part: Gathered | Replicated, setting: Setting) -> Cost:
 
 def _cost_of_block(block: Block, setting: Setting, kept: float, spared: float = 0) -> Cost:
     """Adds the block's input and its adapters' dropout to what it keeps inside."""
-    kept += setting.width + _kept_by_dropout(block, setting.token_part)
-    return Cost(kept, spared + setting.width * (1 - setting.token_part), blocks=1)
+    dropped = _kept_by_dropout(block, setting.token_part)
+    if setting.token_part < 1:
+        spared += dropped + setting.width * (1 - setting.token_part)
+    return Cost(kept + setting.width + dropped, spared, blocks=1)
 
 
 def _window_of(parts: list[Part]) -> float:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from hf_autotp.config.resolve import DEFAULTS, ZERO3_DEFAULTS
 from hf_autotp.engine.slices import SLICE_ELEMENTS
 from hf_autotp.parallel.loss import CHUNK_LOGITS, KEPT_LOGITS
+from hf_autotp.parallel.matmul.pieces import Sizes
 from hf_autotp.planner.layers import Layer
 from hf_autotp.planner.sizes import ShardSizes
 from hf_autotp.planner.terms import GIB, Choice, Workload
@@ -68,13 +69,18 @@ def host_bytes(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
 
 def layer_bytes(layer: Layer, workload: Workload, choice: Choice) -> float:
     """Returns the bytes that a layer keeps for backward, when it is not checkpointed or has been replayed."""
-    spared = 0 if choice.checkpointing or choice.zero_stage == 3 else layer.spared
-    return (
-        workload.value_bytes
-        * choice.micro_batch
-        * workload.seq_len
-        * (layer.kept - spared + layer.kept_by_position(workload.seq_len))
-    )
+    tokens = choice.micro_batch * workload.seq_len
+    kept = layer.kept - _spared(layer, tokens, choice) + layer.kept_by_position(workload.seq_len)
+    return workload.value_bytes * tokens * kept
+
+
+def _spared(layer: Layer, tokens: int, choice: Choice) -> float:
+    if choice.zero_stage == 3 or (choice.checkpointing and not layer.ends):
+        return 0
+    if choice.checkpointing:  # a replay keeps the full input of attention
+        return layer.spared - layer.width * (1 - layer.token_part)
+    is_long = Sizes(tokens // choice.tp_size, layer.width, 0, choice.tp_size).is_long
+    return layer.spared + layer.remade if is_long else layer.spared
 
 
 def logit_bytes(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:

@@ -10,7 +10,7 @@ from torch import nn
 from hf_autotp.errors import RefusalError
 from hf_autotp.planner.memory import Memory, host_bytes, peak_memory
 from hf_autotp.planner.sizes import ShardSizes, measure_shards
-from hf_autotp.planner.speed import compute_seconds
+from hf_autotp.planner.speed import step_seconds
 from hf_autotp.planner.terms import Choice, Hardware, Workload
 from hf_autotp.planner.wire import Traffic, traffic
 from hf_autotp.sharding.plan import build_plan
@@ -26,7 +26,7 @@ class Estimate:
     host_bytes: float  # of a node
     traffic: Traffic  # of a GPU in a step
     compute_seconds: float
-    wire_seconds: float
+    wire_seconds: float  # that the traffic adds to a step, apart from what is hidden
     tokens_per_second: float  # of a GPU
     fits: bool
 
@@ -36,8 +36,8 @@ def estimate(sizes: ShardSizes, workload: Workload, choice: Choice, hardware: Ha
         peak_memory(sizes, workload, choice),
         hardware.gpus_per_node * host_bytes(sizes, workload, choice),
     )
-    sent, compute = traffic(sizes, workload, choice), compute_seconds(sizes, workload, choice, hardware)
-    wire = sent.seconds(hardware)
+    sent = traffic(sizes, workload, choice)
+    compute, wire = step_seconds(sizes, workload, choice, hardware, sent)
     tokens = choice.micro_batch * choice.accumulation * workload.seq_len / choice.tp_size
     fits = memory.total <= hardware.usable_bytes and hardware.has_host_for(choice, host)
     return Estimate(choice, memory, host, sent, compute, wire, tokens / (compute + wire), fits)

@@ -1,35 +1,87 @@
-"""Estimates a step's time without the wire: that of the GPU's kernels, or of their launches if the host is slower.
+"""Estimates a step's time: that of the GPU's kernels and the traffic that they do not hide, or else of the launches.
 
 The rates are those of the benchmarks on an H100, and scale with a GPU's peak.
 """
 
+from hf_autotp.parallel.matmul.pieces import Sizes, gather_overlap, scatter_overlap
+from hf_autotp.planner.layers import Layer
 from hf_autotp.planner.memory import layer_bytes, logit_bytes
 from hf_autotp.planner.sizes import ShardSizes
 from hf_autotp.planner.terms import Choice, Hardware, Workload
+from hf_autotp.planner.wire import Traffic
 
 _MATMUL_USE, _ATTENTION_USE = 0.75, 0.33  # of the peak
 _FLOPS_PER_BYTE = 330  # the peak over the memory's bandwidth
 _PASSES_OVER_ACTIVATIONS = 10
 _BYTES_PER_UPDATE = 60  # moved for each weight that a rank steps
 _LAUNCH_SECONDS_PER_LAYER = {1: 0.0036, 2: 0.0043, 3: 0.025}  # for a micro-batch, by ZeRO stage
-_LAUNCH_FACTOR_OF_LORA, _LAUNCH_FACTOR_OF_REPLAY = 2.6, 1.4
+_LAUNCH_FACTOR_OF_LORA, _LAUNCH_FACTOR_OF_FUSED_LORA, _LAUNCH_FACTOR_OF_REPLAY = 2.6, 1.4, 1.4
 # Assumed, not measured:
 _HOST_UPDATES_PER_SECOND, _TO_HOST_BYTES_PER_SECOND = 5e8, 2e10
 
 
-def compute_seconds(sizes: ShardSizes, workload: Workload, choice: Choice, hardware: Hardware) -> float:
-    launching = len(sizes.layers) * _LAUNCH_SECONDS_PER_LAYER[choice.zero_stage]
+def step_seconds(
+    sizes: ShardSizes, workload: Workload, choice: Choice, hardware: Hardware, sent: Traffic
+) -> tuple[float, float]:
+    """Returns a step's time without the wire, and the time that the wire adds to that."""
+    in_group, between_replicas = sent.seconds(hardware)
+    kernels = choice.accumulation * _operations(sizes, workload, choice) / (1e12 * hardware.tflops)
+    launches = choice.accumulation * _launch_seconds(sizes, choice)
+    hidden = sum(_hidden_seconds(layer, sizes, workload, choice, hardware) for layer in sizes.layers)
+    with_wire = max(launches, kernels + in_group - choice.accumulation * hidden)  # a slow host hides it too
+    without_wire = max(launches, kernels)
+    return without_wire + _update_seconds(
+        sizes, workload, choice, hardware
+    ), with_wire - without_wire + between_replicas
+
+
+def _launch_seconds(sizes: ShardSizes, choice: Choice) -> float:
+    seconds = len(sizes.layers) * _LAUNCH_SECONDS_PER_LAYER[choice.zero_stage]
     if sizes.is_adapted:
-        launching *= _LAUNCH_FACTOR_OF_LORA
-    if choice.checkpointing:
-        launching *= _LAUNCH_FACTOR_OF_REPLAY
-    peak, own = 1e12 * hardware.tflops, sizes.trained / choice.dp_size
-    micro_batch = max(launching, _operations(sizes, workload, choice) / peak)
+        is_fused = choice.zero_stage < 3 and any(layer.ends for layer in sizes.layers)
+        seconds *= _LAUNCH_FACTOR_OF_FUSED_LORA if is_fused else _LAUNCH_FACTOR_OF_LORA
+    return seconds * _LAUNCH_FACTOR_OF_REPLAY if choice.checkpointing else seconds
+
+
+def _update_seconds(sizes: ShardSizes, workload: Workload, choice: Choice, hardware: Hardware) -> float:
+    """Returns the time of the optimizer's step, and of a step's copies to and from the host."""
+    own = sizes.trained / choice.dp_size
     if choice.offload == "none":
-        return choice.accumulation * micro_batch + own * _BYTES_PER_UPDATE * _FLOPS_PER_BYTE / peak
+        return own * _BYTES_PER_UPDATE * _FLOPS_PER_BYTE / (1e12 * hardware.tflops)
     moved = own + 2 * sizes.weights / choice.dp_size if choice.offload == "all" else own
-    micro_batch += workload.value_bytes * moved / _TO_HOST_BYTES_PER_SECOND
-    return choice.accumulation * micro_batch + own / _HOST_UPDATES_PER_SECOND
+    return (
+        choice.accumulation * workload.value_bytes * moved / _TO_HOST_BYTES_PER_SECOND + own / _HOST_UPDATES_PER_SECOND
+    )
+
+
+def _hidden_seconds(layer: Layer, sizes: ShardSizes, workload: Workload, choice: Choice, hardware: Hardware) -> float:
+    """Returns the time of a layer's collectives that its matmuls hide in a micro-batch, as in `parallel/matmul/`."""
+    if choice.zero_stage == 3:
+        return 0
+    ranks, tokens = choice.tp_size, -(-choice.micro_batch * workload.seq_len // choice.tp_size)
+    wire = workload.value_bytes * tokens * (ranks - 1) * layer.width / (1e9 * hardware.interconnect)
+    by_feature = 2 * tokens * ranks * layer.width / (_MATMUL_USE * 1e12 * hardware.tflops)
+    bare = Sizes(tokens, layer.width, 0, ranks)
+
+    def gather(features: int, in_one_piece: bool = False) -> float:
+        return gather_overlap(bare._replace(features=features), in_one_piece).hidden(wire, features * by_feature)
+
+    def scatter(features: int) -> float:
+        return scatter_overlap(bare._replace(features=features)).hidden(wire, features * by_feature)
+
+    forward = sum(scatter(each.row) + (gather(each.columns) if each.is_fused_mlp else 0) for each in layer.ends)
+    if choice.checkpointing and layer.ends:  # a replay stops short of the last sum
+        forward = 2 * forward - scatter(layer.ends[-1].row)
+    regathered = [each for each in layer.ends if each.is_fused_mlp or not choice.checkpointing]
+    if sizes.is_adapted:
+        backward = sum(gather(each.row) + scatter(each.columns) for each in layer.ends)
+    elif bare.suits_backlog and choice.holds_full_gradients:
+        matmuls = by_feature * sum(each.columns + each.row for each in layer.ends)  # of all dW, and of all dX
+        backward = min(2 * len(layer.ends) * wire, matmuls) + min(len(regathered) * wire, matmuls)
+    else:
+        backward = sum(gather(each.row, in_one_piece=True) for each in layer.ends)
+        backward += sum(min(wire, each.columns * by_feature) for each in layer.ends + regathered)
+    return forward + backward
 
 
 def _operations(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:

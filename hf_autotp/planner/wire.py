@@ -16,13 +16,10 @@ class Traffic(NamedTuple):
     tp: float
     dp: float
 
-    def seconds(self, hardware: Hardware) -> float:
-        """Returns a step's time on the wire.
-
-        A TP group stays inside a node, and no overlap with compute is counted on.
-        """
+    def seconds(self, hardware: Hardware) -> tuple[float, float]:
+        """Returns a step's time on the wire, within a TP group and between replicas. A group stays inside a node."""
         between_replicas = hardware.interconnect if hardware.nodes == 1 else hardware.network
-        return (self.tp / hardware.interconnect + self.dp / between_replicas) / 1e9
+        return self.tp / hardware.interconnect / 1e9, self.dp / between_replicas / 1e9
 
 
 def traffic(sizes: ShardSizes, workload: Workload, choice: Choice) -> Traffic:
@@ -41,9 +38,9 @@ def _sent_for_a_token(sizes: ShardSizes, choice: Choice) -> float:
         passes = 2 * layer.blocks * 2  # both ends of each block, forward and backward
         if choice.checkpointing:  # a replay stops short of the last block's sum
             passes += 2 * layer.blocks - (1 if layer.token_part < 1 else _ALL_REDUCE)
-        elif layer.token_part < 1 and choice.zero_stage < 3 and not sizes.is_adapted:
-            passes += layer.blocks - layer.mixtures  # the input again, for the weights' gradients
-        values += passes * layer.width
+        if choice.zero_stage < 3 and not sizes.is_adapted:  # the input again, for the weights' gradients
+            passes += sum(each.is_fused_mlp or not choice.checkpointing for each in layer.ends)
+        values += passes * layer.width + (3 if choice.checkpointing else 2) * sum(each.adapters for each in layer.ends)
     return values
 
 

@@ -1,9 +1,6 @@
-"""Real NCCL ranks. They share one GPU, each posing as a host of its own, so their timings mean nothing."""
+"""Real NCCL ranks, against one process on the same GPU."""
 
 import json
-import os
-import pydoc_data.topics
-import shutil
 from dataclasses import replace
 from functools import partial
 
@@ -26,11 +23,11 @@ from cases import (
     zero,
     zero3,
 )
+from gpus import BF16, assert_same_curve, needs_gpu, real_text
 from interrupted import DROPPING_JOB, JOB, assert_identical, resume
 from models import FAMILIES
 from overlapping import overlapping
 from pictures import with_pictures
-from processes import Ranks
 from scripts import (
     LORA_AT_DP_3,
     STAGES,
@@ -46,35 +43,7 @@ from hf_autotp import full_gradients, full_weights, load_model
 from hf_autotp.kernels import plain
 from hf_autotp.kernels.choice import kernels_for
 
-pytestmark = pytest.mark.skipif(not (torch.version.cuda and shutil.which("nvidia-smi")), reason="needs a CUDA GPU")
-
-
-def gpu_environment(rank):
-    return {
-        "CUDA_VISIBLE_DEVICES": os.environ["HF_AUTOTP_TEST_GPUS"].split(",")[0],
-        "DS_ACCELERATOR": "cuda",
-        "NCCL_HOSTID": f"host-{rank}",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "NCCL_IB_DISABLE": "1",
-    }
-
-
-@pytest.fixture(scope="module")
-def two():
-    with Ranks(2, environment=gpu_environment, start_method="spawn") as ranks:
-        yield ranks
-
-
-@pytest.fixture(scope="module")
-def replicas():
-    with Ranks(1, 2, environment=gpu_environment, start_method="spawn") as ranks:
-        yield ranks
-
-
-@pytest.fixture(scope="module")
-def one():
-    with Ranks(1, environment=gpu_environment, start_method="spawn") as ranks:
-        yield ranks
+pytestmark = needs_gpu
 
 
 def smol_sized():
@@ -84,20 +53,6 @@ def smol_sized():
     return make_model("smol", **sizes, vocab_size=49152, initializer_range=0.02).bfloat16().float()
 
 
-def real_text(length=255, count=400):
-    text = "".join(pydoc_data.topics.topics.values()).encode()
-    rows = (list(text[start : start + length]) for start in range(0, length * count, length))
-    return [{"input_ids": ids, "labels": ids} for ids in rows]
-
-
-BF16 = {
-    "bf16": True,
-    "eval_strategy": "epoch",
-    "optim": "adamw_torch_fused",
-    "learning_rate": 2e-4,
-    "warmup_steps": 5,
-    "max_grad_norm": 1.0,
-}
 VARIANTS = {
     "zero1": {},
     "zero2_checkpointed": {**zero(2), "activation_checkpointing": True},
@@ -134,12 +89,6 @@ def test_resuming_is_exact_and_moves_to_another_layout(two, replicas, engine, tm
     offloaded = replace(JOB, engine=zero3(**OFFLOAD_BOTH))
     moved = replicas.run(resume, offloaded, tmp_path / "moved", 1, tmp_path / "plain/checkpoint-2")
     assert_same_run(moved, unbroken, JOB.model())
-
-
-@pytest.fixture(scope="module")
-def six():
-    with Ranks(2, 3, environment=gpu_environment, start_method="spawn") as ranks:
-        yield ranks
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
@@ -325,9 +274,4 @@ def test_bf16_follows_the_loss_curve_of_one_process(two, one, variant, tmp_path)
     held_out = {"eval_dataset": real_text(count=404)[400:]}
     case = Case(smol_sized, real_text, BF16, VARIANTS[variant], micro_batch=8, options=lambda model: held_out)
     runs = two.run(train, case, tmp_path / "ranks", 2)[0], one.run(train, case, tmp_path / "one")[0]
-    ours, theirs = (run.series("loss") + run.series("eval_loss") for run in runs)
-
-    gap = max(abs(a / b - 1) for a, b in zip(ours, theirs, strict=True))
-    print(f"{variant}: {ours[0]:.3f} -> {ours[-1]:.3f}, one process {theirs[-1]:.3f}, gap {gap:.2%}")
-    assert ours[-1] < 0.7 * ours[0]
-    assert gap < 0.01  # about one rounding step of bf16
+    assert_same_curve(variant, *runs)

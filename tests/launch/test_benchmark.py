@@ -9,10 +9,11 @@ import transformers
 from cases import Case, make_model, make_rows, make_trainer, on, zero, zero3
 from fake_job import WithoutPeers, join_fake_job
 from processes import Ranks
+from real_ranks import measure_on
 from shapes import MODELS
 from wire import LATENCY, NVLINK, PCIE, Traffic, Wire
 from wire_counter import WireCounter
-from works import RANKS, WORKS
+from works import CHECK, RANKS, WORKS
 
 from hf_autotp import _upstream
 
@@ -109,3 +110,19 @@ def test_a_peer_does_the_same_work(name):
     if work.peer is not None:
         assert work.peer.rows == max(work.ours.rows, RANKS)
         assert not work.peer.setup.is_ours
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4, 8])
+@pytest.mark.parametrize("name", ["usual", "wide", "stock-tp"])
+def test_on_fewer_gpus_a_peer_still_does_the_same_work(name, ranks):
+    work = WORKS[name].on_real_ranks(ranks)
+    assert work.peer.rows == max(work.ours.rows, ranks // work.peer.setup.tp_size)
+    assert (work.ours.link, ranks % work.ours.setup.tp_size) == (None, 0)
+
+
+@pytest.mark.full
+def test_real_ranks_are_measured_with_no_model_of_the_wire():
+    figures = measure_on([0, 1], CHECK.on_real_ranks(2).ours)
+    assert figures["tokens_per_second"] == pytest.approx(4 * 128 / 2 / figures["seconds"])
+    # Two micro-batches of 256 tokens with 128 features, of which each collective sends half; ten for each of two layers.
+    assert figures["sent_gib"] * 2**30 > 2 * (256 * 128 * 2 / 2) * 10 * 2

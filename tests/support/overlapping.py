@@ -15,10 +15,13 @@ DELAY = 2 * 10**7  # cycles, or some 10 milliseconds: far longer than any kernel
 
 
 @contextmanager
-def overlapping(link="slow link"):
-    """On a slow link, gathers go in pieces. On a fast one, a rank's own tokens hide them."""
+def overlapping(link="slow link", width=32):
+    """On a slow link, gathers go in pieces. On a fast one, a rank's own tokens hide them.
+
+    `width` is the model's hidden size.
+    """
     try:
-        with patch.multiple(pieces, BALANCE=LINKS[link], PIECE_COST=2, TILE=1):
+        with patch.multiple(pieces, BALANCE=LINKS[link] * width / 32, PIECE_COST=2, TILE=1):
             _forget_choices()
             yield
     finally:

@@ -4,7 +4,7 @@ So all ranks of a group decide alike, and so does every run. Times are counted i
 """
 
 from functools import lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
 
 BALANCE = 2000  # a rank's features at which a matmul takes as long as sending all its tokens: an H100 with NVLink
@@ -45,20 +45,37 @@ class Sizes(NamedTuple):
 class Overlap(NamedTuple):
     """A way to run the two side by side."""
 
+    sizes: Sizes
     pieces: tuple[slice, ...]  # of each rank's tokens, in the order of a gather; a scatter takes them in reverse
-    gain: float = 0
     own_tokens_first: bool = False  # which a rank multiplies while it gathers the others, in one piece
 
     @property
     def is_none(self) -> bool:
         return len(self.pieces) == 1 and not self.own_tokens_first
 
+    def hidden(self, wire: float, matmul: float) -> float:
+        """Returns the time saved, given what the collective and the matmul would take by themselves."""
+        if self.own_tokens_first:
+            return min(wire, matmul / self.sizes.ranks)
+        arrived = multiplied = 0.0
+        for piece in self.pieces:
+            share = (piece.stop - piece.start) / max(1, self.sizes.tokens)
+            arrived += share * wire
+            multiplied = max(multiplied, arrived) + share * matmul
+        return wire + matmul - multiplied
+
+    def gain(self) -> float:
+        if self.is_none:
+            return 0
+        cost = PIECE_COST / 2 if self.own_tokens_first else PIECE_COST * (len(self.pieces) - 1)
+        return self.hidden(self.sizes.wire, self.sizes.matmul) - cost
+
 
 @lru_cache
 def scatter_overlap(sizes: Sizes) -> Overlap:
     """Returns the best way to hide a reduce-scatter behind the matmul that makes its input."""
     counts = range(1, min(_MOST_PIECES, max(1, sizes.tokens // (2 * TILE))) + 1)
-    return max((_in_pieces(sizes, count) for count in counts), key=lambda each: each.gain)
+    return max((_in_pieces(sizes, count) for count in counts), key=Overlap.gain)
 
 
 @lru_cache
@@ -67,18 +84,16 @@ def gather_overlap(sizes: Sizes, in_one_piece: bool = False) -> Overlap:
     whole = _in_pieces(sizes, 1)
     ways = [whole if in_one_piece else scatter_overlap(sizes)]
     if sizes.is_long:
-        ways.append(Overlap(whole.pieces, min(sizes.wire, sizes.matmul / sizes.ranks) - PIECE_COST / 2, True))
-    return max(ways, key=lambda each: each.gain)
+        ways.append(whole._replace(own_tokens_first=True))
+    return max(ways, key=Overlap.gain)
 
 
 def _in_pieces(sizes: Sizes, count: int) -> Overlap:
-    """Sizes each piece so that it arrives just as the last has been multiplied. Only the smallest is then exposed."""
-    if count == 1:
-        return Overlap((slice(0, sizes.tokens),))
+    """Sizes each piece so that it arrives just as the one before has been multiplied."""
+    if count == 1 or not sizes.wire:
+        return Overlap(sizes, (slice(0, sizes.tokens),))
     growth = min(max(sizes.matmul / sizes.wire, 1 / _MOST_GROWTH), _MOST_GROWTH)
     shares = [growth**index for index in range(count)]
     ends = (TILE * round(sizes.tokens / TILE * share / sum(shares)) for share in accumulate(shares[:-1]))
     bounds = sorted({0, *(min(end, sizes.tokens) for end in ends), sizes.tokens})
-    pieces = tuple(slice(start, stop) for start, stop in pairwise(bounds))
-    exposed = min(piece.stop - piece.start for piece in pieces) / sizes.tokens
-    return Overlap(pieces, min(sizes.wire, sizes.matmul) * (1 - exposed) - PIECE_COST * (len(pieces) - 1))
+    return Overlap(sizes, tuple(starmap(slice, pairwise(bounds))))
