@@ -120,5 +120,5 @@ WORKS = {
     "sft": against(FSDP_LIGER, replace(LEAN, setup=OUR_SFT)),
     "stock-tp": against(STOCK_AUTOTP, LEAN),
 }
-WORKS |= {f"{name}-pcie": WORKS[name].over("PCIe") for name in ("fast", "usual", "wide", "lora-fast")}
+WORKS |= {f"{name}-pcie": WORKS[name].over("PCIe") for name in ("lean", "fast", "usual", "lora-fast")}
 CHECK = against(Setup("ZeRO-1", "transformers", zero_stage=1), Run("Qwen2.5, 2 small layers", ours(2), 128, 2, 2))

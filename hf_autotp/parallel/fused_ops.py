@@ -85,6 +85,7 @@ class FusedNorm(FusedOp):
         self.formula = formula
         self.inputs = 1 if formula.gate is Gate.NONE else 2
         self.is_weighted = bool(list(module.parameters()))
+        self.names_source = False  # on its output, so that a block need not keep that for backward
 
     def run(self, *args: Any, **kwargs: Any) -> Tensor:
         if kwargs or len(args) != self.inputs or args[-1] is None:
@@ -96,8 +97,8 @@ class FusedNorm(FusedOp):
         if self.inputs == 2:
             return gated(normalise, self.formula.gate, *args)
         output: Any = normalise(args[0])
-        if output.requires_grad:
-            output.source = Source(args[0], normalise)  # which is kept anyway, so a block need not keep the output
+        if self.names_source and output.requires_grad and is_plain(self.module):
+            output.source = Source(args[0], normalise)
         return output
 
     def _normalise(self, weight: Tensor | None, hidden: Tensor) -> Tensor:

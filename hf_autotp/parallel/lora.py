@@ -11,7 +11,7 @@ needs nothing here: B is linear, so it may come before the sum. The uncut matrix
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import all_gather_sequence, copy_to_tp_region, own_tokens
+from hf_autotp.parallel.linear import ShardedLinear
 from hf_autotp.parallel.matmul.pack import Adapter, Adapters, Pack
 from hf_autotp.parallel.vocabulary import VocabParallelLayer
 from hf_autotp.sharding.forwards import Replacement
@@ -35,10 +36,13 @@ def add_adapters(pack: Pack, slots: Sequence[Any]) -> bool:
     adapters, settings, outputs, ranks, dtype = [], set(), slice(0, 0), slice(0, 0), pack.weights[0].dtype
     for slot, size in zip(slots, pack.sizes, strict=True):
         outputs = slice(outputs.stop, outputs.stop + size)
-        if slot is not None and slot.merged:
+        if slot is not None and (slot.merged or not _is_pefts(type(slot).forward)):
             return False
         for name in _active_in(slot):
-            down, up = slot.lora_A[name].weight, slot.lora_B[name].weight
+            factors = slot.lora_A[name], slot.lora_B[name]
+            if not all(type(each) is nn.Linear or isinstance(each, ShardedLinear) for each in factors):
+                return False
+            down, up = factors[0].weight, factors[1].weight
             ranks = slice(ranks.stop, ranks.stop + down.size(0))
             adapters.append(Adapter(down, up, outputs, ranks))
             settings.add((slot.scaling[name], _dropout_of(slot.lora_dropout[name]), down.dtype, up.dtype))
@@ -49,6 +53,12 @@ def add_adapters(pack: Pack, slots: Sequence[Any]) -> bool:
         return False
     pack.adapters = Adapters(adapters, outputs.stop, scale, dropout)
     return True
+
+
+@cache
+def _is_pefts(forward: Any) -> bool:
+    """Tells whether no library has patched LoRA's forward. Its name does not tell: wrappers copy that."""
+    return getattr(forward, "__globals__", {}).get("__name__", "").startswith("peft.")
 
 
 def _active_in(slot: Any) -> list[str]:

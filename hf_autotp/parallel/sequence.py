@@ -26,9 +26,9 @@ from hf_autotp.parallel.collectives import (
     reduce_scatter_to_sequence_region,
     scatter_to_sequence_region,
 )
-from hf_autotp.parallel.fused_ops import is_checkpointed
+from hf_autotp.parallel.fused_ops import FusedNorm, is_checkpointed
 from hf_autotp.parallel.hooks import Call, Hooks
-from hf_autotp.parallel.sequence_blocks import BlockBoundary, Tokens, add_block_boundary
+from hf_autotp.parallel.sequence_blocks import Tokens, add_block_boundary
 from hf_autotp.parallel.stack import StackBoundary
 from hf_autotp.rng import draw_key, fork_rng
 from hf_autotp.sharding.families import family_of
@@ -48,7 +48,7 @@ class SequenceBoundary(StackBoundary):
 
     def __init__(self, stack: Stack, group: Group, hooks: Hooks) -> None:
         super().__init__(stack, group, hooks)
-        self.tokens, self.blocks = Tokens(group), list[BlockBoundary]()
+        self.tokens = Tokens(group)
         self.first, self.last, self.final_norm = stack.layers[0], stack.sequence_region[-1], stack.final_norm
         self.is_running = False  # whether the stack's own forward is
         self.first_was_alone = False  # at its last call, which a replay cannot tell from its input
@@ -62,6 +62,9 @@ class SequenceBoundary(StackBoundary):
             hooks.after(module, self.leave, always_call=True)  # a checkpoint's replay ends by raising
             if _BY_TOKEN in (names := list(inspect.signature(module.forward).parameters)):
                 hooks.before(module, partial(self.scatter_further_input, names.index(_BY_TOKEN)), with_kwargs=True)
+        for child in (child for layer in stack.layers for child in layer.children()):
+            if isinstance(child.forward, FusedNorm):
+                child.forward.names_source = True
         if family_of(stack.model).sequence_parallel is None:  # so a script may not expect it
             self.unchecked = stack.layers
             hooks.before(stack.model, self.warn_of_hooks)
@@ -69,7 +72,7 @@ class SequenceBoundary(StackBoundary):
             setattr(stack.model, name, partial(self.run_on_all_tokens, method))
 
     def add_block(self, block: Block) -> None:
-        self.blocks.append(add_block_boundary(block, *self.places[block.module], self.tokens, self.hooks))
+        add_block_boundary(block, *self.places[block.module], self.tokens, self.hooks)
 
     def enter_experts(self, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
@@ -82,14 +85,8 @@ class SequenceBoundary(StackBoundary):
     def start(self, model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         self.is_running = True
         call = super().start(model, args, kwargs)
-        self._agree_on_fused_blocks()
+        self.tokens.agree_on_fused_blocks()
         return call
-
-    @torch.compiler.disable
-    def _agree_on_fused_blocks(self) -> None:
-        """Fuses the blocks that no rank has hooked, since a logger may hook one rank's alone."""
-        are_hooked = self.group.any([*(not block.may_fuse() for block in self.blocks), False])
-        self.tokens.fused = {block for block, is_hooked in zip(self.blocks, are_hooked, strict=False) if not is_hooked}
 
     def enter(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         if self.is_running and layer is not self.first:

@@ -26,9 +26,9 @@ from hf_autotp.parallel.fused_ops import ROTATED, FusedMlp, FusedRope, is_checkp
 from hf_autotp.parallel.hooks import Call, Hooks
 from hf_autotp.parallel.linear import ShardedLinear
 from hf_autotp.parallel.lora import ColumnAdapterForward, add_adapters
+from hf_autotp.parallel.matmul import pieces
 from hf_autotp.parallel.matmul.ends import Source
 from hf_autotp.parallel.matmul.pack import Pack
-from hf_autotp.parallel.matmul.pieces import Sizes
 from hf_autotp.parallel.matmul.sequence import Gather, all_gather_linear, glu_mlp, linear_reduce_scatter
 from hf_autotp.sharding.forwards import Replacement
 from hf_autotp.sharding.parts import Block, Mixer, Mlp
@@ -43,11 +43,23 @@ class Tokens:
 
     group: Group
     shape: torch.Size = field(default_factory=torch.Size)  # rows and positions
-    fused: Collection["BlockBoundary"] = ()
+    blocks: list["BlockBoundary"] = field(default_factory=list)
+    fused: Collection["BlockBoundary"] = ()  # for this batch
+    features: int = 0  # a rank's, of all the blocks' columns and rows
 
     def shape_of(self, shard: Tensor) -> tuple[int, ...]:
         """Returns the shape of the full tensor."""
         return *self.shape, shard.size(-1)
+
+    def sizes_of_a_block(self, tokens: int, width: int) -> pieces.Sizes:
+        """Returns those of the mean block, so that all of a stack's blocks keep their inputs or none does."""
+        return pieces.Sizes(tokens, width, self.features // len(self.blocks), self.group.size)
+
+    @torch.compiler.disable
+    def agree_on_fused_blocks(self) -> None:
+        """Fuses the blocks that no rank has hooked, since a logger may hook one rank's alone."""
+        are_hooked = self.group.any([*(not block.may_fuse() for block in self.blocks), False])
+        self.fused = {block for block, is_hooked in zip(self.blocks, are_hooked, strict=False) if not is_hooked}
 
     def is_shard(self, tensor: Tensor) -> bool:
         return tensor.shape[:-1] == (1, -(-self.shape.numel() // self.group.size))
@@ -61,7 +73,7 @@ class Tokens:
         self.shape, self.fused = shape, fused
 
 
-def add_block_boundary(block: Block, layer: nn.Module, name: str, tokens: Tokens, hooks: Hooks) -> "BlockBoundary":
+def add_block_boundary(block: Block, layer: nn.Module, name: str, tokens: Tokens, hooks: Hooks) -> None:
     """Adds the hooks of a block that has `name` in `layer`."""
     forward, kind = block.module.forward, BlockBoundary
     if isinstance(block, Mixer):
@@ -71,7 +83,9 @@ def add_block_boundary(block: Block, layer: nn.Module, name: str, tokens: Tokens
     elif isinstance(forward, FusedRope) and forward.formula.reads_projections:
         kind = RopeAttentionBoundary
     # Cross-attention's first layer makes the queries. The others read the encoder's full output.
-    return kind(block, block.entries[:1] if _CROSS_ATTENTION.search(name) else block.entries, layer, tokens, hooks)
+    boundary = kind(block, block.entries[:1] if _CROSS_ATTENTION.search(name) else block.entries, layer, tokens, hooks)
+    tokens.blocks.append(boundary)
+    tokens.features += boundary.columns.features + boundary.row.features
 
 
 class _Layers:
@@ -85,7 +99,7 @@ class _Layers:
         self.bases = [bases[slot] for slot in self.slots]
         self.is_adapted = self.slots != self.bases
         self._adapters = [slot if is_lora(slot) else None for slot in self.slots]
-        self._features = sum(base.spec.total for base in self.bases) // group.size
+        self.features = sum(base.spec.total for base in self.bases) // group.size
 
     def pack(self) -> Pack | None:
         """Returns the layers without their adapters, or None if they have to be called."""
@@ -93,7 +107,7 @@ class _Layers:
         # ZeRO-3 has a weight at hand only inside its own module's forward and backward.
         if not weights or is_partitioned(weights[0]):
             return None
-        return Pack(weights, [base.bias for base in self.bases], self._features)
+        return Pack(weights, [base.bias for base in self.bases], self.features)
 
     def whole_pack(self, inputs: Tensor) -> Pack | None:
         """Returns the layers with their adapters, or None if they have to be called."""
@@ -149,18 +163,20 @@ class BlockBoundary:
         if pack is None:
             full: Any = all_gather_sequence(shard, shape, self.group)
         else:
-            # A checkpointed layer keeps its activations only from its replay to its backward pass.
-            gather = Gather(shape, self.group, is_checkpointed(self.layer), self.take_rope(block, layers, kwargs))
+            gather = Gather(shape, self.group, self.take_rope(block, layers, kwargs))
             full, *projections = all_gather_linear(shard, self.source_of(shard), pack, gather)
             full.projections = dict(zip(layers, projections, strict=True))
         full.shard = shard
         return full
 
     def source_of(self, shard: Tensor) -> Source:
-        """Returns what backward is to keep. A large shard is worth a norm's launch to make again."""
+        """Decides what backward is to keep of the block's input."""
+        _, tokens, width = shard.shape
+        # A checkpointed layer keeps its activations only from its replay to its backward pass.
+        if is_checkpointed(self.layer) or self.tokens.sizes_of_a_block(tokens, width).suits_keeping:
+            return Source(shard, keeps_full=True)
         source = getattr(shard, "source", None)
-        is_long = Sizes(shard.size(1), shard.size(2), 0, self.group.size).is_long
-        if source is None or not is_long or is_checkpointed(self.layer):
+        if source is None or tokens * width <= pieces.REMADE_ABOVE:
             return Source(shard)
         is_as_made = version_of(shard) == 0 and not torch.is_autocast_enabled(shard.device.type)
         return source if is_as_made else Source(shard)
@@ -191,10 +207,11 @@ class _RowForward(Replacement):
     def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         boundary = self.boundary
         is_fused = boundary in boundary.tokens.fused and not (args or kwargs)
-        if not is_fused or (pack := boundary.row.whole_pack(hidden)) is None:
+        pack = boundary.row.whole_pack(hidden) if is_fused else None
+        boundary.is_summed = pack is not None
+        if pack is None:
             return type(self.module).forward(self.module, hidden, *args, **kwargs)
         shard = linear_reduce_scatter(hidden, pack, boundary.group)
-        boundary.is_summed = True
         return shard if hidden.ndim == 3 else shard[0]
 
 

@@ -10,11 +10,13 @@ from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from hf_autotp._upstream import shape_of
+from hf_autotp.parallel.matmul.pieces import Sizes
+from hf_autotp.planner.terms import Choice
 from hf_autotp.sharding.capabilities import Capabilities
 from hf_autotp.sharding.formulas import Formula, RopeFormula
 from hf_autotp.sharding.model_configs import experts_per_token, text_config_of
 from hf_autotp.sharding.parts import Attention, Block, Experts, Gathered, Member, Mixer, Mlp, Part, Replicated
-from hf_autotp.sharding.peft import is_lora
+from hf_autotp.sharding.peft import is_lora, layers_behind
 from hf_autotp.sharding.plan import Plan
 from hf_autotp.sharding.stacks import Stack
 from hf_autotp.sharding.survey import features_of, is_linear
@@ -42,6 +44,7 @@ class Layer(NamedTuple):
     mixtures: int  # among those
     kept: float  # for backward
     spared: float  # what fused blocks and the second gather save of that, where they apply
+    gathered: float  # the other ranks' tokens among those, which a frozen layer never keeps
     remade: float  # the norms' outputs among the rest, which backward makes again if they are large
     passing: float  # gradients of the block's full input and output, and the experts' outputs in fp32
     scores: float  # kept for each position that the token attends to
@@ -49,6 +52,13 @@ class Layer(NamedTuple):
     attention_width: int
     multiplied: float  # weights
     ends: list[Ends]  # of the blocks that can hide their collectives
+
+    def keeps_inputs(self, tokens: int, choice: Choice) -> bool:
+        """Tells whether backward finds the blocks' full inputs kept, and so does not gather them again."""
+        if choice.checkpointing or choice.zero_stage == 3 or not self.ends:
+            return True
+        features = sum(each.columns + each.row for each in self.ends) // len(self.ends)
+        return Sizes(tokens // choice.tp_size, self.width, features, choice.tp_size).suits_keeping
 
     def kept_by_position(self, seq_len: int) -> float:
         return (self.scores + (seq_len >= self.window)) * seq_len
@@ -102,6 +112,7 @@ def describe_layers(stack: Stack, sizes: Mapping[Tensor, float], plan: Plan) -> 
             total.mixtures,
             kept,
             total.spared,
+            gathered=width * (1 - setting.token_part) * len(ends) if _is_trained(parts) else 0,
             remade=width * setting.token_part * len(ends) if _has_norms_before_blocks(layer, setting) else 0,
             passing=2 * width * (1 + _experts_per_token(config) if total.mixtures else 1),
             scores=_EAGER_SCORES * total.heads if config._attn_implementation == "eager" else 0,
@@ -130,6 +141,12 @@ def _ends_of(parts: list[Part], setting: Setting) -> list[Ends]:
 def _adapter_ranks(block: Block) -> int:
     slots: list[Any] = [*block.columns, block.row]
     return sum(slot.r.get(name, 0) for slot in filter(is_lora, slots) for name in slot.active_adapters)
+
+
+def _is_trained(parts: list[Part]) -> bool:
+    """Tells whether the blocks' own weights are trained, and not only adapters."""
+    rows = (layers_behind(part.row, 1)[0] for part in parts if isinstance(part, Block))
+    return any(row.weight.requires_grad for row in rows)
 
 
 def _has_norms_before_blocks(layer: nn.Module, setting: Setting) -> bool:

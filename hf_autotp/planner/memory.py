@@ -5,7 +5,7 @@ from typing import NamedTuple
 from hf_autotp.config.resolve import DEFAULTS, ZERO3_DEFAULTS
 from hf_autotp.engine.slices import SLICE_ELEMENTS
 from hf_autotp.parallel.loss import CHUNK_LOGITS, KEPT_LOGITS
-from hf_autotp.parallel.matmul.pieces import Sizes
+from hf_autotp.parallel.matmul.pieces import REMADE_ABOVE
 from hf_autotp.planner.layers import Layer
 from hf_autotp.planner.sizes import ShardSizes
 from hf_autotp.planner.terms import GIB, Choice, Workload
@@ -77,10 +77,9 @@ def layer_bytes(layer: Layer, workload: Workload, choice: Choice) -> float:
 def _spared(layer: Layer, tokens: int, choice: Choice) -> float:
     if choice.zero_stage == 3 or (choice.checkpointing and not layer.ends):
         return 0
-    if choice.checkpointing:  # a replay keeps the full input of attention
-        return layer.spared - layer.width * (1 - layer.token_part)
-    is_long = Sizes(tokens // choice.tp_size, layer.width, 0, choice.tp_size).is_long
-    return layer.spared + layer.remade if is_long else layer.spared
+    if layer.keeps_inputs(tokens, choice):
+        return layer.spared - layer.gathered
+    return layer.spared + layer.remade if tokens * layer.width * layer.token_part > REMADE_ABOVE else layer.spared
 
 
 def logit_bytes(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:

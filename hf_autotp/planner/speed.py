@@ -69,11 +69,13 @@ def _hidden_seconds(layer: Layer, sizes: ShardSizes, workload: Workload, choice:
     def scatter(features: int) -> float:
         return scatter_overlap(bare._replace(features=features)).hidden(wire, features * by_feature)
 
-    forward = sum(scatter(each.row) + (gather(each.columns) if each.is_fused_mlp else 0) for each in layer.ends)
+    keeps_inputs = bool(layer.gathered) and layer.keeps_inputs(tokens * ranks, choice)
+    forward = sum(scatter(each.row) for each in layer.ends)
+    forward += sum(gather(each.columns, keeps_inputs) for each in layer.ends if each.is_fused_mlp)
     if choice.checkpointing and layer.ends:  # a replay stops short of the last sum
         forward = 2 * forward - scatter(layer.ends[-1].row)
-    regathered = [each for each in layer.ends if each.is_fused_mlp or not choice.checkpointing]
-    if sizes.is_adapted:
+    regathered = [] if keeps_inputs else layer.ends
+    if not layer.gathered:  # the weights are frozen
         backward = sum(gather(each.row) + scatter(each.columns) for each in layer.ends)
     elif bare.suits_backlog and choice.holds_full_gradients:
         matmuls = by_feature * sum(each.columns + each.row for each in layer.ends)  # of all dW, and of all dX

@@ -24,12 +24,12 @@ class Traffic(NamedTuple):
 
 def traffic(sizes: ShardSizes, workload: Workload, choice: Choice) -> Traffic:
     tokens = choice.micro_batch * choice.accumulation * workload.seq_len
-    by_token = _sent_for_a_token(sizes, choice) * (1 - 1 / choice.tp_size)
+    by_token = _sent_for_a_token(sizes, choice.micro_batch * workload.seq_len, choice) * (1 - 1 / choice.tp_size)
     by_step = _sent_to_replicas(sizes, choice) * (1 - 1 / choice.dp_size)
     return Traffic(workload.value_bytes * tokens * by_token, workload.value_bytes * by_step)
 
 
-def _sent_for_a_token(sizes: ShardSizes, choice: Choice) -> float:
+def _sent_for_a_token(sizes: ShardSizes, tokens: int, choice: Choice) -> float:
     first = sizes.layers[0]
     values = first.width * _AROUND_THE_LAYERS
     if first.token_part < 1:
@@ -38,8 +38,8 @@ def _sent_for_a_token(sizes: ShardSizes, choice: Choice) -> float:
         passes = 2 * layer.blocks * 2  # both ends of each block, forward and backward
         if choice.checkpointing:  # a replay stops short of the last block's sum
             passes += 2 * layer.blocks - (1 if layer.token_part < 1 else _ALL_REDUCE)
-        if choice.zero_stage < 3 and not sizes.is_adapted:  # the input again, for the weights' gradients
-            passes += sum(each.is_fused_mlp or not choice.checkpointing for each in layer.ends)
+        if layer.gathered and not layer.keeps_inputs(tokens, choice):  # again, for the weights' gradients
+            passes += len(layer.ends)
         values += passes * layer.width + (3 if choice.checkpointing else 2) * sum(each.adapters for each in layer.ends)
     return values
 

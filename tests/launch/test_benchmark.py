@@ -124,5 +124,5 @@ def test_on_fewer_gpus_a_peer_still_does_the_same_work(name, ranks):
 def test_real_ranks_are_measured_with_no_model_of_the_wire():
     figures = measure_on([0, 1], CHECK.on_real_ranks(2).ours)
     assert figures["tokens_per_second"] == pytest.approx(4 * 128 / 2 / figures["seconds"])
-    # Two micro-batches of 256 tokens with 128 features, of which each collective sends half; ten for each of two layers.
+    # Two micro-batches of [256, 128] in bf16, of which a collective sends half; ten for each of two layers.
     assert figures["sent_gib"] * 2**30 > 2 * (256 * 128 * 2 / 2) * 10 * 2

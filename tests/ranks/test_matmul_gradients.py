@@ -124,9 +124,11 @@ def test_all_gather_linear(
         expected = [with_rope(*outputs) if rotates else outputs for outputs in expected]
         sum(loss(full, outputs, rank) for rank, outputs in enumerate(expected)).backward()
         shard, layers = own(tokens_of(full, group.rank)), make(group.rank, are_adjacent=are_adjacent)
-        gather = Gather(SHAPE, group, keeps_full_input, Rope(*rope_tables(), 4) if rotates else None)
+        gather = Gather(SHAPE, group, Rope(*rope_tables(), 4) if rotates else None)
         with hiding(link):
-            gathered, *outputs = all_gather_linear(shard, Source(shard), layers.pack, gather)
+            gathered, *outputs = all_gather_linear(
+                shard, Source(shard, keeps_full=keeps_full_input), layers.pack, gather
+            )
             backward(loss(gathered, outputs, group.rank), training, layers)
 
         torch.testing.assert_close([gathered, *outputs], [full, *expected[group.rank]])
@@ -156,8 +158,8 @@ def test_linear_reduce_scatter(on_ranks, link, training):
 
 
 @each_way
-@pytest.mark.parametrize("activation", Activation, ids=lambda activation: activation.name)
-def test_glu_mlp(on_ranks, link, training, activation):
+@pytest.mark.parametrize(("activation", "keeps_full_input"), [(each, each is Activation.GELU) for each in Activation])
+def test_glu_mlp(on_ranks, link, training, activation, keeps_full_input):
     def make(rank):
         return Layers(rank, [8, 8], WIDTH, training), Layers(rank, [WIDTH], 8, training, is_row=True)
 
@@ -170,7 +172,7 @@ def test_glu_mlp(on_ranks, link, training, activation):
         sum(loss_of(tokens_of(expected, rank), rank) for rank in RANKS).backward()
         kept, (column, row) = own(tokens_of(half, group.rank)), make(group.rank)
         with hiding(link):
-            source = Source(kept, lambda hidden: 2 * hidden)
+            source = Source(kept, lambda hidden: 2 * hidden, keeps_full_input)
             output = glu_mlp(2 * kept, source, column.pack, row.pack, activation, group)
             backward(loss_of(output, group.rank), training, column, row)
 

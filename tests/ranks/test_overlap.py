@@ -1,10 +1,12 @@
 """Whole runs in which the collectives are hidden as in a large model, and come late."""
 
+import gc
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from unittest.mock import patch
 
+import peft
 import pytest
 import torch
 from cases import (
@@ -25,6 +27,7 @@ from operations import Recorder
 from overlapping import LINKS, late_collectives, overlapping
 
 from hf_autotp.parallel.matmul import backlog
+from hf_autotp.parallel.matmul.ends import Row
 
 # No TP size divides these lengths, and no number of pieces a rank's share of them.
 ROWS = partial(make_rows, 16, (23, 37, 29))
@@ -185,8 +188,8 @@ def exchanges_of_a_layer(folder, model, tp=2):
     return count(3) - count(2)
 
 
-def full_model(layers):
-    return make_model("mistral", num_hidden_layers=layers, num_key_value_heads=4)
+def full_model(layers, **changes):
+    return make_model("mistral", num_hidden_layers=layers, num_key_value_heads=4, **changes)
 
 
 def adapted_model(layers, **settings):
@@ -199,6 +202,21 @@ def test_adapters_add_one_collective_to_each_of_a_frozen_layers_eight(tp2, dropo
     assert counts == 2 * [{"allgather": 8, "reduce_scatter": 8}]
 
 
+def test_short_rows_keep_their_gathered_inputs_and_equal_one_process(tp2xdp2, tmp_path):
+    wide = Case(partial(make_model, "qwen2", intermediate_size=200), micro_batch=2)
+
+    def script():
+        with patch("hf_autotp.parallel.matmul.pieces.KEPT_FROM", 0):
+            counts = [
+                exchanges_of_a_layer(tmp_path, partial(full_model, intermediate_size=size)) for size in (2000, 50)
+            ]
+            return counts, train(wide, tmp_path / "ranks", 2)
+
+    counts, runs = zip(*tp2xdp2.run(script), strict=True)
+    assert [each["allgather"] for each in counts[0]] == [4, 6]
+    assert_same_run(runs, train(wide, tmp_path / "one"), wide.model())
+
+
 def test_long_collectives_go_in_pieces(tp4, tmp_path):
     def script():
         with overlapping():
@@ -207,3 +225,55 @@ def test_long_collectives_go_in_pieces(tp4, tmp_path):
     for counts in tp4.run(script):
         assert counts["allgather"] > 6
         assert counts["reduce_scatter"] > 4
+
+
+class Bent(torch.nn.Linear):
+    def forward(self, inputs):
+        return super().forward(inputs).tanh()
+
+
+def with_bent_adapter():
+    model = lora_model("qwen2")
+    model.get_submodule("base_model.model.model.layers.0.mlp.up_proj.lora_A.default").__class__ = Bent
+    return model
+
+
+def test_an_adapter_with_a_layer_of_the_scripts_own_class_is_called(tp2, tmp_path):
+    assert_equals_one_process(tp2, replace(QWEN, model=with_bent_adapter), tmp_path)
+
+
+def test_a_patch_of_pefts_forward_stays_in_force(tp2, tmp_path):
+    def script(folder, tp=None):
+        original = peft.tuners.lora.Linear.forward
+        doubled = wraps(original)(lambda *args, **kwargs: 2 * original(*args, **kwargs))
+        with patch.object(peft.tuners.lora.Linear, "forward", doubled):
+            return train(LORA, folder, tp)
+
+    assert_same_run(tp2.run(script, tmp_path / "ranks", 2), script(tmp_path / "one"), LORA.model())
+
+
+def test_a_norms_output_that_a_hook_changes_in_place_is_not_made_again(tp2, tmp_path):
+    def clip(model):
+        def hook(module, args, output):
+            output.data.clamp_(-0.5, 0.5)
+
+        for layer in model.model.layers:
+            layer.input_layernorm.register_forward_hook(hook)
+
+    assert_equals_one_process(tp2, with_setup(QWEN, clip), tmp_path)
+
+
+@pytest.mark.parametrize("case", [QWEN, LORA], ids=["full", "LoRA"])
+def test_a_replayed_layer_is_freed_without_the_garbage_collector(tp2, case, tmp_path):
+    def script():
+        trainer = make_trainer(case, tmp_path, 2)
+        trainer.model.activation_checkpointing_enable()
+        gc.collect()
+        gc.disable()
+        try:
+            trainer.compute_loss(trainer.model.train(), pad_rows(make_rows(4))).backward()
+            return sum(type(each) is Row for each in gc.get_objects())
+        finally:
+            gc.enable()
+
+    assert tp2.run(script) == [0, 0]

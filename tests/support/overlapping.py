@@ -21,7 +21,7 @@ def overlapping(link="slow link", width=32):
     `width` is the model's hidden size.
     """
     try:
-        with patch.multiple(pieces, BALANCE=LINKS[link] * width / 32, PIECE_COST=2, TILE=1):
+        with patch.multiple(pieces, BALANCE=LINKS[link] * width / 32, PIECE_COST=2, TILE=1, REMADE_ABOVE=0):
             _forget_choices()
             yield
     finally:

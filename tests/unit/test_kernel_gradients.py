@@ -85,5 +85,13 @@ def test_the_delta_rule_equals_the_recurrence_token_by_token(positions):
 def test_no_autograd_function_is_left_out():
     sources = "".join(file.read_text() for file in (ROOT / "hf_autotp").rglob("*.py"))
     here, without_gradient = {"_Rope", "_Glu", "_GluLinear", "_Norm"}, {"_Placeholder"}
-    on_ranks = {"_Exchange", "_AllGatherLinear", "_GluMlp", "_GatheringLinear", "_SpreadNorm", "_CrossEntropy"}
+    on_ranks = {
+        "_Exchange",
+        "_AllGatherLinear",
+        "_LinearReduceScatter",
+        "_GluMlp",
+        "_GatheringLinear",
+        "_SpreadNorm",
+        "_CrossEntropy",
+    }
     assert set(re.findall(r"class (\w+)\(.*autograd\.Function", sources)) == here | on_ranks | without_gradient

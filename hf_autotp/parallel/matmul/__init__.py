@@ -4,7 +4,7 @@
 |---------------|----------------------------------------------------------------------------------|
 | `products.py` | A layer's three products: its output, and its input's and its weight's gradients |
 | `pack.py`     | Layers that share a matmul, with their LoRA adapters                             |
-| `pieces.py`   | Decides how many pieces a collective is worth                                    |
+| `pieces.py`   | Decides how to hide a collective, from its size                                  |
 | `overlap.py`  | Runs a collective beside the matmul that needs it, or that it needs              |
 | `backlog.py`  | Keeps the weights' gradients for when backward waits for a collective            |
 | `ends.py`     | The columns and the row of a block under sequence parallelism, in both passes    |

@@ -30,18 +30,24 @@ from hf_autotp.parallel.matmul.products import input_gradient_of, output_of
 
 
 class Source(NamedTuple):
-    """What backward needs to have a block's input again: that shard itself, or the input of the norm that made it."""
+    """The way in which backward has a block's input again."""
 
-    kept: Tensor
-    remake: Callable[[Tensor], Tensor] | None = None
+    kept: Tensor  # the shard itself, or the input of the norm that made it
+    remake: Callable[[Tensor], Tensor] | None = None  # that norm
+    keeps_full: bool = False  # in place of a second gather
 
 
 class Columns:
     """A block's column-parallel layers, which read all ranks' tokens."""
 
-    def __init__(self, pack: Pack, tokens: int, group: Group, remake: Callable[[Tensor], Tensor] | None) -> None:
-        self.pack, self.group, self._remake = pack, group, remake
+    def __init__(self, pack: Pack, tokens: int, group: Group, source: Source) -> None:
+        self.pack, self.group, self._remake = pack, group, source.remake
+        self.keeps_full = source.keeps_full and pack.is_trained
         self.sizes = Sizes(tokens, pack.weights[0].size(1), pack.features, group.size)
+
+    def to_keep(self, source: Source) -> Tensor | None:
+        is_needed = self.pack.adapters is not None or (self.pack.is_trained and not self.keeps_full)
+        return source.kept if is_needed else None
 
     def adapt(self, shard: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """Returns the adapters' U [T, R], and their term of the output with the biases, for the matmul to add to."""
@@ -51,7 +57,7 @@ class Columns:
         return projected, output_of(projected, adapters.up, self.pack.bias())
 
     def backward(
-        self, gradient: Tensor, kept: Tensor, projected: Tensor, full: Tensor | None = None, term: Tensor | None = None
+        self, gradient: Tensor, kept: Tensor, projected: Tensor, full: Tensor | None, term: Tensor | None = None
     ) -> tuple[Tensor, Gradients]:
         """Returns the gradients of the shard and the parameters, from dY [T, O] and any other `term` of dX [T, H]."""
         pack, adapters = self.pack, self.pack.adapters
@@ -119,6 +125,7 @@ class Row:
     def __init__(self, pack: Pack, tokens: int, group: Group) -> None:
         self.pack, self.group = pack, group
         self.sizes = Sizes(tokens, pack.sizes[0], pack.features, group.size)
+        self.needs_inputs = pack.is_trained or pack.adapters is not None  # in backward
         self._unfinished: list[tuple[Tensor, Tensor | None, Tensor]] = []
 
     def start(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -127,13 +134,14 @@ class Row:
         if adapters is not None:
             projected = reduce_scatter_rows(adapters.project(inputs), self.group)
         output = inputs.new_empty(1, self.sizes.tokens, self.sizes.width)
-        self._unfinished.append((inputs, projected, output))
+        # Detached: the output's node holds this object, and after a replay that cycle would keep the whole layer.
+        self._unfinished.append((inputs, projected, output.detach()))
         return output, projected
 
     @torch.no_grad()
     def finish(self) -> None:
         inputs, projected, output = self._unfinished.pop()
-        out = matmul_reduce_scatter(inputs, self.pack.weights[0].T, self.sizes, self.group, output.detach()[0])
+        out = matmul_reduce_scatter(inputs, self.pack.weights[0].T, self.sizes, self.group, output[0])
         if self.pack.adapters is not None and projected is not None:
             output_of(projected, self.pack.adapters.up, add_to=out)
 

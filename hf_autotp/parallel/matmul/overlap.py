@@ -36,16 +36,15 @@ def all_gather_matmul(shard: Tensor, matrix: Tensor, sizes: Sizes, group: Group,
         return all_gather_and_matmul(shard, matrix, sizes, group, add_to)[1]
     product = shard.new_empty(sizes.tokens * group.size, matrix.size(1)) if add_to is None else add_to
     by_rank, matrices = product.view(group.size, sizes.tokens, -1), matrix.expand(group.size, -1, -1)
-    with ExitStack() as overlap:
-        arriving = []
-        for piece in pieces:
-            arrival = overlap.enter_context(ExitStack())
-            arriving.append((piece, arrival, all_gather_rows(shard[piece], group, arrival)))
-        for piece, arrival, gathered in arriving:
-            arrival.close()
-            by_rank[:, piece].baddbmm_(
-                gathered.view(group.size, -1, sizes.width), matrices, beta=int(add_to is not None)
-            )
+    gathered, beta = all_gather_rows(shard[pieces[0]], group), int(add_to is not None)
+    # Each gather starts just before a matmul. One that was queued earlier would find no free SM when its turn came.
+    for piece, following in zip(pieces, [*pieces[1:], None], strict=True):
+        with ExitStack() as overlap:
+            inputs = gathered.view(group.size, -1, sizes.width)
+            if following is not None:
+                gathered = all_gather_rows(shard[following], group, overlap)
+                give_head_start(gathered)
+            by_rank[:, piece].baddbmm_(inputs, matrices, beta=beta)
     return product
 
 

@@ -104,11 +104,6 @@ class Pack:
             parameters += self.adapters.downs + self.adapters.ups
         return parameters
 
-    @property
-    def needs_inputs(self) -> bool:
-        """Tells whether backward does."""
-        return self.is_trained or self.adapters is not None
-
     def weight(self) -> Tensor:
         """Returns the weights as one matrix. Of those that are not adjacent, it is a copy, which is not kept."""
         if self._view is None:

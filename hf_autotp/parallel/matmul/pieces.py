@@ -1,4 +1,4 @@
-"""Decides how a collective is hidden behind the matmul next to it, from their sizes alone.
+"""Decides from their sizes alone how a collective is hidden behind the matmul next to it, or is left out.
 
 So all ranks of a group decide alike, and so does every run. Times are counted in the values that a rank could send.
 """
@@ -8,8 +8,10 @@ from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
 
 BALANCE = 2000  # a rank's features at which a matmul takes as long as sending all its tokens: an H100 with NVLink
-PIECE_COST = 10**7  # some 55 microseconds: a further collective's latency, and its launches on the host
+PIECE_COST = 2 * 10**7  # some 110 microseconds: a further collective's latency, and its launches on the host
 TILE = 128  # tokens, of which a piece has a multiple, to fill the matmul's tiles
+KEPT_FROM = 2**18  # values; a model's tiny copy is to show what the real one keeps of long rows
+REMADE_ABOVE = 2**23  # values of a shard, for whose memory a norm's second launch is a small price
 _MOST_PIECES = 4
 _LARGEST_HELD = 2**28  # values; in longer rows attention takes the time, and memory is short
 _MOST_GROWTH = 3  # from one piece to the next; more would hide little on a slower link
@@ -34,7 +36,15 @@ class Sizes(NamedTuple):
     @property
     def is_long(self) -> bool:
         """Tells whether hiding all of the collective gains clearly more than it costs the host."""
-        return self.wire > 2 * PIECE_COST
+        return self.wire > PIECE_COST
+
+    @property
+    def suits_keeping(self) -> bool:
+        """Tells whether to keep the gathered input for backward, and not to gather it again.
+
+        `features` are those of a whole block here. It is kept if that takes at most half as much as its weights do.
+        """
+        return self.wire >= KEPT_FROM and self.wire <= self.width * self.features / 2
 
     @property
     def suits_backlog(self) -> bool:

@@ -6,7 +6,7 @@
 | `linear_reduce_scatter` | row-parallel layer, reduce-scatter to [T/n, H] | all-gather dY                           |
 | `glu_mlp`               | both as one node, with a GLU between           | both, and the GLU again                 |
 
-They keep only their shard of the input: the gathered one would undo sequence parallelism. A frozen weight needs none.
+Of a large input they keep only the shard, since all of it would undo sequence parallelism. A frozen weight needs none.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from hf_autotp.kernels.variants import Activation, Rope
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import all_gather_rows
 from hf_autotp.parallel.matmul.ends import Columns, Row, Source
-from hf_autotp.parallel.matmul.overlap import all_gather_matmul
+from hf_autotp.parallel.matmul.overlap import all_gather_and_matmul, all_gather_matmul
 from hf_autotp.parallel.matmul.pack import Pack
 from hf_autotp.parallel.matmul.products import joined, output_of
 
@@ -32,13 +32,12 @@ class Gather(NamedTuple):
 
     shape: Sequence[int]  # of the full input
     group: Group
-    keeps_full_input: bool = False  # for backward, beside the shard
     rope: Rope | None = None  # to rotate the first two layers' outputs by
 
 
 def all_gather_linear(shard: Tensor, source: Source, pack: Pack, gather: Gather) -> tuple[Tensor, ...]:
     """Gathers a shard [1, T/n, H], and returns the full input and the output of each layer that reads it."""
-    columns = Columns(pack, shard.size(1), gather.group, source.remake)
+    columns = Columns(pack, shard.size(1), gather.group, source)
     return _AllGatherLinear.apply(shard, source, columns, gather, *pack.parameters)
 
 
@@ -52,7 +51,7 @@ def linear_reduce_scatter(inputs: Tensor, pack: Pack, group: Group) -> Tensor:
 
 def glu_mlp(shard: Tensor, source: Source, gate_up: Pack, down: Pack, activation: Activation, group: Group) -> Tensor:
     """Runs a gated MLP with no biases, [1, T/n, H] -> [1, T/n, H]. It keeps gate's and up's outputs."""
-    columns, row = Columns(gate_up, shard.size(1), group, source.remake), Row(down, shard.size(1), group)
+    columns, row = Columns(gate_up, shard.size(1), group, source), Row(down, shard.size(1), group)
     output = _GluMlp.apply(shard, source, columns, row, activation, *gate_up.parameters, *down.parameters)
     row.finish()
     return output
@@ -68,9 +67,8 @@ class _AllGatherLinear(torch.autograd.Function):
         full = all_gather_rows(shard, gather.group)
         merged = _unpadded(output_of(full, pack.weight(), pack.bias() if term is None else None, term), prod(rows))
         _rotate(merged, pack, gather.rope, backwards=False)
-        kept_full = full if gather.keeps_full_input and pack.is_trained else None
         # The weights are saved so that autograd notices a change of them.
-        ctx.save_for_backward(source.kept if pack.needs_inputs else None, projected, kept_full, *pack.weights)
+        ctx.save_for_backward(columns.to_keep(source), projected, full if columns.keeps_full else None, *pack.weights)
         ctx.columns, ctx.gather, ctx.padded_tokens = columns, gather, full.size(0)
         ctx.set_materialize_grads(False)  # the full input has a gradient only if something else reads it
         # Autograd would forbid in-place changes to the results of a plain split.
@@ -93,7 +91,7 @@ class _LinearReduceScatter(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, row: Row, *_: Any) -> Tensor:
         matrix = inputs.flatten(0, -2)
         output, projected = row.start(_padded(matrix, row.sizes.tokens * row.sizes.ranks))
-        ctx.save_for_backward(matrix if row.pack.needs_inputs else None, projected, *row.pack.weights)
+        ctx.save_for_backward(matrix if row.needs_inputs else None, projected, *row.pack.weights)
         ctx.row, ctx.shape = row, inputs.shape
         return output
 
@@ -112,21 +110,23 @@ class _GluMlp(torch.autograd.Function):
     ) -> Tensor:
         pack, shard = columns.pack, shard[0]
         projected, term = columns.adapt(shard)
-        gate, up = all_gather_matmul(shard, pack.weight().T, columns.sizes, columns.group, term).chunk(2, 1)
+        operands = shard, pack.weight().T, columns.sizes, columns.group, term
+        full, both = all_gather_and_matmul(*operands) if columns.keeps_full else (None, all_gather_matmul(*operands))
+        gate, up = both.chunk(2, 1)
         output, row_projected = row.start(kernels_for(shard.device).glu(gate, up, activation))
-        kept = source.kept if pack.needs_inputs else None
-        ctx.save_for_backward(kept, gate, up, projected, row_projected, *pack.weights, *row.pack.weights)
+        weights = pack.weights + row.pack.weights
+        ctx.save_for_backward(columns.to_keep(source), full, gate, up, projected, row_projected, *weights)
         ctx.columns, ctx.row, ctx.activation = columns, row, activation
         return output
 
     @staticmethod
     def backward(ctx: Any, shard_gradient: Tensor) -> tuple[Tensor | None, ...]:
-        kept, gate, up, projected, row_projected, *_ = ctx.saved_tensors
+        kept, full, gate, up, projected, row_projected, *_ = ctx.saved_tensors
         gradient, parameter_gradients = ctx.row.backward(shard_gradient[0], row_projected)
         gradient, product = kernels_for(gate.device).glu_backward(gradient, gate, up, ctx.activation)
         row_gradients = parameter_gradients(product)
         del parameter_gradients, product  # and with them dY
-        shard_gradient, column_gradients = ctx.columns.backward(gradient, kept, projected)
+        shard_gradient, column_gradients = ctx.columns.backward(gradient, kept, projected, full)
         return shard_gradient[None], None, None, None, None, *column_gradients, *row_gradients
 
 
