@@ -263,7 +263,7 @@ def collectives_beside_matmuls(folder):
 def test_collectives_run_beside_matmuls_in_backward(two, tmp_path):
     for aside, during in two.run(collectives_beside_matmuls, tmp_path):
         print(f"{during} of the {aside} collectives on their own stream ran during a matmul")
-        assert aside == 4 * 6  # each block's gather and scatter
+        assert aside == 2 * 6  # each block's scatter; these short rows need no second gather
         assert during > aside / 2
 
 

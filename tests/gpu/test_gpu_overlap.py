@@ -1,6 +1,7 @@
 """Hidden collectives on real NCCL ranks, and the benchmark's path for real ranks."""
 
 import json
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
@@ -22,6 +23,8 @@ from cases import (
 from commands import ROOT, output_of, start
 from gpus import BF16, assert_same_curve, gpu_environment, needs_gpu, real_text
 from overlapping import DELAY, LINKS, late_collectives, overlapping
+
+from hf_autotp.parallel import collectives
 
 pytestmark = needs_gpu
 
@@ -51,25 +54,28 @@ def test_no_buffer_is_read_or_freed_early_when_one_stream_is_late(two, one, name
 
 def test_the_delay_shows_a_buffer_that_is_read_early(two, tmp_path):
     def script():
-        never_waiting = patch("hf_autotp.parallel.collectives._finish", lambda work, overlap: kept.append(work))
-        kept = []
-        with overlapping(), late_collectives(), never_waiting:
-            trainer = make_trainer(QWEN, tmp_path, 2)
+        trainer, finish = make_trainer(QWEN, tmp_path, 2), collectives._finish
+        with (
+            torch.no_grad(),
+            ExitStack() as too_late,
+            overlapping(),
+            late_collectives(),
+            patch.object(collectives, "_finish", lambda work, overlap: finish(work, overlap and too_late)),
+        ):
             batch = {key: value.cuda() for key, value in pad_rows(QWEN.data()[:4]).items()}
-            is_poisoned = trainer.model(**batch).loss.isnan().item()
-        torch.cuda.synchronize()
-        return is_poisoned
+            return trainer.model(**batch).loss.isnan().item()
 
     assert two.run(script) == [True, True]
 
 
-def small_qwen():
+def small_qwen(initializer_range=0.02):
     sizes = {"hidden_size": WIDTH, "head_dim": 32, "num_key_value_heads": 4, "intermediate_size": 704}
-    return make_model("qwen2", **sizes, vocab_size=256, initializer_range=0.02).bfloat16().float()
+    return make_model("qwen2", **sizes, vocab_size=256, initializer_range=initializer_range).bfloat16().float()
 
 
 def adapted_qwen():
-    return with_lora(small_qwen(), r=16, lora_alpha=64, init_lora_weights=True).bfloat16().float()
+    base = small_qwen(0.05)  # a frozen head of smaller weights could give no low loss
+    return with_lora(base, r=16, lora_alpha=64, init_lora_weights=True).bfloat16().float()
 
 
 @pytest.mark.parametrize(
