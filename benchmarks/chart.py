@@ -14,7 +14,7 @@ def draw(ratios: Mapping[str, tuple[float, float] | None], caption: str, file: P
     figure = Figure((10, 1.2 + 0.25 * len(drawn)), layout="constrained")
     memory, speed = panels = figure.subplots(1, 2, sharey=True)
     for index, (panel, title) in enumerate(zip(panels, MEASURES, strict=True)):
-        values = [pair[index] for pair in drawn.values()]
+        values = [round(pair[index], 2) for pair in drawn.values()]  # as the labels show them
         are_losses = [value > 1 if panel is memory else value < 1 for value in values]
         bars = panel.barh(list(drawn), values, color=["tab:red" if is_loss else "tab:blue" for is_loss in are_losses])
         panel.bar_label(bars, fmt="%.2f", label_type="center", color="white")

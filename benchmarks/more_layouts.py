@@ -18,7 +18,7 @@ RUNS = [
 ]
 
 if __name__ == "__main__":
-    runs = [replace(run, link=None) for run in RUNS]  # the planner adds the wire's time itself
+    runs = [replace(run, link=None) for run in RUNS]  # only memory and traffic are compared
     series = Series(runs, Path("out/more-layouts.jsonl"))
     for run in runs:
         print(run, series.measure(run), flush=True)

@@ -1,7 +1,7 @@
 """Sets the planner's predictions beside the GPU runs in measured.jsonl.
 
 `held_out` marks the runs that were not looked at while the memory model was made. `tokens_per_second` is there for
-those that had the GPU to themselves, with no time on the wire. one_rank.py and big_rank.py took the figures.
+those that had the GPU to themselves, with a modelled NVLink. one_rank.py and big_rank.py took the figures.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import transformers
 from big_rank import model_class_of
 from peft import LoraConfig, get_peft_model
 from shapes import LORA, MODELS
+from wire import NVLINK
 
 from hf_autotp.planner.search import Estimate, estimate
 from hf_autotp.planner.sizes import measure_shards
@@ -24,24 +25,31 @@ MEASURED = [json.loads(line) for line in Path(__file__).with_name("measured.json
 
 
 def predict(record: dict[str, Any]) -> Estimate:
-    """Estimates a run with the wire left out, as it is in the measurements."""
     config, choice = transformers.AutoConfig.for_model(**MODELS[record["model"]]), Choice(**record["choice"])
+    dropout = record.get("lora_dropout", LORA["lora_dropout"])
     with torch.device("meta"):
         model = model_class_of(config)._from_config(config)
-        model = get_peft_model(model, LoraConfig(**LORA)) if record["lora"] else model
+        model = get_peft_model(model, LoraConfig(**LORA | {"lora_dropout": dropout})) if record["lora"] else model
     workload = Workload(record["seq_len"], choice.micro_batch * choice.accumulation * choice.dp_size)
-    hardware = Hardware(choice.tp_size * choice.dp_size, gpu_memory=80, interconnect=float("inf"))
+    hardware = Hardware(choice.tp_size * choice.dp_size, gpu_memory=80, interconnect=NVLINK.rate / 1e9)
     return estimate(measure_shards(model, build_plan(model, choice.tp_size)), workload, choice, hardware)
+
+
+def comparison(record: dict[str, Any]) -> list[object]:
+    predicted, measured, speed = predict(record), record["peak_gib"], record.get("tokens_per_second")
+    name = f"{record['model']}, LoRA" if record["lora"] else record["model"]
+    peak = predicted.memory.total / GIB
+    memory = measured, f"{peak:.2f}", f"{peak / measured - 1:+.1%}", "yes" if record["held_out"] else ""
+    speed_error = "" if speed is None else f"{predicted.tokens_per_second / speed - 1:+.0%}"
+    return [name, record["seq_len"], predicted.choice, *memory, speed_error]
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    print("| Model | Tokens a row | Layout | Measured GiB | Predicted GiB | Error | Held out |\n" + "|---" * 7 + "|")
+    print("| Model | Tokens a row | Layout | Measured GiB | Predicted GiB | Error | Held out | Error in speed |")
+    print("|---" * 8 + "|")
     for record in MEASURED:
-        predicted, measured = predict(record), record["peak_gib"]
-        peak, name = predicted.memory.total / GIB, f"{record['model']}, LoRA" if record["lora"] else record["model"]
-        cells = name, record["seq_len"], predicted.choice, measured, f"{peak:.2f}", f"{peak / measured - 1:+.1%}"
-        print("|", " | ".join(map(str, [*cells, "yes" if record["held_out"] else ""])), "|")
+        print("|", " | ".join(map(str, comparison(record))), "|")
 
 
 if __name__ == "__main__":

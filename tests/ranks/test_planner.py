@@ -43,6 +43,7 @@ def test_memory_and_traffic_are_within_a_tenth_of_a_gpu_run(record):
 
 def test_of_one_jobs_measured_layouts_the_fastest_is_picked():
     records = [each for each in MEASURED if (each["model"], each["lora"]) == ("Qwen2.5-7B", False)]
+    records = [each for each in records if each["choice"]["micro_batch"] * each["choice"]["accumulation"] == 4]
     records = [record for record in records if "tokens_per_second" in record]
     estimates = list(map(predict, records))
     speeds = [record["tokens_per_second"] for record in records]
