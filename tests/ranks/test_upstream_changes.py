@@ -9,6 +9,7 @@ import pytest
 import transformers
 from cases import Case, assert_same_run, make_model, make_trainer, train, zero
 from models import FAMILIES, MORE_FAMILIES
+from overlapping import overlapping
 from transformers.models.llama import modeling_llama
 
 from hf_autotp import RefusalError, _contract
@@ -138,6 +139,7 @@ def test_a_run_goes_on_without_an_optional_name(tp2xdp2, speedup, tmp_path):
         with (
             patch.dict(_contract.OPTIONAL[speedup], {"deepspeed": {"gone": "made it faster"}}),
             patch.object(_contract.logger, "warning") as warning,
+            overlapping(),  # or no collective would ask for a head start
         ):
             run = train(case, tmp_path / "ranks", 2)
         _contract.is_available.cache_clear()

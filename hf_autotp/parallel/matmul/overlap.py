@@ -22,7 +22,7 @@ _HEAD_START = 25_000  # cycles, or some 15 microseconds
 
 def give_head_start(tensor: Tensor) -> None:
     """Lets a collective that has just been started reach the GPU first. A matmul would keep all the SMs from it."""
-    if tensor.is_cuda and is_available(Speedup.HEAD_START):
+    if is_available(Speedup.HEAD_START) and tensor.is_cuda:
         _upstream.pause_stream(_HEAD_START)
 
 
