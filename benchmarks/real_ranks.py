@@ -1,7 +1,6 @@
 """Runs a job with a process for each rank, on this machine's GPUs and their real links."""
 
 import os
-import socket
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -9,6 +8,7 @@ from multiprocessing import SimpleQueue, get_context
 
 import torch
 from standby import Figures
+from torch.distributed.elastic.utils.distributed import get_free_port
 from works import Run
 
 
@@ -16,7 +16,7 @@ def measure_on(gpus: Sequence[int], run: Run) -> Figures | str:
     """Returns the first rank's figures with the largest peak of any, or why there are none. `gpus` has each rank's."""
     results = get_context("spawn").SimpleQueue()
     try:
-        torch.multiprocessing.spawn(_run_rank, (gpus, _free_port(), run, results), nprocs=len(gpus))
+        torch.multiprocessing.spawn(_run_rank, (gpus, get_free_port(), run, results), nprocs=len(gpus))
     except (torch.multiprocessing.ProcessRaisedException, torch.multiprocessing.ProcessExitedException) as error:
         if torch.OutOfMemoryError.__name__ in str(error):
             return "out of memory"
@@ -24,11 +24,6 @@ def measure_on(gpus: Sequence[int], run: Run) -> Figures | str:
         return "failed"
     by_rank = dict(results.get() for _ in gpus)
     return by_rank[0] | {"peak_gib": max(figures["peak_gib"] for figures in by_rank.values())}
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def _run_rank(rank: int, gpus: Sequence[int], port: int, run: Run, results: "SimpleQueue[object]") -> None:
