@@ -30,9 +30,8 @@ def step_seconds(
     hidden = sum(_hidden_seconds(layer, sizes, workload, choice, hardware) for layer in sizes.layers)
     with_wire = max(launches, kernels + in_group - choice.accumulation * hidden)  # a slow host hides it too
     without_wire = max(launches, kernels)
-    return without_wire + _update_seconds(
-        sizes, workload, choice, hardware
-    ), with_wire - without_wire + between_replicas
+    update = _update_seconds(sizes, workload, choice, hardware)
+    return without_wire + update, with_wire - without_wire + between_replicas
 
 
 def _launch_seconds(sizes: ShardSizes, choice: Choice) -> float:
@@ -49,9 +48,8 @@ def _update_seconds(sizes: ShardSizes, workload: Workload, choice: Choice, hardw
     if choice.offload == "none":
         return own * _BYTES_PER_UPDATE * _FLOPS_PER_BYTE / (1e12 * hardware.tflops)
     moved = own + 2 * sizes.weights / choice.dp_size if choice.offload == "all" else own
-    return (
-        choice.accumulation * workload.value_bytes * moved / _TO_HOST_BYTES_PER_SECOND + own / _HOST_UPDATES_PER_SECOND
-    )
+    copies = choice.accumulation * workload.value_bytes * moved / _TO_HOST_BYTES_PER_SECOND
+    return copies + own / _HOST_UPDATES_PER_SECOND
 
 
 def _hidden_seconds(layer: Layer, sizes: ShardSizes, workload: Workload, choice: Choice, hardware: Hardware) -> float:
