@@ -37,8 +37,8 @@ def test_imports_run_down_the_table():
 
 def test_layers_multiply_by_their_weights_only_through_matmul():
     product = re.compile(r"functional import .*\blinear\b|functional\.linear\(|\b(mm|addmm_?|bmm|matmul|einsum)\(| @ ")
-    multiplying = {file.name for file in (PACKAGE / "parallel").glob("*.py") if product.search(file.read_text())}
-    assert multiplying == set()
+    multiplying = [file for file in (PACKAGE / "parallel").rglob("*.py") if product.search(file.read_text())]
+    assert {file.parent.name for file in multiplying} == {"matmul"}
 
 
 @pytest.mark.parametrize(
