@@ -1,7 +1,8 @@
 """Runs ZeRO-1 and ZeRO-2 with fewer copies of the gradients. DeepSpeed still orders the step, and keeps its state.
 
 It would pass over them for an overflow, copy them to fp64 for the norm, flatten them, and copy them to fp32 whole.
-Under ZeRO-1 it would also copy them four times around an all-reduce, which sends twice what a reduce-scatter does.
+It would also copy them four times around an all-reduce, which sends twice what a reduce-scatter does. That is avoided
+where they are reduced once a step, after backward.
 """
 
 from collections.abc import Iterator, Sequence
@@ -34,7 +35,9 @@ class SlicedZero(DeepSpeedZeroOptimizer):
     _deferred_sums: GradientSums  # those that are made here, once a step, and not in backward
 
     @classmethod
-    def adopt(cls, zero: DeepSpeedZeroOptimizer, gradient_sums: GradientSums, idleness: Idleness) -> None:
+    def adopt(
+        cls, zero: DeepSpeedZeroOptimizer, gradient_sums: GradientSums, idleness: Idleness, reduces_after_backward: bool
+    ) -> None:
         """Converts an engine's optimizer, unless it offloads, scales or accumulates its gradients in another way."""
         if type(zero) is not DeepSpeedZeroOptimizer or not is_available(Speedup.SLICED_ZERO):
             return
@@ -44,7 +47,7 @@ class SlicedZero(DeepSpeedZeroOptimizer):
         if is_unusual or not zero.compute_grad_norm or type(zero.optimizer) not in _SLICEABLE:
             return
         zero.__class__, zero._deferred_sums, zero.idleness = cls, {}, idleness
-        if not zero.partition_gradients:
+        if reduces_after_backward:
             zero._defer_sums(gradient_sums)
 
     def _defer_sums(self, gradient_sums: GradientSums) -> None:

@@ -36,8 +36,8 @@ class Updater:
         self.names: dict[Tensor, str] = {weight: name for name, weight in engine.module.named_parameters()}
         self.buffers: Buffers = (PartitionBuffers if self._is_zero3 else GroupBuffers)(engine.optimizer, mesh.dp)
         self.idleness = Idleness(self.buffers)
-        SlicedZero.adopt(engine.optimizer, gradient_sums, self.idleness)
         self._reduction = reduction_for(engine, self.buffers, self.names, mesh.dp)
+        SlicedZero.adopt(engine.optimizer, gradient_sums, self.idleness, self._reduction.leaves_gradients_alone)
         shardings = shardings_of(engine.module)
         self._copies = Copies(self.buffers, shardings, mesh)
         self._unobserved: set[Tensor] = set()  # the weights whose gradient needs none of autograd's hooks

@@ -82,7 +82,7 @@ class Choice:
 
         See `engine/sliced_zero.py`.
         """
-        return self.zero_stage == 1 and self.offload == "none"
+        return self.holds_full_gradients and self.offload == "none"
 
     def zero_optimization(self) -> dict[str, Any]:
         offloaded = ["offload_optimizer", "offload_param"][: OFFLOADS.index(self.offload)]

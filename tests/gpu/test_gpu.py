@@ -98,7 +98,7 @@ def test_copies_are_bit_equal_on_three_replicas(six, stage, tmp_path):
     assert_copies_are_equal(six.run(copies_after_training, case, tmp_path, 2), 2)
 
 
-@pytest.mark.parametrize("stage", ["1", "2, overlapped", "2, offloaded"])
+@pytest.mark.parametrize("stage", ["1", "2", "2, overlapped", "2, offloaded"])
 def test_replicas_that_use_different_weights_equal_one_process(replicas, one, stage, tmp_path):
     case = two_heads_case(lambda row: [row // 2 % 2, 0, 1][row // 8], rows=24, engine=STAGES[stage])
     case = with_callback(case, on_step_end=clamp_weights)

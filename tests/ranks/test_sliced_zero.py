@@ -78,24 +78,28 @@ def with_unused_weight():
 
 
 @pytest.mark.parametrize("settings", [{}, {"round_robin_gradients": True}, {"parameter_alignment": True}], ids=str)
-def test_replicas_average_each_layout_of_the_flat_buffer_like_one_process(tp2xdp2, settings, tmp_path):
-    case = Case(with_unused_weight, engine=zero(1, **settings), micro_batch=2)
+@pytest.mark.parametrize("stage", [1, 2])
+@pytest.mark.covering
+def test_replicas_average_each_layout_of_the_flat_buffer_like_one_process(tp2xdp2, stage, settings, tmp_path):
+    case = Case(with_unused_weight, engine=zero(stage, **settings), micro_batch=2)
     runs = tp2xdp2.run(train_in_slices, case, tmp_path / "ranks")
     assert_same_run(runs, train(case, tmp_path / "one"), case.model())
 
 
-def types_sent_to_replicas(folder, settings):
-    engine = {"deepspeed": {**zero(1)["deepspeed"], **settings}, "bf16": True}
+def types_sent_to_replicas(folder, stage, settings):
+    engine = {"deepspeed": {**zero(stage)["deepspeed"], **settings}, "bf16": True}
     with patch.object(_upstream, "reduce_scatter_into", wraps=_upstream.reduce_scatter_into) as scatter:
-        make_trainer(Case(data=partial(make_rows, 8), engine=engine, micro_batch=4), folder, 2).train()
+        make_trainer(Case(data=partial(make_rows, 8), engine=engine, micro_batch=2), folder, 2).train()
     return {call.args[1].dtype for call in scatter.call_args_list}
 
 
 @pytest.mark.parametrize(
     ("settings", "dtype"), [({}, torch.bfloat16), ({"communication_data_type": "fp32"}, torch.float32)]
 )
-def test_zero_1_scatters_gradients_in_the_type_asked_for(tp2xdp2, settings, dtype, tmp_path):
-    assert tp2xdp2.run(types_sent_to_replicas, tmp_path, settings) == [{dtype}] * 4
+@pytest.mark.parametrize("stage", [1, 2])
+@pytest.mark.covering
+def test_held_gradients_are_scattered_in_the_type_asked_for(tp2xdp2, stage, settings, dtype, tmp_path):
+    assert tp2xdp2.run(types_sent_to_replicas, tmp_path, stage, settings) == [{dtype}] * 4
 
 
 def steps_with_one_infinite_gradient(folder, stage):
@@ -116,13 +120,14 @@ def test_one_ranks_infinite_gradient_skips_the_step_on_all(tp2xdp2, stage, tmp_p
         assert third == pytest.approx(first, rel=0.5)
 
 
-def sums_in_backward(folder, stage):
-    trainer = make_trainer(Case(data=partial(make_rows, 8), engine=zero(stage)), folder, 2)
+def sums_in_backward(folder, engine):
+    trainer = make_trainer(Case(data=partial(make_rows, 8), engine=engine), folder, 2)
     with patch.object(gradients, "all_reduce", wraps=gradients.all_reduce) as reduce:
         trainer.train()
     return reduce.call_count
 
 
-def test_zero_1_sums_copied_weights_gradients_after_backward(tp2, tmp_path):
-    assert tp2.run(sums_in_backward, tmp_path, 1) == [0, 0]
-    assert min(tp2.run(sums_in_backward, tmp_path, 2)) > 0
+def test_copied_weights_gradients_are_summed_after_backward_unless_zero_reduces_during_it(tp2, tmp_path):
+    assert tp2.run(sums_in_backward, tmp_path, zero(1)) == [0, 0]
+    assert tp2.run(sums_in_backward, tmp_path, zero(2)) == [0, 0]
+    assert min(tp2.run(sums_in_backward, tmp_path, zero(2, overlap_comm=True))) > 0
