@@ -16,9 +16,9 @@ RELEASE = "8c8cb9d"
 RESHARDED = {"format-1-linear-subclass", "format-1-olmo3", "format-1-qwen3-next"}
 
 
-def run_jobs(package_folder, *folders):
-    script = [*torchrun(4), ROOT / "tests/support/released_jobs.py", *folders]
-    output_of(start(script, PYTHONPATH=os.pathsep.join([str(package_folder), os.environ["PYTHONPATH"]])))
+def run_jobs(script, package_folder, *folders):
+    command = [*torchrun(4), ROOT / "tests/support" / script, *folders]
+    output_of(start(command, PYTHONPATH=os.pathsep.join([str(package_folder), os.environ["PYTHONPATH"]])))
     return json.loads((folders[0] / "losses.json").read_text())
 
 
@@ -27,10 +27,10 @@ def test_a_run_resumed_from_its_checkpoint_is_bit_exact(tmp_path):
     archive = ["git", "-C", ROOT, "archive", "--output", tmp_path / "release.zip", RELEASE, "hf_autotp"]
     subprocess.run(archive, check=True)
     shutil.unpack_archive(tmp_path / "release.zip", tmp_path / "release")
-    unbroken = run_jobs(tmp_path / "release", tmp_path / "old")
+    unbroken = run_jobs("released_jobs.py", tmp_path / "release", tmp_path / "old")
     for name in JOBS:
         shutil.copytree(tmp_path / "old" / name / "checkpoint-2", tmp_path / "checkpoints" / name)
-    resumed = run_jobs(ROOT, tmp_path / "new", tmp_path / "checkpoints")
+    resumed = run_jobs("released_rounding.py", ROOT, tmp_path / "new", tmp_path / "checkpoints")
 
     for name in JOBS:
         tolerance = 1e-4 if name in RESHARDED else 0

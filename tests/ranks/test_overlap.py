@@ -25,6 +25,7 @@ from cases import (
 )
 from operations import Recorder
 from overlapping import LINKS, late_collectives, overlapping
+from scripts import ADAMW
 
 from hf_autotp.parallel.matmul import backlog
 from hf_autotp.parallel.matmul.ends import Row
@@ -59,7 +60,7 @@ def partly_frozen():
 
 CASES = {
     "plain": QWEN,
-    "AdamW": replace(QWEN, arguments={"optim": "adamw_torch", "learning_rate": 1e-2, "weight_decay": 0.1}),
+    "AdamW": replace(QWEN, arguments=ADAMW),
     "uneven shards": replace(QWEN, model=partial(make_model, "smol")),
     "ZeRO-2 during backward": replace(QWEN, engine=zero(2, overlap_comm=True)),
     "ZeRO-2 once a step": replace(QWEN, engine=zero(2)),
