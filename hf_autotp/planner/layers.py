@@ -25,7 +25,7 @@ _UNFUSED_NORM = 3  # copies of its input that it keeps: one in fp32, and one nor
 _UNFUSED_ACTIVATIONS = {"NewGELUActivation": 3, "FastGELUActivation": 5, "QuickGELUActivation": 1}  # further copies
 _EAGER_SCORES = 3  # the softmax in fp32, and its cast
 _SCAN = 44  # copies of a mixer's features that its scan keeps in fp32 without a kernel, as measured on the delta rule
-_DROPPED = 1.5  # the mask and the result
+_KEPT_BY_DROPOUT = 1.5  # the mask and the result
 
 
 class Ends(NamedTuple):
@@ -51,6 +51,8 @@ class Layer(NamedTuple):
     window: float  # from this length on, SDPA keeps a mask, with one more value for each position
     attention_width: int
     multiplied: float  # weights
+    adapted: float  # a rank's features of the blocks that have adapters
+    dropped: float  # values that their dropout masks
     ends: list[Ends]  # of the blocks that can hide their collectives
 
     def keeps_inputs(self, tokens: int, choice: Choice) -> bool:
@@ -74,6 +76,8 @@ class Cost(NamedTuple):
     heads: int = 0
     attention_width: int = 0
     idle_weights: float = 0  # that a token is not multiplied by
+    adapted: float = 0
+    dropped: float = 0
 
 
 class Setting(NamedTuple):
@@ -119,6 +123,8 @@ def describe_layers(stack: Stack, sizes: Mapping[Tensor, float], plan: Plan) -> 
             window=_window_of(parts) if config._attn_implementation == "sdpa" else inf,
             attention_width=total.attention_width,
             multiplied=sum(sizes[weight] for weight in layer.parameters()) - total.idle_weights,
+            adapted=total.adapted,
+            dropped=total.dropped,
             ends=ends,
         )
 
@@ -212,11 +218,12 @@ def _cost_of_other_part(part: Gathered | Replicated, setting: Setting) -> Cost:
 
 
 def _cost_of_block(block: Block, setting: Setting, kept: float, spared: float = 0) -> Cost:
-    """Adds the block's input and its adapters' dropout to what it keeps inside."""
-    dropped = _kept_by_dropout(block, setting.token_part)
+    """Adds the block's input and its adapters to what it costs inside."""
+    adapted = _column_outputs(block) + _row_inputs(block) if _adapter_ranks(block) else 0
+    dropped = _dropped_inputs(block, setting.token_part)
     if setting.token_part < 1:
-        spared += dropped + setting.width * (1 - setting.token_part)
-    return Cost(kept + setting.width + dropped, spared, blocks=1)
+        spared += _KEPT_BY_DROPOUT * dropped + setting.width * (1 - setting.token_part)
+    return Cost(kept + setting.width + _KEPT_BY_DROPOUT * dropped, spared, blocks=1, adapted=adapted, dropped=dropped)
 
 
 def _window_of(parts: list[Part]) -> float:
@@ -243,12 +250,12 @@ def _row_inputs(block: Block) -> int:
     return max(block.features.sizes)
 
 
-def _kept_by_dropout(block: Block, token_part: float) -> float:
-    """Counts the values that LoRA's dropout keeps, which drops each layer's input on its own."""
+def _dropped_inputs(block: Block, token_part: float) -> float:
+    """Counts the values that LoRA's dropout masks, which drops each layer's input on its own."""
     inputs: dict[Any, float] = {slot: features_of(slot, dim=1) * token_part for slot in block.columns}
     inputs[block.row] = _row_inputs(block)
     dropping = (slot for slot in inputs if is_lora(slot) and nn.Dropout in map(type, slot.lora_dropout.values()))
-    return _DROPPED * sum(inputs[slot] for slot in dropping)
+    return sum(inputs[slot] for slot in dropping)
 
 
 def _is_norm(member: Member) -> bool:

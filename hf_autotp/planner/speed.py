@@ -10,9 +10,11 @@ from hf_autotp.planner.sizes import ShardSizes
 from hf_autotp.planner.terms import Choice, Hardware, Workload
 from hf_autotp.planner.wire import Traffic
 
-_MATMUL_USE, _ATTENTION_USE = 0.75, 0.33  # of the peak
+_MATMUL_USE, _ATTENTION_USE = 0.72, 0.47  # of the peak
+_ATTENTION_BACKWARD = 2.5  # forward passes, since it computes the scores again
 _FLOPS_PER_BYTE = 330  # the peak over the memory's bandwidth
 _PASSES_OVER_ACTIVATIONS = 10
+_PASSES_OF_ADAPTERS, _PASSES_OF_DROPOUT = 4, 16  # over the features of the layers that have them
 _BYTES_PER_UPDATE = 60  # moved for each weight that a rank steps
 _LAUNCH_SECONDS_PER_LAYER = {1: 0.0036, 2: 0.0043, 3: 0.025}  # for a micro-batch, by ZeRO stage
 _LAUNCH_FACTOR_OF_LORA, _LAUNCH_FACTOR_OF_FUSED_LORA, _LAUNCH_FACTOR_OF_REPLAY = 2.6, 1.4, 1.4
@@ -91,7 +93,14 @@ def _operations(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
     passes = forwards + 1 + sizes.trained / sizes.weights  # and the inputs' and the weights' gradients
     head = sizes.vocabulary * sizes.layers[-1].width / sizes.tp_size
     matmuls = 2 * passes * tokens * (head + sum(layer.multiplied for layer in sizes.layers))
-    attention = 2 * (forwards + 2) * tokens * workload.seq_len * sum(each.attention_width for each in sizes.layers)
+    attended = tokens * workload.seq_len * sum(each.attention_width for each in sizes.layers)
+    attention = 2 * (forwards + _ATTENTION_BACKWARD) * attended
     touched = logit_bytes(sizes, workload, choice) + sum(layer_bytes(layer, workload, choice) for layer in sizes.layers)
-    moved = _PASSES_OVER_ACTIVATIONS * touched + 3 * workload.value_bytes * sizes.trained
+    by_adapters = tokens * sum(map(_moved_by_adapters, sizes.layers))
+    moved = _PASSES_OVER_ACTIVATIONS * touched + workload.value_bytes * (by_adapters + 3 * sizes.trained)
     return matmuls / _MATMUL_USE + attention / _ATTENTION_USE + moved * _FLOPS_PER_BYTE
+
+
+def _moved_by_adapters(layer: Layer) -> float:
+    """Returns the values that LoRA reads and writes for a token. Its matmuls are so thin that this is their cost."""
+    return _PASSES_OF_ADAPTERS * layer.adapted + _PASSES_OF_DROPOUT * layer.dropped

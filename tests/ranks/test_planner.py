@@ -34,11 +34,13 @@ def qwen(tmp_path_factory):
 
 
 @pytest.mark.parametrize("record", MEASURED, ids=lambda record: record["model"])
-def test_memory_and_traffic_are_within_a_tenth_of_a_gpu_run(record):
+def test_memory_traffic_and_speed_are_close_to_a_gpu_run(record):
     predicted = predict(record)
     assert predicted.memory.total / GIB == pytest.approx(record["peak_gib"], rel=0.1)
     if "sent_gib" in record:
         assert sum(predicted.traffic) / GIB == pytest.approx(record["sent_gib"], rel=0.1)
+    if "tokens_per_second" in record:
+        assert predicted.tokens_per_second == pytest.approx(record["tokens_per_second"], rel=0.2)
 
 
 def test_of_one_jobs_measured_layouts_the_fastest_is_picked():
