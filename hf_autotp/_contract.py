@@ -206,7 +206,7 @@ OPTIONAL: Mapping[Speedup, Contract] = {
         "torch": {"_foreach_copy_": "casts many gradients in one kernel", "_foreach_norm": "takes their norms in one"},
         "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": {
             "_get_preflattened_grad_partition(group_idx)": "is where a step would copy all its gradients",
-            "_gradient_stream_safety_enabled()": "orders streams for each gradient, which ZeRO-1 does not need",
+            "_gradient_stream_safety_enabled()": "orders streams for each gradient, needless after backward",
             "_lazy_init_hp_params_optimizer_state()": "links the optimizer's state to the weights after a step",
             "_model_parallel_all_reduce(tensor, op)": "sums the gradient norm over the TP group",
             "_optimizer_step(group_no)": "steps a slice at a time",

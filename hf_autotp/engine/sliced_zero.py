@@ -31,7 +31,7 @@ class SlicedZero(DeepSpeedZeroOptimizer):
     idleness: Idleness
     _gradients: list[Tensor]  # of the group that is about to step; end to end, they are this rank's partition
     _divisor: float  # of the gradients, which unscales and clips them
-    _reduces_after_backward = False
+    _reduces_after_backward: bool
     _deferred_sums: GradientSums  # those that are made here, once a step, and not in backward
 
     @classmethod
@@ -47,12 +47,12 @@ class SlicedZero(DeepSpeedZeroOptimizer):
         if is_unusual or not zero.compute_grad_norm or type(zero.optimizer) not in _SLICEABLE:
             return
         zero.__class__, zero._deferred_sums, zero.idleness = cls, {}, idleness
+        zero._reduces_after_backward = reduces_after_backward
         if reduces_after_backward:
             zero._defer_sums(gradient_sums)
 
     def _defer_sums(self, gradient_sums: GradientSums) -> None:
         """Takes the TP group's sums out of backward: nothing reads the gradients before the step."""
-        self._reduces_after_backward = True
         for weight in chain(*self.bit16_groups):
             if weight in gradient_sums:
                 self._deferred_sums[weight] = gradient_sums[weight]

@@ -18,6 +18,7 @@ from cases import (
     train,
     zero,
 )
+from scripts import ADAMW
 
 from hf_autotp import _upstream
 from hf_autotp.engine import sliced_zero
@@ -43,10 +44,9 @@ def with_momentum(model):
     return {"optimizers": (torch.optim.SGD(model.parameters(), 0.3, momentum=0.9, dampening=0.5), None)}
 
 
-ADAMW = {"learning_rate": 1e-2, "weight_decay": 0.1, "adam_epsilon": 1e-4}
 OPTIMIZERS = {
-    "fused AdamW": {"arguments": {"optim": "adamw_torch_fused", **ADAMW}},
-    "AdamW, unclipped": {"arguments": {"optim": "adamw_torch", "max_grad_norm": 0, **ADAMW}},
+    "fused AdamW": {"arguments": ADAMW | {"optim": "adamw_torch_fused"}},
+    "AdamW, unclipped": {"arguments": ADAMW | {"max_grad_norm": 0}},
     "SGD with momentum": {"options": with_momentum},
 }
 
