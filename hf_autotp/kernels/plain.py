@@ -2,7 +2,9 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from hf_autotp.kernels.fp8_rows import E4M3, LARGEST, SMALLEST_PEAK, aligned, new_rows, scales_in, values_in
 from hf_autotp.kernels.variants import IDENTITY, Activation, LogitTransform, Rope
 
 
@@ -96,3 +98,33 @@ def logit_gradient(
         log_softmax.exp_().mul_(scale).scatter_add_(1, (targets * is_mine)[:, None], -(gradient * is_mine)[:, None])
     )
     return (result if transform == IDENTITY else result.mul_(transform.slope(transformed))).to(logits.dtype)
+
+
+def to_fp8(matrix: Tensor) -> Tensor:
+    """Returns [T, F] in the form of fp8_rows.py, each row with the least scale that lets FP8 hold it."""
+    rows, matrix = new_rows(matrix, *matrix.shape).zero_(), matrix.float()
+    peaks = matrix.abs().amax(1, keepdim=True).clamp(min=SMALLEST_PEAK)
+    scales = scales_in(rows).copy_((peaks.double() / LARGEST).log2().ceil().exp2())
+    values_in(rows)[:, : matrix.size(1)] = (matrix / scales).to(E4M3)
+    return rows
+
+
+def norm_with_fp8(hidden: Tensor, weight: Tensor, offset: int, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns what `norm` does for [T, 1, D], and its output in FP8 too."""
+    output, inverse_rms = norm(hidden, weight, offset, eps)
+    return output, inverse_rms, to_fp8(output[:, 0])
+
+
+def glu_in_fp8(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    return to_fp8(glu(gate, up, activation))
+
+
+def glu_backward_in_fp8(gradient: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
+    both, product = glu_backward(gradient, gate, up, activation)
+    return to_fp8(both), to_fp8(product)
+
+
+def transposed_fp8(rows: Tensor, factors: Tensor | None) -> Tensor:
+    """Returns the values of rows in FP8, each row's times its factor [T, 1], as [F, T]. Zeros pad both sizes."""
+    values = values_in(rows).float() * (1 if factors is None else factors)
+    return pad(values.T, (0, aligned(len(rows)) - len(rows))).to(E4M3).contiguous()

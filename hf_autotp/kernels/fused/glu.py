@@ -24,13 +24,13 @@ def glu_backward(gradient: Tensor, gate: Tensor, up: Tensor, activation: Activat
 
 
 def _launch(kernel: Launcher, activation: Activation, gate: Tensor, up: Tensor, *contiguous: Tensor) -> None:
-    gate, up = _as_matrix(gate), _as_matrix(up)
+    gate, up = as_matrix(gate), as_matrix(up)
     tokens, width = gate.shape
     grid = tokens, -(-width // _BLOCK), 1
     kernel(grid, (gate, up, *contiguous), gate.stride(0), up.stride(0), width, int(activation), _BLOCK)
 
 
-def _as_matrix(tensor: Tensor) -> Tensor:
+def as_matrix(tensor: Tensor) -> Tensor:
     matrix = tensor if tensor.ndim == 2 else tensor.flatten(0, -2)
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
@@ -51,7 +51,7 @@ def _glu(
     inside = feature < width
     gate = tl.load(gates + token * gate_stride + feature, inside).to(tl.float32)
     up = tl.load(ups + token * up_stride + feature, inside).to(tl.float32)
-    active, _ = _activate(gate, activation)
+    active, _ = activate(gate, activation)
     tl.store(products + token * width + feature, active * up, inside)
 
 
@@ -74,14 +74,14 @@ def _glu_backward(
     gradient = tl.load(gradients + token * width + feature, inside).to(tl.float32)
     gate = tl.load(gates + token * gate_stride + feature, inside).to(tl.float32)
     up = tl.load(ups + token * up_stride + feature, inside).to(tl.float32)
-    active, slope = _activate(gate, activation)
+    active, slope = activate(gate, activation)
     tl.store(both + token * 2 * width + feature, gradient * up * slope, inside)
     tl.store(both + (token * 2 + 1) * width + feature, gradient * active, inside)
     tl.store(products + token * width + feature, active * up, inside)
 
 
 @triton.jit
-def _activate(gate: tl.tensor, activation: tl.constexpr) -> tl.tuple:
+def activate(gate: tl.tensor, activation: tl.constexpr) -> tl.tuple:
     """Returns the activation and its slope. Each is the gate times a share between 0 and 1."""
     if activation == _SILU:
         share = tl.sigmoid(gate)

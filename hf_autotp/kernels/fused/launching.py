@@ -27,12 +27,12 @@ class Launcher:
         self._kernel = kernel
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
-    def __call__(self, grid: tuple[int, int, int], tensors: Sequence[Tensor], *numbers: float) -> None:
+    def __call__(self, grid: tuple[int, int, int], tensors: Sequence[Tensor], *numbers: float, warps: int = 4) -> None:
         addresses = [tensor.data_ptr() for tensor in tensors]
         key = *[tensor.dtype for tensor in tensors], *[address % _ALIGNMENT for address in addresses], *numbers
         if _IS_ROCM:
             key += tuple(tensor.untyped_storage().nbytes() < _SMALL_BUFFER for tensor in tensors)
         if (compiled := self._compiled.get(key)) is None:
-            self._compiled[key] = self._kernel[grid](*tensors, *numbers)
+            self._compiled[key] = self._kernel[grid](*tensors, *numbers, num_warps=warps)
         else:
             compiled[grid](*addresses, *numbers)
