@@ -36,12 +36,18 @@ _ZERO_BUFFERS = """averaged_gradients bit16_groups bit16_groups_flat params_in_p
 _ZERO3_BUFFERS = "fp16_groups fp16_partitioned_groups_flat fp32_partitioned_groups_flat"
 
 REQUIRED: Contract = {
-    "torch": {"_assert_async": "rejects a token outside the vocabulary without waiting for the GPU"},
+    "torch": {
+        "_assert_async": "rejects a token outside the vocabulary without waiting for the GPU",
+        "_scaled_mm": "multiplies in FP8, into a given tensor",
+    },
+    "torch.ops:aten.mm.default": {"_schema": "tells whether an operation would change a compressed tensor"},
     "torch._C": {
         "DisableTorchFunctionSubclass": "lets a deferred or guarded tensor act as a plain one",
         "_current_graph_task_id": "tells whether a backward pass is running, and which",
+        "_disabled_torch_function_impl": "keeps the results of a compressed tensor's operations plain",
     },
     "torch:Tensor": {
+        "_make_wrapper_subclass": "makes a compressed tensor, which has no storage",
         "_backward_hooks": "holds a script's gradient hooks, which are given full gradients",
         "_make_subclass": "makes a deferred tensor",
         "_post_accumulate_grad_hooks": "holds the hooks that would find a shard in .grad",
@@ -58,6 +64,7 @@ REQUIRED: Contract = {
     },
     "torch.nn:Parameter": {"self._is_param": "marks a deferred tensor as a parameter"},
     "torch.nn:Module": {
+        "_save_to_state_dict(destination, prefix, keep_vars)": "would quantize a deferred 4-bit weight",
         "_call_impl": "is what `Module.compile` compiles",
         "_compiled_call_impl": "is where it keeps the result",
         **{f"self.{table}": "holds hooks that fused ops must not skip" for table in _HOOK_TABLES},
@@ -137,6 +144,7 @@ REQUIRED: Contract = {
         "_from_config(config, ...)": "builds a model of a given class",
         "_init_weights(module)": "draws one module's random weights",
         "_keys_to_ignore_on_save": "lists the weights that are not stored",
+        "self._is_hf_initialized": "keeps a quantized layer from being initialised",
         "should_save_on_this_rank(is_main_process)": "would have only the first rank write",
     },
     "transformers:Trainer": {
@@ -182,6 +190,7 @@ REQUIRED: Contract = {
     "transformers.core_model_loading:WeightConverter": {"materialize_tensors()": "gives the parts of a fused weight"},
     "transformers.modeling_utils": {
         "convert_and_load_state_dict_in_model(model, state_dict, load_config, ...)": "tells of a quantizer",
+        "caching_allocator_warmup(model, expanded_device_map, hf_quantizer)": "would reserve a whole model's memory",
         "is_deepspeed_zero3_enabled()": "decides whether from_pretrained uses zero.Init",
         "remove_tied_weights_from_state_dict(state_dict, model)": "picks the name that a tied weight is kept by",
     },

@@ -1,6 +1,6 @@
 """A tensor whose values are not made until they are needed, so that a full model can exist at no cost in memory.
 
-To a script, to PEFT and to transformers it is an ordinary tensor on the host: the first operation that needs its
+To a script, to PEFT and to transformers it is an ordinary tensor: the first operation that needs its
 values loads them, and it then becomes a plain tensor. Until then, `Values.read` gives any part without keeping it.
 """
 
@@ -29,11 +29,14 @@ class Values:
     dtype: torch.dtype
     seed: int | None = None  # of random values
     loaded: Tensor | None = None
+    device: torch.device = HOST  # on which the tensor seems to be
 
-    def read(self, device: torch.device = HOST, part: Callable[[Tensor], Tensor] = lambda full: full) -> Tensor:
+    def read(self, device: torch.device | None = None, part: Callable[[Tensor], Tensor] = lambda full: full) -> Tensor:
         """Returns a copy of the caller's own. The part is chosen before the cast, so nothing else is ever made."""
         full = self.source() if self.loaded is None else self.loaded
-        return part(full).to(device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+        return part(full.detach()).to(
+            device or self.device, self.dtype, copy=True, memory_format=torch.contiguous_format
+        )
 
     def load(self) -> Tensor:
         if self.loaded is None:
@@ -46,7 +49,7 @@ class Deferred(Tensor):
 
     @staticmethod
     def of(shape: Sequence[int], values: Values) -> "Deferred":
-        tensor: Any = Tensor._make_subclass(Deferred, placeholder(shape, values.dtype))
+        tensor: Any = Tensor._make_subclass(Deferred, placeholder(shape, values.dtype, values.device))
         tensor.promised = values
         return tensor
 
@@ -71,7 +74,9 @@ class Deferred(Tensor):
         if name == "detach" or (name, attribute) == ("__get__", "data"):
             return Deferred.of(args[0].shape, args[0].promised)
         if (name, attribute) == ("__set__", "data") and isinstance(args[0], Deferred):
-            return args[0].become(_loaded(args[1]))
+            return _set_data(*args)
+        if name == "to" and is_unread(args[0]) and not kwargs and [type(each) for each in args[1:]] == [torch.dtype]:
+            return _cast(*args)  # as PEFT casts all that is not quantized in a 4-bit model
         if name in _NEED_NO_VALUES and attribute not in (*_VIEWS, "data"):
             with _upstream.disable_torch_function():
                 return function(*args, **kwargs)
@@ -80,9 +85,25 @@ class Deferred(Tensor):
         return function(*args, **kwargs)
 
 
-def placeholder(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def _set_data(tensor: Deferred, data: Any) -> None:
+    if type(tensor) is not Deferred or not is_unread(data):
+        tensor.become(_loaded(data))
+        return
+    tensor.promised = data.promised
+    with _upstream.disable_torch_function():
+        tensor.data = placeholder(data.shape, data.dtype, data.device)
+
+
+def _cast(tensor: Deferred, dtype: torch.dtype) -> Deferred:
+    if dtype == tensor.dtype:
+        return tensor
+    before = replace(tensor.promised)  # which no later change of `tensor` reaches
+    return Deferred.of(tensor.shape, Values(before.read, dtype, before.seed, device=before.device))
+
+
+def placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device = HOST) -> Tensor:
     """Returns a tensor that takes the memory of one number. That is NaN, so that a read by mistake is noticed."""
-    return torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=HOST).expand(tuple(shape))
+    return torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(tuple(shape))
 
 
 def is_unread(tensor: Tensor) -> bool:

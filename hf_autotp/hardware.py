@@ -15,6 +15,13 @@ def known_tflops(device: torch.device) -> float | None:
     return next((tflops for gpu, tflops in _PEAK_TFLOPS.items() if gpu in name), None)
 
 
+def lacks_fp8(device: torch.device) -> bool:
+    """Tells whether a device is a GPU that cannot multiply in E4M3. A CPU can, slowly."""
+    return device.type == "cuda" and (
+        torch.version.hip is not None or torch.cuda.get_device_capability(device) < (8, 9)
+    )
+
+
 def device_bytes(device: torch.device, ranks_on_node: int) -> float:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory

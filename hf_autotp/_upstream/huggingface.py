@@ -16,16 +16,21 @@ if TYPE_CHECKING:  # nothing is imported from them before the check
 
 
 def wrap_loader(
-    load: Callable[..., Any], read: Callable[..., Any], convert: Callable[..., Any], uses_zero_init: Callable[[], bool]
+    load: Callable[..., Any],
+    read: Callable[..., Any],
+    convert: Callable[..., Any],
+    reserve: Callable[..., Any],
+    uses_zero_init: Callable[[], bool],
 ) -> None:
-    """Replaces how transformers loads a model's stored tensors, and how it reads and converts each.
+    """Replaces how transformers loads a model's stored tensors, reads and converts each, and reserves their memory.
 
-    The first three each get the function that they replace as their first argument.
+    The first four each get the function that they replace as their first argument.
     """
     loading: Any = import_module("transformers.core_model_loading")
     modeling: Any = import_module("transformers.modeling_utils")
     own_convert = loading.WeightConverter.convert
     modeling.convert_and_load_state_dict_in_model = partial(load, modeling.convert_and_load_state_dict_in_model)
+    modeling.caching_allocator_warmup = partial(reserve, modeling.caching_allocator_warmup)
     loading._materialize_copy = partial(read, loading._materialize_copy)
     loading.WeightConverter.convert = lambda *args, **context: convert(own_convert, *args, **context)
     modeling.is_deepspeed_zero3_enabled = uses_zero_init
@@ -45,6 +50,10 @@ def from_config(model_class: Any, config: "PreTrainedConfig", **options: Any) ->
 
 def initialise_weights(model: "PreTrainedModel", module: torch.nn.Module) -> None:
     model._init_weights(module)
+
+
+def mark_as_initialised(module: Any) -> None:
+    module._is_hf_initialized = True
 
 
 @contextmanager

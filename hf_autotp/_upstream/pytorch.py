@@ -14,7 +14,9 @@ reduce_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter
 group_all_gather: Callable[..., Any] = dist.ProcessGroup._allgather_base
 group_reduce_scatter: Callable[..., Any] = dist.ProcessGroup._reduce_scatter_base
 assert_async = torch._assert_async
+scaled_mm: Callable[..., torch.Tensor] = torch._scaled_mm
 disable_torch_function = torch._C.DisableTorchFunctionSubclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 _GLOBAL_HOOKS = (
     torch.nn.modules.module._global_forward_pre_hooks,
     torch.nn.modules.module._global_forward_hooks,
@@ -51,6 +53,16 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def tensor_without_storage(kind: type[torch.Tensor], like: torch.Tensor, device: torch.device) -> Any:
+    """Returns a tensor whose class serves all operations on it, with the shape, the strides and the type of `like`."""
+    return torch.Tensor._make_wrapper_subclass(kind, like.shape, like.stride(), dtype=like.dtype, device=device)
+
+
+def changes_first_operand(operation: Any) -> bool:
+    alias = operation._schema.arguments[0].alias_info
+    return alias is not None and alias.is_write
+
+
 def is_bare(module: torch.nn.Module) -> bool:
     """Tells whether a call would run its class's forward and nothing else."""
     hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
@@ -72,6 +84,15 @@ def hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
     tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     hooks = [hook for table in filter(None, tables + _GLOBAL_HOOKS) for hook in table.values()]
     return [hook for hook in hooks if not getattr(hook, "__module__", "").startswith(_HARMLESS_HOOKS)]
+
+
+def state_saver_of(kind: type[torch.nn.Module]) -> Callable[..., None]:
+    """Returns the method that puts a module's own tensors into a state dict."""
+    return kind._save_to_state_dict
+
+
+def set_state_saver(module: torch.nn.Module, save: Callable[..., None]) -> None:
+    vars(module)["_save_to_state_dict"] = save
 
 
 def gradient_hooks_of(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:

@@ -43,9 +43,14 @@ def export(
 
 
 def export_merged(
-    checkpoint: Path, out: Path, base: str | None, dtype: torch.dtype | None, max_shard_size: int | str
-) -> None:
-    """Writes a PEFT adapter's base model, or the one that is named, with the adapter merged in."""
+    checkpoint: Path,
+    out: Path,
+    base: str | None,
+    dtype: torch.dtype | None,
+    max_shard_size: int | str,
+    unquantized: bool = False,
+) -> str:
+    """Writes a PEFT adapter's base model, or the one that is named, with the adapter merged in, and describes it."""
     check_shard_size(max_shard_size)
     files = _open(checkpoint, out)
     if not _is_adapter(files, dtype=None):
@@ -54,7 +59,7 @@ def export_merged(
         raise RefusalError(f"{out} holds an adapter, which from_pretrained would apply a second time. Give another OUT")
     with replacing_model(out) as scratch:
         files.copy([name for name in files.side_files if not _ADAPTER_FILE.fullmatch(name)], scratch)
-        write_merged(checkpoint, base, scratch, dtype, max_shard_size)
+        return write_merged(checkpoint, base, scratch, dtype, max_shard_size, unquantized)
 
 
 def _open(checkpoint: Path, out: Path) -> "_Files":

@@ -16,9 +16,12 @@ from hf_autotp.checkpoint.integrity import Checkpoint
 from hf_autotp.checkpoint.manifest import files_of
 from hf_autotp.checkpoint.shards import open_shards
 from hf_autotp.checkpoint.zero_state import ZeroState
+from hf_autotp.compressed import Compressed
 from hf_autotp.engine.groups import origins_of
 from hf_autotp.engine.zero3 import held_values
+from hf_autotp.four_bit.record import quantization_of
 from hf_autotp.sharding.peft import adapter_configs, without_adapters
+from hf_autotp.sharding.quantization import is_params4bit
 
 _WITHOUT_EFFECT = (
     "_",
@@ -37,7 +40,10 @@ _SAMPLED_VALUES = 4
 def settings_of(engine: DeepSpeedEngine) -> dict[str, Any]:
     """Returns what a checkpoint's other files would not tell of a run. Only the first rank's result counts."""
     rate = engine.optimizer.optimizer.defaults.get("lr")
-    return {_RATE: None if rate is None else float(rate)} | _digest_of_base(engine.module)
+    settings = {_RATE: None if rate is None else float(rate)} | _digest_of_base(engine.module)
+    if adapter_configs(engine.module):
+        settings["the quantization of the adapter's base"] = str(quantization_of(engine.module) or "none")
+    return settings
 
 
 def changed_settings(checkpoint: Checkpoint, engine: DeepSpeedEngine, settings: Mapping[str, Any]) -> Iterator[str]:
@@ -60,7 +66,8 @@ def _digest_of_base(model: nn.Module) -> dict[str, str]:
     """Identifies the weights under an adapter by each matrix's first values, which the first rank has on any layout."""
     if not adapter_configs(model):
         return {}
-    matrices = (each for each in model.parameters() if each.is_floating_point() and len(shape_of(each)) > 1)
+    floats = (each for each in model.parameters() if each.is_floating_point() and not isinstance(each, Compressed))
+    matrices = (each for each in floats if len(shape_of(each)) > 1 and not is_params4bit(each))
     if not (frozen := [each for each in matrices if not each.requires_grad]):
         return {}
     values = torch.cat([held_values(each).flatten()[:_SAMPLED_VALUES].float().cpu() for each in frozen])

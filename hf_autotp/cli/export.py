@@ -24,10 +24,15 @@ def export(
     max_shard_size: Annotated[str, typer.Option(help="The size limit of each weights file.")] = DEFAULT_SHARD_SIZE,
     merge: Annotated[bool, typer.Option("--merge", help="Merge a PEFT adapter into its base model.")] = False,
     base: Annotated[str | None, typer.Option(help="For --merge: the base, if not the one the adapter names.")] = None,
+    unquantized: Annotated[
+        bool, typer.Option("--unquantized", help="For --merge: take the original base, not the 4-bit one trained on.")
+    ] = False,
 ) -> None:
     """Turn a checkpoint into plain weights for from_pretrained, in one process and with no GPU."""
     if base is not None and not merge:
         raise typer.BadParameter("it has a meaning only with --merge.", param_hint="--base")
+    if unquantized and not merge:
+        raise typer.BadParameter("it has a meaning only with --merge.", param_hint="--unquantized")
     import torch
 
     from hf_autotp.checkpoint.export import export as export_checkpoint
@@ -36,7 +41,8 @@ def export(
     torch_dtype = getattr(torch, dtype) if dtype else None
     try:
         if merge:
-            export_merged(checkpoint, out, base, torch_dtype, max_shard_size)
+            merged_into = export_merged(checkpoint, out, base, torch_dtype, max_shard_size, unquantized)
+            typer.echo(f"Merged the adapter into {merged_into}.")
         else:
             export_checkpoint(checkpoint, out, torch_dtype, max_shard_size)
     except (ValueError, OSError, ImportError) as error:

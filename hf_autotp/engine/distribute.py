@@ -12,13 +12,14 @@ from hf_autotp.engine.sharded_model import Placement, ShardedModel, records_in
 from hf_autotp.engine.watch import start_watch
 from hf_autotp.engine.zero3 import make_partitioner, start_standby_engine
 from hf_autotp.errors import RefusalError
+from hf_autotp.four_bit.slots import slots_to_pack
 from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.apply import apply_plan
 from hf_autotp.parallel.linear import lay_columns_side_by_side
 from hf_autotp.parallel.vocabulary import guard_weights
-from hf_autotp.sharding.obstacles import require_unquantised
 from hf_autotp.sharding.peft import require_partitionable_adapters
 from hf_autotp.sharding.plan import Plan
+from hf_autotp.sharding.quantization import require_partitionable_quantization
 
 
 def distribute(model: nn.Module, plan: Plan | None, mesh: Mesh, dtype: torch.dtype, config: Config) -> ShardedModel:
@@ -38,7 +39,7 @@ def distribute(model: nn.Module, plan: Plan | None, mesh: Mesh, dtype: torch.dty
     sharded = records[0] if records else ShardedModel(model, mesh)
     sharded.attach(model)
 
-    placer = Placer(model, mesh)
+    placer = Placer(model, mesh, slots_to_pack(model, plan, dtype))
     if plan is not None:
         sharded.plan = plan
         sharded.hooks, sharded.gradient_sums = apply_plan(model, plan, mesh.tp)
@@ -60,6 +61,6 @@ def require_distributable(model: nn.Module, dtype: torch.dtype, config: Config) 
     if any(parameter.is_meta for parameter in model.parameters()):
         raise RefusalError("The model has weights on the meta device. Get it from hf_autotp.load_model instead.")
     if is_zero3(config):
-        require_unquantised(model, "be partitioned by ZeRO-3")
+        require_partitionable_quantization(model)
         require_partitionable_adapters(model)
         require_keepable(kept_in_fp32(model, dtype, config), config)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hf_autotp.engine.blockwise_adam import blockwise_step, is_blockwise_adam
 from hf_autotp.engine.buffers import Buffers, overlap
 from hf_autotp.errors import RefusalError
 from hf_autotp.overrides import temporarily
@@ -60,6 +61,10 @@ class Idleness:
         self, optimizer: torch.optim.Optimizer, group: State, master: Tensor, step: Callable[[], object] | None = None
     ) -> Iterator[Callable[[int, Tensor], None]]:
         """Gives a function that steps a slice of `master`, from the slice's start and gradient."""
+        if is_blockwise_adam(optimizer):
+            with self._putting_back([master]):
+                yield blockwise_step(optimizer, group, master)
+            return
         spans = self._active_spans(master)
         span_step = _SpanStep(optimizer, group, master, step or optimizer.step, self.steps)
 
@@ -86,11 +91,16 @@ class Idleness:
                     step_slice(0, master.grad)
 
     def _step_and_put_back(self, optimizer: torch.optim.Optimizer, step: Callable[[], object]) -> None:
-        """Steps whole buffers, whose state cannot be cut. An idle weight's is then wrong, and may not be used again."""
-        stepped = {master for group in optimizer.param_groups for master in group["params"]}
+        with self._putting_back([master for group in optimizer.param_groups for master in group["params"]]):
+            step()
+
+    @contextmanager
+    def _putting_back(self, masters: list[Tensor]) -> Iterator[None]:
+        """Undoes the idle weights' step, for a state that cannot be cut at them. Theirs may then not be used again."""
+        stepped = set(masters)
         idle = [weight for weight in self.idle if self._buffers.masters[self._buffers.buffer_of[weight]] in stepped]
         before = {weight: self._buffers.master(weight).clone() for weight in idle}
-        step()
+        yield
         for weight, values in before.items():
             self._buffers.master(weight).copy_(values)
 

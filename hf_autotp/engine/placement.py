@@ -2,7 +2,7 @@
 
 import warnings
 from bisect import bisect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,10 +13,14 @@ from torch import Tensor, nn
 from transformers.utils.logging import tqdm
 
 from hf_autotp import _upstream
+from hf_autotp.compressed import Compressed
 from hf_autotp.deferred import Deferred, Values, is_unread, placeholder
 from hf_autotp.engine.zero3 import partition_reader
+from hf_autotp.four_bit.placing import Packer, retype_packed
+from hf_autotp.four_bit.slots import Slot
 from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.layer import Sharding, shardings_of
+from hf_autotp.sharding.quantization import is_params4bit
 
 PROGRESS_DELAY = 2.0  # seconds, so that a short load shows nothing
 
@@ -24,24 +28,38 @@ PROGRESS_DELAY = 2.0  # seconds, so that a short load shows nothing
 class Placer:
     """Takes the values out of `model`, whose layers can then be sharded by their shapes alone, until `fill`."""
 
-    def __init__(self, model: nn.Module, mesh: Mesh) -> None:
+    def __init__(self, model: nn.Module, mesh: Mesh, four_bit_slots: Iterable[Slot]) -> None:
         self._model, self._mesh = model, mesh
         self._were_sharded = set(shardings_of(model))
         self._unread = _unread_everywhere(model, mesh)
+        self._packers = {packer.blank: packer for packer in map(Packer, four_bit_slots)}
         self._were_partitioned = set(filter(_upstream.is_partitioned, model.parameters()))
-        self._values = {parameter: _take_values(parameter) for parameter in model.parameters()}
+        plain = (each for each in model.parameters() if each not in self._packers and not isinstance(each, Compressed))
+        self._values = {parameter: _take_values(parameter) for parameter in plain}
 
     def fill(
         self, dtype: torch.dtype, kept: Collection[Tensor], partition: Callable[[nn.Parameter], None] | None
     ) -> None:
         """Gives each parameter its values, in `dtype` or, if it is among the `kept`, in fp32."""
+        retype_packed(self._model, dtype)
         shardings = shardings_of(self._model)
         with self._progress_bar() as bar:
+            while self._packers:
+                blank, packer = self._packers.popitem()
+                bar.update(blank.numel() // 2)
+                packer.fill(
+                    shardings[blank].spec if blank in shardings else None,
+                    dtype,
+                    self._mesh,
+                    packer.weight in self._unread,
+                )
             for parameter in list(self._values):
                 bar.update(parameter.nbytes)
                 values = self._read(parameter, shardings, is_sent_on=partition is not None)
                 own_type = torch.float32 if parameter in kept else dtype
-                parameter.data = values.to(own_type) if values.is_floating_point() else values
+                parameter.data = (
+                    values.to(own_type) if values.is_floating_point() and not is_params4bit(parameter) else values
+                )
                 del values
                 if partition is not None:
                     partition(parameter)
@@ -66,7 +84,8 @@ class Placer:
     def _progress_bar(self) -> Any:
         return tqdm(
             desc="Loading shards",
-            total=sum(parameter.nbytes for parameter in self._values),
+            total=sum(parameter.nbytes for parameter in self._values)
+            + sum(each.numel() // 2 for each in self._packers),
             unit="B",
             unit_scale=True,
             delay=PROGRESS_DELAY,
@@ -85,6 +104,8 @@ def _unread_everywhere(model: nn.Module, mesh: Mesh) -> set[Tensor]:
 def _take_values(parameter: nn.Parameter) -> tuple[Values, torch.Size]:
     """Leaves a plain parameter with the shape that it has when it is not partitioned."""
     shape, dtype = _upstream.shape_of(parameter), parameter.dtype
+    if isinstance(parameter, Deferred) and is_params4bit(parameter):  # it stays bitsandbytes', with its state
+        parameter.become(parameter.promised.load())
     if isinstance(parameter, Deferred):
         values = parameter.promised
         parameter.become(placeholder(shape, dtype))

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from hf_autotp import _upstream
 from hf_autotp._contract import Speedup, is_available
+from hf_autotp.engine.blockwise_adam import is_blockwise_adam
 from hf_autotp.engine.idleness import Idleness
 from hf_autotp.engine.slices import SLICE_ELEMENTS, in_slices, unpack
 from hf_autotp.overrides import shadowed
@@ -44,7 +45,8 @@ class SlicedZero(DeepSpeedZeroOptimizer):
         is_unusual = (
             zero.cpu_offload or zero.use_separate_grad_accum or zero.torch_autocast_enabled or zero.has_moe_layers
         )
-        if is_unusual or not zero.compute_grad_norm or type(zero.optimizer) not in _SLICEABLE:
+        is_sliceable = type(zero.optimizer) in _SLICEABLE or is_blockwise_adam(zero.optimizer)
+        if is_unusual or not zero.compute_grad_norm or not is_sliceable:
             return
         zero.__class__, zero._deferred_sums, zero.idleness = cls, {}, idleness
         zero._reduces_after_backward = reduces_after_backward

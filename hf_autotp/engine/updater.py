@@ -25,6 +25,7 @@ from hf_autotp.parallel.collectives import all_reduce
 from hf_autotp.parallel.gradients import Division, GradientSums, has_scripts_hook, serving_hooks
 from hf_autotp.parallel.layer import shardings_of
 from hf_autotp.parallel.matmul.backlog import keeping_backlog
+from hf_autotp.parallel.matmul.fp8 import forget_casts
 
 
 class Updater:
@@ -82,6 +83,7 @@ class Updater:
         """Surrounds the `engine.step` that ends a step."""
         engine, zero = self._engine, self._engine.optimizer
         with self.watch.paused(), ExitStack() as stack:
+            forget_casts()
             if self._used is not None:  # the script has seen the gradients, and may since have changed weights too
                 self._agree_on_edits()
             used, edited = self.reduce(), self._take_edits()

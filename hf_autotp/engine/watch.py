@@ -20,6 +20,7 @@ from hf_autotp.overrides import temporarily
 from hf_autotp.parallel.gradients import Division, GradientSums
 from hf_autotp.parallel.hooks import Hooks
 from hf_autotp.parallel.layer import shardings_of
+from hf_autotp.parallel.matmul.fp8 import forget_casts
 from hf_autotp.parallel.vocabulary import GuardedParameter
 from hf_autotp.sharding.plan import Plan
 
@@ -53,6 +54,8 @@ class Watch:
         self._pauses += 1
         if self._pauses == 1:
             self._set_classes(is_watched=False)
+            if self.has_lent_values:
+                forget_casts()
 
     def resume(self, *hook_arguments: object) -> None:
         if self._pauses == 1:

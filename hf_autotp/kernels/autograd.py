@@ -76,6 +76,22 @@ class _Norm(torch.autograd.Function):
         return *gradients, None, None
 
 
+class _NormWithFp8(torch.autograd.Function):
+    """Runs `_Norm` on [T, 1, D], and gives its output in FP8 too."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, offset: int, eps: float) -> tuple[Tensor, Tensor]:
+        output, inverse_rms, rows = kernels_for(hidden.device).norm_with_fp8(hidden, weight, offset, eps)
+        ctx.save_for_backward(hidden, weight, inverse_rms)
+        ctx.offset, ctx.eps = offset, eps
+        ctx.set_materialize_grads(False)  # or backward would fill a gradient for the rows
+        return output, rows
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, _: None) -> tuple[Tensor | None, ...]:
+        return _Norm.backward(ctx, gradient)
+
+
 def _plain_norm(offset: int, eps: float, hidden: Tensor, weight: Tensor) -> Tensor:
     return plain.norm(hidden, weight, offset, eps)[0]
 
@@ -93,6 +109,15 @@ def norm(hidden: Tensor, weight: Tensor, offset: int, eps: float) -> Tensor:
     if hidden.ndim == 4 and hidden.stride(1) < hidden.stride(2):  # [rows, heads, positions, D], which lies by token
         return norm(hidden.transpose(1, 2), weight, offset, eps).transpose(1, 2)
     return _Norm.apply(_as_heads(hidden), weight, offset, eps).view(hidden.shape)
+
+
+@torch.compiler.disable
+def norm_with_fp8(hidden: Tensor, weight: Tensor, offset: int, eps: float) -> Tensor:
+    """Returns what `norm` does for hidden states. The result carries its tokens in FP8 as `.fp8`."""
+    output, rows = _NormWithFp8.apply(_as_heads(hidden), weight, offset, eps)
+    output = output.view(hidden.shape)
+    output.fp8 = rows
+    return output
 
 
 def _as_heads(hidden: Tensor) -> Tensor:

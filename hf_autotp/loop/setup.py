@@ -50,6 +50,7 @@ def initialize(
     count_targets: CountTargets | None = None,
     autotp_check: bool = True,
     replica_check_steps: int = 50,
+    autotp_fp8: bool = False,
 ) -> tuple[Engine, Any, StepLoader | None, Any]:
     """Gives the engine, the optimizer, the loader and the scheduler, as DeepSpeed does. All ranks must call it.
 
@@ -66,6 +67,7 @@ def initialize(
         autotp_check: Whether the sharding of an untested architecture is first tried in a dry run.
         replica_check_steps: The steps between two comparisons of a TP group's replicated weights. They are also
             compared after the first step and at each save. 0 turns all of that off.
+        autotp_fp8: Whether wide layers multiply in FP8 while they are trained.
     """
     if model is None:
         raise RefusalError("initialize needs a model: an object, a name or a config.")
@@ -87,7 +89,7 @@ def initialize(
     fill_from_model(job.config, without_adapters(module))
     batches = _as_loader(training_data, job.micro_batch, collate_fn)
 
-    job = replace(job, checks=autotp_check and getattr(args, "autotp_check", True))
+    job = replace(job, checks=autotp_check and getattr(args, "autotp_check", True), is_fp8=autotp_fp8 or job.is_fp8)
     job.distribute(module, job.plan(module))
     sharded = job.prepare_for_engine(module)
     parameters = [p for p in module.parameters() if p.requires_grad] if model_parameters is None else model_parameters

@@ -13,10 +13,11 @@ from torch.nn.functional import rms_norm
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_autotp._upstream import hooks_of, is_bare, is_partitioned
-from hf_autotp.kernels.autograd import glu, norm, rotate
+from hf_autotp.kernels.autograd import glu, norm, norm_with_fp8, rotate
 from hf_autotp.kernels.delta_rule import gated_delta_rule
 from hf_autotp.kernels.variants import Activation
 from hf_autotp.overrides import with_inner_globals
+from hf_autotp.parallel.fp8 import is_in_fp8
 from hf_autotp.parallel.matmul.ends import Source
 from hf_autotp.parallel.matmul.local import glu_linear
 from hf_autotp.sharding.families import is_unpatched
@@ -86,6 +87,7 @@ class FusedNorm(FusedOp):
         self.inputs = 1 if formula.gate is Gate.NONE else 2
         self.is_weighted = bool(list(module.parameters()))
         self.names_source = False  # on its output, so that a block need not keep that for backward
+        self.reader: nn.Module | None = None  # a layer that reads its output, to which it then adds that in FP8
 
     def run(self, *args: Any, **kwargs: Any) -> Tensor:
         if kwargs or len(args) != self.inputs or args[-1] is None:
@@ -103,6 +105,8 @@ class FusedNorm(FusedOp):
 
     def _normalise(self, weight: Tensor | None, hidden: Tensor) -> Tensor:
         offset, eps = self.formula.offset, getattr(self.module, self.formula.eps_name)
+        if weight is not None and self.reader is not None and is_in_fp8(self.reader):
+            return norm_with_fp8(hidden, weight, offset, eps)
         if weight is None or (offset == 0 and hidden.is_contiguous()):
             return rms_norm(hidden, hidden.shape[-1:], weight, eps)
         return norm(hidden, weight, offset, eps)
@@ -148,6 +152,8 @@ class FusedMlp(FusedOp):
     def _may_skip_call(self, row: nn.Linear) -> bool:
         # A checkpoint's replay skips the last matmul and all after it, which it could not within one function.
         if is_checkpointed(self.layer) or not torch.is_grad_enabled() or row.bias is not None or not is_plain(row):
+            return False
+        if is_in_fp8(row):
             return False
         weight = row.weight
         return weight.requires_grad and not is_partitioned(weight) and not torch.is_autocast_enabled(weight.device.type)

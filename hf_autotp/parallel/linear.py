@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from hf_autotp.compressed import Compressed
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import all_gather_features, copy_to_tp_region, gather_from_tp_region
+from hf_autotp.parallel.fp8 import is_in_fp8
 from hf_autotp.parallel.layer import ShardedLayer
-from hf_autotp.parallel.matmul.local import gathering_linear
+from hf_autotp.parallel.matmul.local import fp8_linear, gathering_linear
 from hf_autotp.parallel.matmul.products import linear, merged_view
 from hf_autotp.sharding.parts import linear_specs
 from hf_autotp.sharding.spec import ShardSpec
@@ -25,6 +27,8 @@ class ShardedLinear(ShardedLayer):
         return cls.convert(module, linear_specs(module, spec), group)
 
     def _multiply(self, hidden: Tensor, bias: Tensor | None) -> Tensor:
+        if is_in_fp8(self) and hidden.numel():
+            return fp8_linear(hidden, self.weight, bias)
         return linear(hidden, self.weight.T if self.is_transposed else self.weight, bias)
 
 
@@ -73,6 +77,8 @@ def lay_columns_side_by_side(model: nn.Module) -> None:
         layers = [getattr(child, "base_layer", child) for child in block.children()]
         columns = [layer for layer in layers if isinstance(layer, ColumnParallelLinear) and not layer.is_transposed]
         weights = [column.weight for column in columns]
+        if any(isinstance(weight, Compressed) for weight in weights):
+            continue
         if len({(weight.size(1), weight.dtype) for weight in weights}) == 1 and merged_view(weights, 0) is None:
             parts = torch.cat([weight.detach() for weight in weights]).split([len(weight) for weight in weights])
             for weight, part in zip(weights, parts, strict=True):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_autotp._upstream import is_last_pre_hook, is_partitioned, version_of
+from hf_autotp._upstream import is_last_pre_hook, is_partitioned, shape_of, version_of
 from hf_autotp.kernels.variants import Rope
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import (
@@ -22,7 +22,8 @@ from hf_autotp.parallel.collectives import (
     own_tokens,
     reduce_scatter_to_sequence_region,
 )
-from hf_autotp.parallel.fused_ops import ROTATED, FusedMlp, FusedRope, is_checkpointed, is_plain
+from hf_autotp.parallel.fp8 import is_in_fp8
+from hf_autotp.parallel.fused_ops import ROTATED, FusedMlp, FusedNorm, FusedRope, is_checkpointed, is_plain
 from hf_autotp.parallel.hooks import Call, Hooks
 from hf_autotp.parallel.linear import ShardedLinear
 from hf_autotp.parallel.lora import ColumnAdapterForward, add_adapters
@@ -31,7 +32,7 @@ from hf_autotp.parallel.matmul.ends import Source
 from hf_autotp.parallel.matmul.pack import Pack
 from hf_autotp.parallel.matmul.sequence import Gather, all_gather_linear, glu_mlp, linear_reduce_scatter
 from hf_autotp.sharding.forwards import Replacement
-from hf_autotp.sharding.parts import Block, Mixer, Mlp
+from hf_autotp.sharding.parts import Block, Member, Mixer, Mlp
 from hf_autotp.sharding.peft import is_lora
 
 _CROSS_ATTENTION = re.compile("EncDec|cross|encoder_attn")
@@ -84,8 +85,23 @@ def add_block_boundary(block: Block, layer: nn.Module, name: str, tokens: Tokens
         kind = RopeAttentionBoundary
     # Cross-attention's first layer makes the queries. The others read the encoder's full output.
     boundary = kind(block, block.entries[:1] if _CROSS_ATTENTION.search(name) else block.entries, layer, tokens, hooks)
+    if (norm := _norm_before(block, layer)) is not None and boundary.columns.bases and not boundary.has_other_readers:
+        norm.reader = boundary.columns.bases[0]
     tokens.blocks.append(boundary)
     tokens.features += boundary.columns.features + boundary.row.features
+
+
+def _norm_before(block: Block, layer: nn.Module) -> FusedNorm | None:
+    """Returns the norm that makes a block's input, by its usual name. A wrong guess would only waste a cast."""
+    if not hasattr(layer, "input_layernorm") or block.module not in layer.children():
+        return None
+    names = ["pre_feedforward_layernorm", "post_attention_layernorm"] if isinstance(block, Mlp) else ["input_layernorm"]
+    forward = next((getattr(layer, name).forward for name in names if hasattr(layer, name)), None)
+    return forward if isinstance(forward, FusedNorm) else None
+
+
+def _has_matrix(member: Member) -> bool:
+    return isinstance(member, nn.Module) and any(len(shape_of(weight)) > 1 for weight in member.parameters())
 
 
 class _Layers:
@@ -107,7 +123,7 @@ class _Layers:
         # ZeRO-3 has a weight at hand only inside its own module's forward and backward.
         if not weights or is_partitioned(weights[0]):
             return None
-        return Pack(weights, [base.bias for base in self.bases], self.features)
+        return Pack(weights, [base.bias for base in self.bases], self.features, is_in_fp8(self.bases[0]))
 
     def whole_pack(self, inputs: Tensor) -> Pack | None:
         """Returns the layers with their adapters, or None if they have to be called."""
@@ -130,6 +146,7 @@ class BlockBoundary:
         scales_input = hasattr(block.module, "ssm_in_multiplier")  # so the columns get another tensor
         self.columns, self.row = _Layers([] if scales_input else readers, self.group), _Layers([block.row], self.group)
         self.skipped = [part for slot in (block.row, *filter(is_lora, readers)) for part in _called_by(slot)]
+        self.has_other_readers = readers != block.entries or any(map(_has_matrix, block.replicated))
         self.is_summed = False  # whether the row's running call has made the sum itself
         hooks.before(block.module, self.enter, with_kwargs=True)
         hooks.after(block.row, self.leave)
@@ -163,7 +180,7 @@ class BlockBoundary:
         if pack is None:
             full: Any = all_gather_sequence(shard, shape, self.group)
         else:
-            gather = Gather(shape, self.group, self.take_rope(block, layers, kwargs))
+            gather = Gather(shape, self.group, self.take_rope(block, layers, kwargs), not self.has_other_readers)
             full, *projections = all_gather_linear(shard, self.source_of(shard), pack, gather)
             full.projections = dict(zip(layers, projections, strict=True))
         full.shard = shard

@@ -15,7 +15,7 @@ from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 
 from hf_autotp import launch
 from hf_autotp.config.normalise import Config
-from hf_autotp.config.resolve import is_zero3, merge_sources, resolve_config, tp_size_of
+from hf_autotp.config.resolve import merge_sources, resolve_config, tp_size_of
 from hf_autotp.engine.optimizers import check_configured_optimizer, check_optimizer_name
 from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Mesh, get_mesh, provisional_mesh
@@ -65,11 +65,11 @@ def put_in_force(job: Job, args: TrainingArguments, model_dtype: torch.dtype | N
     if getattr(args, "refuses_stock_trainers", False) and job.mesh.tp.size > 1:  # ours clear the mark, and come again
         is_trls = any(kind.__module__.startswith("hf_autotp.trl.") for kind in type(args).__mro__)
         in_force.trainer_config_finalize = _refuse_trls_trainer if is_trls else _refuse_stock_trainer
-    if is_zero3(job.config):
-        defer_under(in_force)
+    defer_under(in_force)
     with accelerate_environment():
         args.deepspeed_plugin = DeepSpeedPlugin(hf_ds_config=in_force)
-    return replace(job, config=in_force.config, checks=getattr(args, "autotp_check", True))
+    checks, is_fp8 = getattr(args, "autotp_check", True), getattr(args, "autotp_fp8", False)
+    return replace(job, config=in_force.config, checks=checks, is_fp8=is_fp8)
 
 
 def accelerate_environment() -> AbstractContextManager[None]:

@@ -19,6 +19,7 @@ from hf_autotp.log import logger
 from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import LeftOutOfCopies
 from hf_autotp.parallel.layer import shardings_of
+from hf_autotp.run.low_precision import describe_precisions, require_fp8, settle_precisions
 from hf_autotp.sharding.capabilities import ALL_EXTRAS, Extras, describe
 from hf_autotp.sharding.plan import Plan, build_plan, plan_without_tp
 from hf_autotp.verify.dry_run import proven_plan
@@ -42,6 +43,7 @@ class Job(LeftOutOfCopies):
     mesh: Mesh
     is_undecided: bool = False  # whether the planner is yet to choose the layout. Until then, the mesh has no TP.
     checks: bool = True  # whether a plan that needs a dry run gets one
+    is_fp8: bool = False  # whether the trained model's wide layers multiply in FP8
 
     @property
     def dtype(self) -> torch.dtype:
@@ -91,6 +93,8 @@ class Job(LeftOutOfCopies):
     def distribute(self, model: nn.Module, plan: Plan | None) -> ShardedModel:
         """Gives each rank its part of `model`, after any dry run. A refused model is left as it was."""
         require_distributable(model, self.dtype, self.config)
+        if self.is_fp8:
+            require_fp8(model, self.mesh)
         if not shardings_of(model):
             self.mesh.barrier(f"place a model of {sum(shape_of(p).numel() for p in model.parameters()):,} parameters")
         if plan is not None and not self.mesh.tp.is_simulated:
@@ -109,6 +113,7 @@ class Job(LeftOutOfCopies):
             sharded = self.distribute(model, self.plan(model))
         for record in records_in(model):
             record.release_engine()
+        settle_precisions(sharded, self.is_fp8)
         self._warn_of_long_accumulation()
         return sharded
 
@@ -127,7 +132,7 @@ class Job(LeftOutOfCopies):
         ]
         if (plan := sharded.plan) is not None:
             lines += [describe(plan.capabilities, plan.fused_ops), *plan.remarks]
-        logger.info("\n  ".join(lines))
+        logger.info("\n  ".join([*lines, *describe_precisions(sharded.module)]))
 
     def _make_plan(self, model: nn.Module, extras: Extras) -> Plan:
         if self.mesh.tp.size == 1:

@@ -8,22 +8,16 @@ from hf_autotp import _upstream
 from hf_autotp.deferred import Deferred
 from hf_autotp.errors import RefusalError
 from hf_autotp.sharding.families import WITHOUT_TP
-
-
-def require_unquantised(model: nn.Module, purpose: str) -> None:
-    if (method := getattr(model, "quantization_method", None)) is not None:
-        raise RefusalError(
-            f"A quantised model ({getattr(method, 'value', method)}) cannot {purpose}. Load it without "
-            "quantization_config, or train it with autotp_size=1 at ZeRO stage 1 or 2."
-        )
+from hf_autotp.sharding.quantization import is_params4bit
 
 
 def require_plain(module: nn.Module, name: str) -> None:
     """Refuses a quantised, wrapped or already distributed layer, which has more to it than the weights we would cut."""
-    if "forward" in vars(module) or any(type(weight) not in (nn.Parameter, Deferred) for weight in module.parameters()):
+    are_plain = (type(weight) in (nn.Parameter, Deferred) or is_params4bit(weight) for weight in module.parameters())
+    if "forward" in vars(module) or not all(are_plain):
         raise RefusalError(
-            f"{name} is not a plain layer, so it cannot be split. Load the model without quantization_config, "
-            f"distributed_config or device_map. {WITHOUT_TP}"
+            f"{name} is not a plain layer, so it cannot be split. Load the model without device_map, "
+            f"distributed_config or a quantization other than bitsandbytes' in 4 bits. {WITHOUT_TP}"
         )
 
 

@@ -10,6 +10,7 @@ from hf_autotp.sharding.families import WITHOUT_TP
 
 # LoRA's settings that change more than the two matrices, or whose layers are not those of the plan.
 _UNSPLITTABLE = "lora_bias", "layer_replication", "megatron_config"
+_LORA_LAYERS = ("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")
 
 
 def adapter_configs(model: nn.Module) -> list[Any]:
@@ -23,7 +24,7 @@ def without_adapters(model: Any) -> PreTrainedModel:
 
 
 def is_lora(module: nn.Module) -> bool:
-    return (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear")
+    return (type(module).__module__, type(module).__name__) in _LORA_LAYERS
 
 
 def is_token_adapter(module: nn.Module) -> bool:
@@ -65,8 +66,8 @@ def require_splittable_adapters(model: nn.Module) -> None:
     for layer in filter(is_lora, model.modules()):
         for variant in layer.lora_variant.values():
             settings = [name for names, kind in layer.lora_variants.items() if kind is type(variant) for name in names]
-            name = "DoRA" if "use_dora" in settings else "A variant of LoRA"
-            raise _unsplittable(f"{name} ({', '.join(settings)})", "Use plain LoRA")
+            name = "DoRA" if any(layer.use_dora.values()) else "A variant of LoRA"
+            raise _unsplittable(f"{name} ({', '.join(settings) or type(variant).__name__})", "Use plain LoRA")
 
 
 def require_partitionable_adapters(model: nn.Module) -> None:

@@ -13,9 +13,10 @@ from hf_autotp.sharding.capabilities import ALL_EXTRAS, Capabilities, Extra, Ext
 from hf_autotp.sharding.families import WITHOUT_TP, family_of
 from hf_autotp.sharding.formulas import DeltaRuleFormula, Formula, MlpFormula, NormFormula, RopeFormula
 from hf_autotp.sharding.matching import find_formulas
-from hf_autotp.sharding.obstacles import require_plain, require_unquantised
+from hf_autotp.sharding.obstacles import require_plain
 from hf_autotp.sharding.parts import FULL_ON_EACH_RANK, Part, Remark, Specs, linear_specs
 from hf_autotp.sharding.peft import require_splittable_adapters, without_adapters
+from hf_autotp.sharding.quantization import require_splittable_quantization
 from hf_autotp.sharding.spec import ShardSpec
 from hf_autotp.sharding.stacks import OWN_LINEAR, Stack, plan_stack, plan_tower
 from hf_autotp.sharding.survey import Survey, inner_models
@@ -123,7 +124,7 @@ def _joined(module: nn.Module, plans: dict[nn.Module, Plan]) -> Plan:
 
 
 def _plan_model(model: nn.Module, survey: Survey, tp_size: int, tp_specs: AutoTPConfig | None) -> Plan:
-    require_unquantised(model, "be split with autotp_size above 1")
+    require_splittable_quantization(model)
     require_splittable_adapters(model)
     if tp_specs is not None and not survey.follows(tp_specs):
         warnings.warn(

@@ -93,6 +93,11 @@ class ShardSpec:
         runs = (tuple(range(span.start * width, span.stop * width) for span in run) for run in self.runs)
         return type(self)(self.dim, tuple(runs))
 
+    def in_units_of(self, width: int) -> Self:
+        """Undoes `scaled`. `width` must divide each edge."""
+        runs = (tuple(range(span.start // width, span.stop // width) for span in run) for run in self.runs)
+        return type(self)(self.dim, tuple(runs))
+
     def along(self, dim: int) -> Self:
         return type(self)(dim, self.runs)
 

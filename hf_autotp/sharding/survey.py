@@ -10,11 +10,11 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from hf_autotp._upstream import shape_of
 from hf_autotp.sharding.capabilities import Extras
 from hf_autotp.sharding.families import family_of, home_of
 from hf_autotp.sharding.model_configs import text_config_of
 from hf_autotp.sharding.peft import layers_behind, without_adapters
+from hf_autotp.sharding.quantization import is_four_bit_linear, unpacked_shape
 from hf_autotp.sharding.styles import (
     TOWER_STYLES,
     Style,
@@ -26,7 +26,7 @@ from hf_autotp.sharding.styles import (
 
 _TOWER_CONFIG = re.compile("vision|visual|image|audio|speech|vq_|perceiver|qformer")
 # Once use_liger_kernel has run, the process builds every model with Liger's modules, which have the same layers.
-_KNOWN_CODE = ("torch.nn.", "transformers.", "peft.", "liger_kernel.")
+_KNOWN_CODE = ("torch.nn.", "transformers.", "peft.", "liger_kernel.", "bitsandbytes.")
 _tower_style = by_pattern(TOWER_STYLES)
 
 
@@ -112,7 +112,8 @@ def inner_models(module: nn.Module) -> list[nn.Module]:
 def is_linear(slot: nn.Module) -> bool:
     """Tells whether the layer that stood in `slot`, before PEFT wrapped it, only multiplies and adds."""
     layer = layers_behind(slot, 0)[0]
-    return is_plain_linear(layer) or type(layer) is Conv1D or type(layer).__qualname__ == "FalconLinear"
+    is_known = type(layer) is Conv1D or type(layer).__qualname__ == "FalconLinear" or is_four_bit_linear(layer)
+    return is_known or is_plain_linear(layer)
 
 
 def is_plain_linear(layer: nn.Module) -> bool:
@@ -131,7 +132,7 @@ def is_plain_linear(layer: nn.Module) -> bool:
 def features_of(slot: nn.Module, dim: int) -> int:
     """Counts a layer's outputs at `dim` 0, and its inputs at 1."""
     layer = layers_behind(slot, dim)[0]
-    return shape_of(layer.weight)[1 - dim if isinstance(layer, Conv1D) else dim]
+    return unpacked_shape(layer.weight)[1 - dim if isinstance(layer, Conv1D) else dim]
 
 
 def layers_of(tower: nn.Module) -> Iterator[nn.Module]:

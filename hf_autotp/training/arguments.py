@@ -50,6 +50,10 @@ class TrainingArguments(transformers.TrainingArguments):
             "choices": MEANS,
         },
     )
+    autotp_fp8: bool = field(
+        default=False,
+        metadata={"help": "Whether wide layers multiply in FP8 while they are trained. Weights stay as they are."},
+    )
 
     refuses_stock_trainers = True  # which ours clear
 
@@ -67,7 +71,11 @@ class TrainingArguments(transformers.TrainingArguments):
         if self.autotp_seq_len is not None and not (isinstance(self.autotp_seq_len, int) and self.autotp_seq_len > 0):
             raise RefusalError(f"autotp_seq_len is {self.autotp_seq_len!r}. Give a whole number above 0.")
         check_shard_size(self.max_shard_size)
+        if not isinstance(self.autotp_fp8, bool):
+            raise RefusalError(f"autotp_fp8 is {self.autotp_fp8!r}. Give True or False.")
         if (job := job_of(self)) is None:
+            if self.autotp_fp8:
+                raise RefusalError("autotp_fp8 needs the engine. Set autotp_size too, to 1 for no tensor parallelism.")
             super().__post_init__()
             return
         self.autotp_size = "auto" if job.is_undecided else job.mesh.tp.size

@@ -10,6 +10,7 @@ from deepspeed import DeepSpeedEngine
 from torch import Tensor, nn
 
 from hf_autotp import _upstream
+from hf_autotp.compressed import UNCHANGEABLE, Compressed
 from hf_autotp.engine.sharded_model import ShardedModel, record_around
 from hf_autotp.engine.updater import Updater
 from hf_autotp.engine.zero3 import set_partition
@@ -105,6 +106,10 @@ class _Lender:
 
     def write_weight(self, weight: Tensor, full: Tensor) -> None:
         shard = self._cut(weight, full)
+        if isinstance(weight, Compressed):
+            if any(self._mesh.any([not torch.equal(shard, weight.to(shard.dtype))])):
+                raise RefusalError(UNCHANGEABLE)
+            return
         if self._updater is not None and (fragment := self._updater.buffers.fragments.get(weight)) is not None:
             self._updater.buffers.master(weight).copy_(shard.flatten()[fragment.in_shard])
         if _upstream.is_partitioned(weight):

@@ -18,6 +18,7 @@ from transformers.utils.logging import set_tqdm_hook
 
 from hf_autotp.durable import files_in, move, sync
 from hf_autotp.errors import RefusalError
+from hf_autotp.four_bit.record import QUANTIZATION_FILE
 
 WEIGHTS_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
@@ -80,6 +81,8 @@ def replacing_model(folder: Path, writer: int = 0) -> Iterator[Path]:
             for old in folder.iterdir():
                 if WEIGHTS_FILE.fullmatch(old.name) and old.name not in names:
                     old.unlink(missing_ok=True)
+        if "adapter_config.json" in names and QUANTIZATION_FILE not in names:  # which was an earlier adapter's
+            (folder / QUANTIZATION_FILE).unlink(missing_ok=True)
         sync(folder)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

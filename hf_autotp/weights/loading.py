@@ -1,5 +1,6 @@
 """A model from its name, folder or config, with weights that take no memory until a rank reads its part of them."""
 
+from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
 from textwrap import shorten
@@ -15,6 +16,7 @@ from hf_autotp.errors import RefusalError
 from hf_autotp.weights.deferring import deferring
 from hf_autotp.weights.files import without_progress_bars
 from hf_autotp.weights.initialization import with_random_weights
+from hf_autotp.weights.quantized import in_four_bits, quantization_options
 
 _HUB_OPTIONS = "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"
 _LABEL_OPTIONS = "num_labels", "id2label", "label2id", "problem_type"
@@ -40,20 +42,29 @@ def load_deferred(name: Name, model_class: Any = None, **options: Any) -> Any:
     `options` are those of `from_pretrained`, or for a config those of `from_config`.
     """
     if isinstance(name, PreTrainedConfig):
+        quantization = options.pop("quantization_config", None)
         with deferring(), torch.device("meta"):
             skeleton = _upstream.from_config(model_class or _choose_class(name, options), name, **options)
-        return with_random_weights(skeleton)
+        model = with_random_weights(skeleton)
+        return model if quantization is None else in_four_bits(model, quantization)
     if find_adapter_config_file(str(name), **_only(options, *_HUB_OPTIONS)) is not None:
         return load_with_adapter(name, None, model_class, **options)
     config = options.get("config")
     if not isinstance(config, PreTrainedConfig):
         config = AutoConfig.from_pretrained(config or name, **_only(options, *_HUB_OPTIONS, "trust_remote_code"))
+    options |= quantization_options(config, options.get("quantization_config"))
     # transformers' bar would count weights that are not read yet.
     with deferring(), without_progress_bars("Loading weights"):
         return (model_class or _choose_class(config, options)).from_pretrained(name, **options)
 
 
-def load_with_adapter(adapter: str | Path, base: str | None, model_class: Any = None, **options: Any) -> Any:
+def load_with_adapter(
+    adapter: str | Path,
+    base: str | None,
+    model_class: Any = None,
+    prepare_base: Callable[[PreTrainedModel], None] = lambda model: None,
+    **options: Any,
+) -> Any:
     """Returns a trainable PeftModel, whose base has the vocabulary and the labels that the adapter was trained with."""
     import peft
 
@@ -71,6 +82,7 @@ def load_with_adapter(adapter: str | Path, base: str | None, model_class: Any = 
         model = load_deferred(base, model_class, **options | {"revision": config.revision or "main", "subfolder": ""})
     except OSError as error:
         raise BaseModelError(f"its base model, {base}, cannot be read ({error})") from error
+    prepare_base(model)
     if (tokens := _vocabulary_size(model, rows, config)) != model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(tokens, mean_resizing=False)
     options = {"is_trainable": not config.is_prompt_learning, "strict_adapter_check": "ignore", **hub_options}

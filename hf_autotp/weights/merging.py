@@ -1,5 +1,6 @@
 """Writes a base model with a PEFT adapter merged into it, in one process that holds one layer at a time."""
 
+import warnings
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -7,20 +8,44 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from hf_autotp.deferred import Deferred, Values
 from hf_autotp.errors import RefusalError
+from hf_autotp.four_bit.record import read_quantization
+from hf_autotp.sharding.quantization import is_four_bit
 from hf_autotp.weights.files import without_progress_bars, write_weights
 from hf_autotp.weights.gathering import FullWeights
 from hf_autotp.weights.loading import BaseModelError, load_with_adapter
+from hf_autotp.weights.quantized import dequantize_later
 
 
 def write_merged(
-    adapter: Path, base: str | None, out: Path, dtype: torch.dtype | None, max_shard_size: int | str
-) -> None:
-    """Writes a base model with its adapter merged in, by default in the type that the base is stored in."""
+    adapter: Path, base: str | None, out: Path, dtype: torch.dtype | None, max_shard_size: int | str, unquantized: bool
+) -> str:
+    """Writes a base model with its adapter merged in, and returns a description of that base.
+
+    Unless it is to be `unquantized`, a base that was trained in 4 bits has those values, dequantized.
+    """
+    quantization = None if unquantized else read_quantization(adapter)
+    options = {"dtype": dtype or "auto"} if quantization is None else quantization.load_options()
+    forms = []
+
+    def prepare(model: PreTrainedModel) -> None:
+        if not is_four_bit(model):
+            forms.append(f"{model.name_or_path}, unquantized")
+            return
+        if unquantized:
+            raise BaseModelError(f"its base model, {model.name_or_path}, is stored in 4 bits")
+        forms.append(
+            f"{model.name_or_path} in 4 bits ({model.config.quantization_config.bnb_4bit_quant_type}), dequantized"
+        )
+        dequantize_later(model, dtype or model.config.dtype, quantization is not None and quantization.with_overlooked)
+
     try:
-        adapted = load_with_adapter(adapter, base, dtype=dtype or "auto")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "You passed `quantization_config`")  # for a base that is stored so
+            adapted = load_with_adapter(adapter, base, prepare_base=prepare, device_map="cpu", **options)
     except BaseModelError as error:
         raise RefusalError(f"{error}. Name the right one with --base") from error
     model = _merged(adapted)
@@ -28,6 +53,7 @@ def write_merged(
         model.save_pretrained(out, state_dict={})  # the configs
     weights = FullWeights(model)
     write_weights(out, weights.outline, weights.gather(), max_shard_size)
+    return forms[0]
 
 
 def _merged(model: Any) -> Any:

@@ -12,13 +12,16 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_autotp.compressed import Compressed
 from hf_autotp.engine.guards import library_models_in
 from hf_autotp.engine.watched import is_part
 from hf_autotp.engine.zero3 import has_partitions
 from hf_autotp.errors import RefusalError
+from hf_autotp.four_bit.record import write_quantization
 from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import temporarily
 from hf_autotp.parallel.layer import shardings_of
+from hf_autotp.sharding.peft import adapter_configs
 from hf_autotp.weights import DEFAULT_SHARD_SIZE
 from hf_autotp.weights.files import check_shard_size, replacing_model, without_progress_bars, write_weights
 from hf_autotp.weights.gathering import (
@@ -43,6 +46,11 @@ class ModelSaver:
     def save(self, folder: Path) -> None:
         """Saves the full model. All ranks must call it. When it returns on one, the files are complete."""
         self.mesh.barrier("save the model")
+        if not adapter_configs(self.model) and any(isinstance(each, Compressed) for each in self.model.parameters()):
+            raise RefusalError(
+                "A split 4-bit model cannot be saved without an adapter. Save the model that PEFT gave, and for whole "
+                "weights run: hf-autotp export --merge FOLDER OUT"
+            )
         streams = can_stream(self.model) and not self.needs_all_weights
         self.mesh.run_on_all(
             partial(self._stream if streams else self._write_at_once, folder),
@@ -77,6 +85,7 @@ class ModelSaver:
             own_method["save_pretrained"] = partial(type(self.model).save_pretrained, self.model, **options)
         with temporarily(self.model, **own_method):
             self.write_files(folder, weights)
+        write_quantization(self.model, folder)
 
 
 def serve_save_pretrained(model: nn.Module, mesh: Mesh) -> None:

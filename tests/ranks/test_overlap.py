@@ -158,10 +158,10 @@ def schedule(folder):
         original_work(self, starts_gather)
         events[-1] = " ".join(events[-1])
 
-    def accumulate(weights, gradient, inputs):
+    def accumulate(weights, factors):
         if events and isinstance(events[-1], list):
             events[-1] += [names[weight].removesuffix("_proj") for weight in weights]
-        original_accumulate(weights, gradient, inputs)
+        original_accumulate(weights, factors)
 
     original_work, original_accumulate = backlog.Backlog.work, backlog.accumulate
     with ExitStack() as stack:

@@ -1,5 +1,6 @@
 """The lean optimizer step gives what DeepSpeed's own gives, and the sums that are put off are made once."""
 
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
@@ -21,15 +22,15 @@ from cases import (
 from scripts import ADAMW
 
 from hf_autotp import _upstream
-from hf_autotp.engine import sliced_zero
+from hf_autotp.engine import blockwise_adam, sliced_zero
 from hf_autotp.engine.sliced_zero import SlicedZero
 from hf_autotp.parallel import gradients
 
 
-def train_in_slices(case, folder):
+def train_in_slices(case, folder, elements=777):
     """A slice ends inside most weights."""
     trainer = make_trainer(case, folder, 2)
-    with patch.object(sliced_zero, "SLICE_ELEMENTS", 777):
+    with patch.object(sliced_zero, "SLICE_ELEMENTS", elements):
         run = finish(trainer, folder)
     assert type(trainer.model_wrapped.optimizer) is SlicedZero
     return run
@@ -59,6 +60,36 @@ def test_a_step_in_slices_equals_deepspeeds(layouts, layout, stage, optimizer, t
     runs = layouts[layout].run(train_in_slices, case, tmp_path / "lean")
     reference = layouts[layout].run(train_with_deepspeeds_step, case, tmp_path / "stock")[0]
     assert_same_run(runs, reference, case.model())
+
+
+EIGHT_BIT = Case(partial(make_model, "qwen3"), partial(make_rows, 80), ADAMW | {"optim": "adamw_8bit"}, micro_batch=4)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit"])
+@pytest.mark.parametrize(("layout", "stage"), [("tp2", 1), ("tp2xdp2", 2)])
+@pytest.mark.covering
+def test_bitsandbytes_adam_in_slices_equals_deepspeeds(layouts, layout, stage, optimizer, tmp_path):
+    case = replace(EIGHT_BIT, data=make_rows, arguments=ADAMW | {"optim": optimizer}, engine=zero(stage))
+    runs = layouts[layout].run(train_in_slices, case, tmp_path / "lean", 3 * blockwise_adam.BLOCK)
+    reference = layouts[layout].run(train_with_deepspeeds_step, case, tmp_path / "stock")[0]
+    assert_same_run(runs, reference, case.model())
+
+
+def test_8_bit_adam_is_as_near_to_one_process_as_that_is_to_32_bits(tp2, tmp_path):
+    """Its blocks lie in ZeRO's buffers, and not in each weight, so it rounds other values together."""
+    case = replace(EIGHT_BIT, model=partial(make_model, "qwen3", hidden_size=128, intermediate_size=128, head_dim=16))
+    ours, theirs = tp2.run(train, case, tmp_path / "ranks", 2)[0], train(case, tmp_path / "one")
+    exact = train(replace(case, arguments=ADAMW), tmp_path / "exact")
+
+    def distance(first, second):
+        return torch.cat([(first[name] - second[name]).flatten() for name in second]).norm()
+
+    update = distance(case.model().state_dict(), theirs.weights)
+    apart, rounding = (distance(run.weights, theirs.weights) / update for run in (ours, exact))
+    gap = max(abs(a / b - 1) for a, b in zip(ours.series("loss"), theirs.series("loss"), strict=True))
+    print(f"update: {apart:.2%} from one process, which is {rounding:.2%} from 32 bits; loss: {gap:.3%}")
+    assert 0 < apart < 2 * rounding
+    assert gap < 0.01
 
 
 BF16_STATES = {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}

@@ -5,6 +5,7 @@ from itertools import chain, product
 import torch
 
 from hf_autotp.kernels import plain
+from hf_autotp.kernels.fp8_rows import scales_in, values_in
 from hf_autotp.kernels.variants import Activation, LogitTransform, Rope
 
 
@@ -43,6 +44,39 @@ def calls(dtype, device):
         for entropy in ((), drawn(2, 6).float()):
             yield "summary", logits, targets, transform, len(entropy) > 0
             yield "logit_gradient", logits.clone(), targets, transform, log_sum, gradient, *entropy
+
+
+def fp8_calls(dtype, device):
+    """Widths that need padding, that fill no block, and that are too many for one program."""
+    for tokens, width in (37, 50), (130, 4736), (3, 8208):
+        sizes = torch.logspace(-12, 6, tokens, base=2, device=device)[:, None]
+        gate, up, gradient = (torch.randn(tokens, 3 * width, device=device) * sizes.sqrt()).to(dtype).chunk(3, 1)
+        gate[1], gate[2, 0] = 0, 448
+        yield gate, up, gradient
+
+
+def assert_casts_equal_plain(kernels, dtype, device):
+    """A fused cast gives the bits of a separate one, and that those of the plain form."""
+
+    def assert_same(rows, matrix):
+        expected = plain.to_fp8(matrix)
+        assert torch.equal(values_in(rows).float(), values_in(expected).float())
+        assert torch.equal(scales_in(rows), scales_in(expected))
+
+    torch.manual_seed(0)
+    for gate, up, gradient in chain(fp8_calls(dtype, device), fp8_calls(dtype, device)):
+        assert_same(rows := kernels.to_fp8(gate), gate)
+        for factors in None, torch.rand(len(rows), 1, device=device).mul(-20).round().exp2():
+            given, expected = (each.transposed_fp8(rows, factors).float() for each in (kernels, plain))
+            assert torch.equal(given, expected)
+        output, inverse_rms, rows = kernels.norm_with_fp8(gate[:, None], up[-1], 1, 1e-2)
+        torch.testing.assert_close((output, inverse_rms), kernels.norm(gate[:, None], up[-1], 1, 1e-2))
+        assert_same(rows, output[:, 0])
+        for activation in Activation:
+            assert_same(kernels.glu_in_fp8(gate, up, activation), kernels.glu(gate, up, activation))
+            operands = gradient, gate, up, activation
+            for pair in zip(kernels.glu_backward_in_fp8(*operands), kernels.glu_backward(*operands), strict=True):
+                assert_same(*pair)
 
 
 def assert_equal_plain(kernels, dtype, device):

@@ -3,6 +3,7 @@
 | Module        | Job                                                                              |
 |---------------|----------------------------------------------------------------------------------|
 | `products.py` | A layer's three products: its output, and its input's and its weight's gradients |
+| `fp8.py`      | The same in FP8                                                                  |
 | `pack.py`     | Layers that share a matmul, with their LoRA adapters                             |
 | `pieces.py`   | Decides how to hide a collective, from its size                                  |
 | `overlap.py`  | Runs a collective beside the matmul that needs it, or that it needs              |

@@ -25,7 +25,7 @@ from torch import Tensor
 from hf_autotp import _upstream
 from hf_autotp.parallel.matmul import pieces
 from hf_autotp.parallel.matmul.overlap import give_head_start
-from hf_autotp.parallel.matmul.products import merged_view, weight_gradient_of
+from hf_autotp.parallel.matmul.products import Factors, merged_view
 
 _MOST_JOBS = 3  # that are left after a collective, each of which holds activations
 _ENOUGH = 0.6  # of a collective's time; the next job would mostly run past its end
@@ -35,8 +35,7 @@ Regather = Callable[[ExitStack], Tensor]  # starts to gather a block's input, wh
 
 class _Job(NamedTuple):
     weights: Sequence[Tensor]
-    gradient: Tensor  # [T, O]
-    inputs: Tensor  # [T, I]
+    factors: Factors
     features: float  # which tell how long it takes
     arrival: ExitStack | None  # of the inputs
 
@@ -67,12 +66,11 @@ class Backlog:
         arrival: ExitStack | None = None,
     ) -> None:
         """Puts off dW = dY^T X of a pack's weights. Layers that can each hide a collective become a job each."""
-        sizes = [weight.size(0) for weight in weights]
+        sizes, factors = [weight.size(0) for weight in weights], Factors(weights, gradient, inputs)
         if features * min(sizes) / sum(sizes) < _ENOUGH * pieces.BALANCE:
-            self._jobs.append(_Job(weights, gradient, inputs, features, arrival))
-            return
-        for weight, part in zip(weights, _cut_for(weights, gradient, 1), strict=True):
-            self._jobs.append(_Job([weight], part, inputs, features / len(weights), arrival))
+            self._jobs.append(_Job(weights, factors, features, arrival))
+        else:
+            self._jobs.extend(_Job([weight], factors, features / len(weights), arrival) for weight in weights)
 
     def add_with_gather(self, weights: Sequence[Tensor], features: int, gradient: Tensor, regather: Regather) -> None:
         """Puts off dW, and the gather of X until the wire is about to be idle."""
@@ -85,7 +83,7 @@ class Backlog:
         if starts_gather:
             self._start_gather()
         if ready:
-            give_head_start(self._jobs[0].gradient)
+            give_head_start(self._jobs[0].weights[0])
         while ready and (done < _ENOUGH * pieces.BALANCE or ready > _MOST_JOBS):
             done, ready = done + self._run_next(), ready - 1
 
@@ -103,25 +101,25 @@ class Backlog:
         job = self._jobs.popleft()
         if job.arrival is not None:
             job.arrival.close()
-        accumulate(job.weights, job.gradient, job.inputs)
+        accumulate(job.weights, job.factors)
         return job.features
 
 
-def accumulate(weights: Sequence[Tensor], gradient: Tensor, inputs: Tensor) -> None:
+def accumulate(weights: Sequence[Tensor], factors: Factors) -> None:
     """Adds dW to the weights' `.grad` in the matmul. Autograd would hold it a second time, and add it in a pass."""
     held = [each for weight in weights if (each := weight.grad) is not None]
     if not held:
-        for weight, part in zip(weights, _cut_for(weights, weight_gradient_of(gradient, inputs), 0), strict=True):
+        for weight, part in zip(weights, _cut_for(weights, factors.gradient_of(weights)), strict=True):
             weight.grad = part
     elif len(held) == len(weights) and (merged := merged_view(held, 0)) is not None:
-        weight_gradient_of(gradient, inputs, add_to=merged)
+        factors.gradient_of(weights, add_to=merged)
     else:
-        for weight, part in zip(weights, _cut_for(weights, gradient, 1), strict=True):
-            accumulate([weight], part, inputs)
+        for weight in weights:
+            accumulate([weight], factors)
 
 
-def _cut_for(weights: Sequence[Tensor], merged: Tensor, dim: int) -> Sequence[Tensor]:
-    return [merged] if len(weights) == 1 else merged.split_with_sizes([weight.size(0) for weight in weights], dim)
+def _cut_for(weights: Sequence[Tensor], merged: Tensor) -> Sequence[Tensor]:
+    return [merged] if len(weights) == 1 else merged.split_with_sizes([weight.size(0) for weight in weights])
 
 
 _current = ContextVar[Backlog | None]("backlog", default=None)
@@ -135,9 +133,10 @@ def backlog_for(weights: Sequence[Tensor]) -> Backlog | None:
 
 def weight_gradients(weights: Sequence[Tensor], gradient: Tensor, inputs: Tensor) -> Sequence[Tensor | None]:
     """Computes dW = dY^T X of layers that read one input now, and returns what autograd is to have of it."""
+    factors = Factors(weights, gradient, inputs)
     if backlog_for(weights) is None:
-        return _cut_for(weights, weight_gradient_of(gradient, inputs), 0)
-    accumulate(weights, gradient, inputs)
+        return _cut_for(weights, factors.gradient_of(weights))
+    accumulate(weights, factors)
     return [None] * len(weights)
 
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hf_autotp._upstream import version_of
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import all_gather_rows, reduce_scatter_rows
 from hf_autotp.parallel.matmul.backlog import Backlog, backlog_for, weight_gradients
@@ -49,6 +50,12 @@ class Columns:
         is_needed = self.pack.adapters is not None or (self.pack.is_trained and not self.keeps_full)
         return source.kept if is_needed else None
 
+    def operand(self, shard: Tensor) -> Tensor:
+        """Returns a shard [1, T/n, H] as the matrix to gather. Its norm may have cast it to FP8 already."""
+        if self.pack.is_fp8 and hasattr(shard, "fp8") and version_of(shard) == 0:
+            return shard.fp8
+        return self.pack.operand(shard[0])
+
     def adapt(self, shard: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """Returns the adapters' U [T, R], and their term of the output with the biases, for the matmul to add to."""
         if (adapters := self.pack.adapters) is None:
@@ -62,25 +69,26 @@ class Columns:
         """Returns the gradients of the shard and the parameters, from dY [T, O] and any other `term` of dX [T, H]."""
         pack, adapters = self.pack, self.pack.adapters
         gradients: Gradients = []
+        operand = pack.operand(gradient)
         if not pack.is_trained:
-            shard_gradient = self._backward_of_frozen(gradient, term)
+            shard_gradient = self._backward_of_frozen(operand, term)
         elif (backlog := _backlog_of(pack, self.sizes)) is not None:
-            shard_gradient = self._backward_with_backlog(backlog, gradient, term, kept, full)
+            shard_gradient = self._backward_with_backlog(backlog, operand, term, kept, full)
             gradients += [None] * len(pack.weights)
         else:
-            shard_gradient, gradients = self._backward_at_once(gradient, term, kept, full)
+            shard_gradient, gradients = self._backward_at_once(operand, term, kept, full)
         gradients += pack.bias_gradients(gradient)
         if adapters is not None:
             part, up_gradients = adapters.up_backward(gradient, projected)
             own, masks = reduce_scatter_rows(part, self.group), adapters.masks_for(self.sizes.tokens)
             adapters.input_gradient(own, masks, add_to=shard_gradient)
-            gradients += adapters.down_gradients(own, self._shard(kept), masks) + up_gradients
+            gradients += adapters.down_gradients(own, self._shard(kept)[0], masks) + up_gradients
         return shard_gradient, gradients
 
     def _backward_of_frozen(self, gradient: Tensor, term: Tensor | None) -> Tensor:
         if term is not None:
             return reduce_scatter_rows(input_gradient_of(gradient, self.pack.weight(), term), self.group)
-        out = gradient.new_empty(self.sizes.tokens, self.sizes.width)
+        out = gradient.new_empty(self.sizes.tokens, self.sizes.width, dtype=self.pack.weights[0].dtype)
         return matmul_reduce_scatter(gradient, self.pack.weight(), self.sizes, self.group, out)
 
     def _backward_with_backlog(
@@ -110,10 +118,10 @@ class Columns:
             return shard_gradient, list(weight_gradients(self.pack.weights, gradient, full))
 
     def _regather(self, kept: Tensor, overlap: ExitStack) -> Tensor:
-        return all_gather_rows(self._shard(kept), self.group, overlap)
+        return all_gather_rows(self.operand(self._shard(kept)), self.group, overlap)
 
     def _shard(self, kept: Tensor) -> Tensor:
-        return (kept if self._remake is None else self._remake(kept))[0]
+        return kept if self._remake is None else self._remake(kept)
 
 
 class Row:
@@ -133,7 +141,7 @@ class Row:
         adapters, projected = self.pack.adapters, None
         if adapters is not None:
             projected = reduce_scatter_rows(adapters.project(inputs), self.group)
-        output = inputs.new_empty(1, self.sizes.tokens, self.sizes.width)
+        output = inputs.new_empty(1, self.sizes.tokens, self.sizes.width, dtype=self.pack.weights[0].dtype)
         # Detached: the output's node holds this object, and after a replay that cycle would keep the whole layer.
         self._unfinished.append((inputs, projected, output.detach()))
         return output, projected
@@ -141,7 +149,7 @@ class Row:
     @torch.no_grad()
     def finish(self) -> None:
         inputs, projected, output = self._unfinished.pop()
-        out = matmul_reduce_scatter(inputs, self.pack.weights[0].T, self.sizes, self.group, output[0])
+        out = matmul_reduce_scatter(self.pack.operand(inputs), self.pack.weight().T, self.sizes, self.group, output[0])
         if self.pack.adapters is not None and projected is not None:
             output_of(projected, self.pack.adapters.up, add_to=out)
 
@@ -153,7 +161,7 @@ class Row:
             low, masks = all_gather_rows(own, group), adapters.masks_for(self.sizes.tokens * group.size)
             term = adapters.input_gradient(low, masks)
 
-        (weight,), backlog = pack.weights, _backlog_of(pack, self.sizes)
+        weight, shard_gradient, backlog = pack.weight(), pack.operand(shard_gradient), _backlog_of(pack, self.sizes)
         if backlog is not None:
             with ExitStack() as overlap:
                 gradient = all_gather_rows(shard_gradient, group, overlap)
@@ -167,10 +175,10 @@ class Row:
         def parameter_gradients(inputs: Tensor) -> Gradients:
             gradients: Gradients = []
             if backlog is not None:
-                backlog.add(pack.weights, pack.features, gradient, inputs)
+                backlog.add(pack.weights, pack.features, gradient, pack.operand(inputs))
                 gradients.append(None)
             elif pack.is_trained:
-                gradients += weight_gradients(pack.weights, gradient, inputs)
+                gradients += weight_gradients(pack.weights, gradient, pack.operand(inputs))
             if pack.has_bias:  # which is added outside
                 gradients.append(None)
             if adapters is not None:

@@ -4,6 +4,7 @@
 |--------------------|-------------------------------------|------------------------------------|
 | `glu_linear`       | GLU and a layer, with no collective | the GLU again, which is not kept   |
 | `gathering_linear` | all-gather the weight               | all-gather it again, all-reduce dW |
+| `fp8_linear`       | a layer in FP8                      | its two other products in FP8      |
 """
 
 from functools import partial
@@ -11,13 +12,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
+from hf_autotp._upstream import is_partitioned
 from hf_autotp.kernels.autograd import differentiable_gradients
 from hf_autotp.kernels.choice import kernels_for
 from hf_autotp.kernels.variants import Activation
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import all_reduce, gather_full
-from hf_autotp.parallel.matmul.products import input_gradient_of, output_of, weight_gradient_of
+from hf_autotp.parallel.matmul.fp8 import Fp8Matrix, cast_weight, in_fp8, kept_cast
+from hf_autotp.parallel.matmul.products import Factors, input_gradient_of, output_of, weight_gradient_of
 from hf_autotp.sharding.spec import ShardSpec
 
 
@@ -65,5 +69,33 @@ class _GatheringLinear(torch.autograd.Function):
         return input_gradient.view(inputs.shape), shard_gradient, None, None
 
 
+class _Fp8Linear(torch.autograd.Function):
+    """Applies a layer in FP8, and keeps its input in that form."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        rows = in_fp8(inputs.flatten(0, -2))
+        ctx.save_for_backward(rows if weight.requires_grad else None)
+        ctx.weight = weight  # the parameter itself, which ZeRO-3 fills again before backward
+        return output_of(rows, _cast(weight), bias).unflatten(0, inputs.shape[:-1]).detach()  # as in `exchange`
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs,), weight, matrix = ctx.saved_tensors, ctx.weight, gradient.flatten(0, -2)
+        rows, (needs_input, needs_weight, needs_bias) = in_fp8(matrix), ctx.needs_input_grad
+        return (
+            input_gradient_of(rows, _cast(weight)).unflatten(0, gradient.shape[:-1]) if needs_input else None,
+            Factors([weight], rows, inputs).gradient_of([weight]) if needs_weight else None,
+            matrix.sum(0) if needs_bias else None,
+        )
+
+
+def _cast(weight: Tensor) -> Fp8Matrix:
+    # Under ZeRO-3, the casts of all layers would be a whole copy of what it partitions.
+    return cast_weight(weight) if is_partitioned(weight) else kept_cast([weight], weight.detach)
+
+
+fp8_linear = torch.compiler.disable(_Fp8Linear.apply)
 glu_linear = torch.compiler.disable(_GluLinear.apply)
 gathering_linear = torch.compiler.disable(_GatheringLinear.apply)

@@ -4,6 +4,7 @@
                              matmul     [  0  ][    1    ]                           wire           [1][0]
 
 A piece has the same few tokens of each rank's shard. Its product goes straight to those tokens' places in the result.
+FP8 has no batched matmul for that, so its gathers come in one piece, and its scatters copy each piece's input.
 """
 
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from hf_autotp._contract import Speedup, is_available
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import all_gather_rows, reduce_scatter_rows
 from hf_autotp.parallel.matmul.pieces import Sizes, gather_overlap, scatter_overlap
+from hf_autotp.parallel.matmul.products import Matrix, product_of
 
 _HEAD_START = 25_000  # cycles, or some 15 microseconds
 
@@ -26,13 +28,13 @@ def give_head_start(tensor: Tensor) -> None:
         _upstream.pause_stream(_HEAD_START)
 
 
-def all_gather_matmul(shard: Tensor, matrix: Tensor, sizes: Sizes, group: Group, add_to: Tensor | None) -> Tensor:
+def all_gather_matmul(shard: Tensor, matrix: Matrix, sizes: Sizes, group: Group, add_to: Tensor | None) -> Tensor:
     """Returns the product of all ranks' tokens and a matrix: [T/n, H] and [H, O] -> [T, O].
 
     It is added in place to `add_to` if that is given.
     """
     pieces = gather_overlap(sizes).pieces
-    if len(pieces) == 1:
+    if len(pieces) == 1 or not isinstance(matrix, Tensor):
         return all_gather_and_matmul(shard, matrix, sizes, group, add_to)[1]
     product = shard.new_empty(sizes.tokens * group.size, matrix.size(1)) if add_to is None else add_to
     by_rank, matrices = product.view(group.size, sizes.tokens, -1), matrix.expand(group.size, -1, -1)
@@ -49,34 +51,45 @@ def all_gather_matmul(shard: Tensor, matrix: Tensor, sizes: Sizes, group: Group,
 
 
 def all_gather_and_matmul(
-    shard: Tensor, matrix: Tensor, sizes: Sizes, group: Group, add_to: Tensor | None
+    shard: Tensor, matrix: Matrix, sizes: Sizes, group: Group, add_to: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Returns all ranks' tokens [T, H], and what `all_gather_matmul` does."""
     if gather_overlap(sizes, in_one_piece=True).is_none:
         full = all_gather_rows(shard, group)
-        return full, full.mm(matrix) if add_to is None else add_to.addmm_(full, matrix)
+        return full, product_of(full, matrix, add_to)
     tokens = sizes.tokens * group.size
-    product, beta = (shard.new_empty(tokens, matrix.size(1)), 0) if add_to is None else (add_to, 1)
+    product = shard.new_empty(tokens, matrix.size(1), dtype=matrix.dtype) if add_to is None else add_to
+
+    def multiply(inputs: Tensor, out: Tensor) -> None:
+        product_of(inputs, matrix, None if add_to is None else out, out)
+
     own = slice(sizes.tokens * group.rank, sizes.tokens * (group.rank + 1))
     with ExitStack() as overlap:
         full = all_gather_rows(shard, group, overlap)
         give_head_start(full)
-        product[own].addmm_(shard, matrix, beta=beta)
+        multiply(shard, product[own])
     for others in slice(0, own.start), slice(own.stop, tokens):
         if others.stop > others.start:
-            product[others].addmm_(full[others], matrix, beta=beta)
+            multiply(full[others], product[others])
     return full, product
 
 
-def matmul_reduce_scatter(inputs: Tensor, matrix: Tensor, sizes: Sizes, group: Group, out: Tensor) -> Tensor:
+def matmul_reduce_scatter(inputs: Tensor, matrix: Matrix, sizes: Sizes, group: Group, out: Tensor) -> Tensor:
     """Writes this rank's tokens of the sum of the ranks' products to `out`: [T, I] and [I, H] -> [T/n, H]."""
     pieces = scatter_overlap(sizes).pieces
     if len(pieces) == 1:
-        return reduce_scatter_rows(inputs.mm(matrix), group, out=out)
-    by_rank, matrices = inputs.unflatten(0, (group.size, -1)), matrix.expand(group.size, -1, -1)
+        return reduce_scatter_rows(product_of(inputs, matrix), group, out=out)
+    by_rank = inputs.unflatten(0, (group.size, -1))
     with ExitStack() as overlap:
         for piece in reversed(pieces):
-            reduce_scatter_rows(torch.bmm(by_rank[:, piece], matrices).flatten(0, 1), group, overlap, out[piece])
+            reduce_scatter_rows(_product_by_rank(by_rank[:, piece], matrix), group, overlap, out[piece])
             if piece.start > 0:
                 give_head_start(out)
     return out
+
+
+def _product_by_rank(piece: Tensor, matrix: Matrix) -> Tensor:
+    """Multiplies [n, t, I], whose ranks' tokens lie apart, and returns [n t, H]."""
+    if isinstance(matrix, Tensor):
+        return torch.bmm(piece, matrix.expand(len(piece), -1, -1)).flatten(0, 1)
+    return product_of(piece.flatten(0, 1), matrix)

@@ -8,8 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hf_autotp.compressed import Compressed, expanded
 from hf_autotp.parallel.matmul.backlog import weight_gradients
-from hf_autotp.parallel.matmul.products import input_gradient_of, joined, merged_view, output_of
+from hf_autotp.parallel.matmul.fp8 import in_fp8, kept_cast
+from hf_autotp.parallel.matmul.pieces import FP8_TIME
+from hf_autotp.parallel.matmul.products import Matrix, input_gradient_of, joined, merged_view, output_of
 from hf_autotp.rng import draw_key
 
 Gradients = list[Tensor | None]  # of parameters, as autograd is to have them
@@ -85,9 +88,11 @@ class Adapters:
 class Pack:
     """The weights of layers that read one input, for one call."""
 
-    def __init__(self, weights: list[Tensor], biases: list[Tensor | None], features: int) -> None:
-        self.weights, self.biases = weights, biases
-        self.features = features  # the sharded outputs or inputs of them all, as the mean over the ranks
+    def __init__(self, weights: list[Tensor], biases: list[Tensor | None], features: int, is_fp8: bool = False) -> None:
+        """`features` are the sharded outputs or inputs of them all, as the mean over the ranks."""
+        self.weights, self.biases, self.is_fp8 = weights, biases, is_fp8
+        self.features = round(FP8_TIME * features) if is_fp8 else features  # which tell how long a matmul takes
+        self.is_compressed = any(isinstance(weight, Compressed) for weight in weights)
         self.sizes = [weight.size(0) for weight in weights]
         self.is_trained = any(weight.requires_grad for weight in weights)
         self.has_bias = any(bias is not None for bias in biases)
@@ -104,8 +109,23 @@ class Pack:
             parameters += self.adapters.downs + self.adapters.ups
         return parameters
 
-    def weight(self) -> Tensor:
-        """Returns the weights as one matrix. Of those that are not adjacent, it is a copy, which is not kept."""
+    @property
+    def changeable(self) -> list[Tensor]:
+        """Returns the weights that an autograd function saves, so that autograd notices a change of them."""
+        return [] if self.is_compressed else self.weights
+
+    def weight(self) -> Matrix:
+        """Returns the weights as one matrix, in the form that they are multiplied in."""
+        return kept_cast(self.weights, self._merged) if self.is_fp8 else self._merged()
+
+    def operand(self, matrix: Tensor) -> Tensor:
+        """Returns X or dY in the form that it is multiplied in."""
+        return in_fp8(matrix) if self.is_fp8 else matrix
+
+    def _merged(self) -> Tensor:
+        """Joins the weights. Of those that are compressed or not adjacent, it makes a copy, which is not kept."""
+        if self.is_compressed:
+            return joined(list(map(expanded, self.weights)), 0)
         if self._view is None:
             self._view = merged_view(self.weights, 0)
         return torch.cat(self.weights) if self._view is None else self._view

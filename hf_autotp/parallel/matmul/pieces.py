@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 BALANCE = 2000  # a rank's features at which a matmul takes as long as sending all its tokens: an H100 with NVLink
 PIECE_COST = 2 * 10**7  # some 110 microseconds: a further collective's latency, and its launches on the host
+FP8_TIME = 0.55  # of a matmul, as a share of its time in 16 bits
 TILE = 128  # tokens, of which a piece has a multiple, to fill the matmul's tiles
 KEPT_FROM = 2**18  # values; a model's tiny copy is to show what the real one keeps of long rows
 REMADE_ABOVE = 2**23  # values of a shard, for whose memory a norm's second launch is a small price

@@ -18,10 +18,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from hf_autotp.kernels.choice import kernels_for
+from hf_autotp.kernels.fp8_rows import is_fp8
 from hf_autotp.kernels.variants import Activation, Rope
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import all_gather_rows
 from hf_autotp.parallel.matmul.ends import Columns, Row, Source
+from hf_autotp.parallel.matmul.fp8 import expanding
 from hf_autotp.parallel.matmul.overlap import all_gather_and_matmul, all_gather_matmul
 from hf_autotp.parallel.matmul.pack import Pack
 from hf_autotp.parallel.matmul.products import joined, output_of
@@ -33,6 +35,7 @@ class Gather(NamedTuple):
     shape: Sequence[int]  # of the full input
     group: Group
     rope: Rope | None = None  # to rotate the first two layers' outputs by
+    is_only_for_pack: bool = False  # so that it may travel in the form that the pack multiplies it in
 
 
 def all_gather_linear(shard: Tensor, source: Source, pack: Pack, gather: Gather) -> tuple[Tensor, ...]:
@@ -62,18 +65,20 @@ class _AllGatherLinear(torch.autograd.Function):
     def forward(
         ctx: Any, shard: Tensor, source: Source, columns: Columns, gather: Gather, *_: Any
     ) -> tuple[Tensor, ...]:
-        pack, rows, shard = columns.pack, gather.shape[:-1], shard[0]
-        projected, term = columns.adapt(shard)
-        full = all_gather_rows(shard, gather.group)
-        merged = _unpadded(output_of(full, pack.weight(), pack.bias() if term is None else None, term), prod(rows))
+        pack, rows = columns.pack, gather.shape[:-1]
+        projected, term = columns.adapt(shard[0])
+        full = all_gather_rows(columns.operand(shard) if gather.is_only_for_pack else shard[0], gather.group)
+        operand = pack.operand(full)
+        merged = _unpadded(output_of(operand, pack.weight(), pack.bias() if term is None else None, term), prod(rows))
         _rotate(merged, pack, gather.rope, backwards=False)
-        # The weights are saved so that autograd notices a change of them.
-        ctx.save_for_backward(columns.to_keep(source), projected, full if columns.keeps_full else None, *pack.weights)
+        kept_full = operand if columns.keeps_full else None
+        ctx.save_for_backward(columns.to_keep(source), projected, kept_full, *pack.changeable)
         ctx.columns, ctx.gather, ctx.padded_tokens = columns, gather, full.size(0)
         ctx.set_materialize_grads(False)  # the full input has a gradient only if something else reads it
         # Autograd would forbid in-place changes to the results of a plain split.
         projections = merged.view(*rows, merged.size(1)).unsafe_split_with_sizes(pack.sizes, -1)
-        return _unpadded(full, prod(rows)).view(gather.shape), *projections
+        full = _unpadded(full, prod(rows))
+        return expanding(full, gather.shape, shard.dtype) if is_fp8(full) else full.view(gather.shape), *projections
 
     @staticmethod
     def backward(ctx: Any, full_gradient: Tensor | None, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -91,13 +96,13 @@ class _LinearReduceScatter(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, row: Row, *_: Any) -> Tensor:
         matrix = inputs.flatten(0, -2)
         output, projected = row.start(_padded(matrix, row.sizes.tokens * row.sizes.ranks))
-        ctx.save_for_backward(matrix if row.needs_inputs else None, projected, *row.pack.weights)
+        ctx.save_for_backward(matrix if row.needs_inputs else None, projected, *row.pack.changeable)
         ctx.row, ctx.shape = row, inputs.shape
         return output
 
     @staticmethod
     def backward(ctx: Any, shard_gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, projected, _ = ctx.saved_tensors
+        inputs, projected, *_ = ctx.saved_tensors
         input_gradient, parameter_gradients = ctx.row.backward(shard_gradient[0], projected)
         gradients = parameter_gradients(None if inputs is None else _padded(inputs, input_gradient.size(0)))
         return _unpadded(input_gradient, prod(ctx.shape[:-1])).view(ctx.shape), None, *gradients
@@ -108,13 +113,14 @@ class _GluMlp(torch.autograd.Function):
     def forward(
         ctx: Any, shard: Tensor, source: Source, columns: Columns, row: Row, activation: Activation, *_: Any
     ) -> Tensor:
-        pack, shard = columns.pack, shard[0]
-        projected, term = columns.adapt(shard)
-        operands = shard, pack.weight().T, columns.sizes, columns.group, term
+        pack, kernels = columns.pack, kernels_for(shard.device)
+        projected, term = columns.adapt(shard[0])
+        operands = columns.operand(shard), pack.weight().T, columns.sizes, columns.group, term
         full, both = all_gather_and_matmul(*operands) if columns.keeps_full else (None, all_gather_matmul(*operands))
         gate, up = both.chunk(2, 1)
-        output, row_projected = row.start(kernels_for(shard.device).glu(gate, up, activation))
-        weights = pack.weights + row.pack.weights
+        ctx.casts = all(each.is_fp8 and each.adapters is None for each in (pack, row.pack))  # adapters read 16 bits
+        output, row_projected = row.start((kernels.glu_in_fp8 if ctx.casts else kernels.glu)(gate, up, activation))
+        weights = pack.changeable + row.pack.changeable
         ctx.save_for_backward(columns.to_keep(source), full, gate, up, projected, row_projected, *weights)
         ctx.columns, ctx.row, ctx.activation = columns, row, activation
         return output
@@ -123,7 +129,9 @@ class _GluMlp(torch.autograd.Function):
     def backward(ctx: Any, shard_gradient: Tensor) -> tuple[Tensor | None, ...]:
         kept, full, gate, up, projected, row_projected, *_ = ctx.saved_tensors
         gradient, parameter_gradients = ctx.row.backward(shard_gradient[0], row_projected)
-        gradient, product = kernels_for(gate.device).glu_backward(gradient, gate, up, ctx.activation)
+        kernels = kernels_for(gate.device)
+        glu_backward = kernels.glu_backward_in_fp8 if ctx.casts else kernels.glu_backward
+        gradient, product = glu_backward(gradient, gate, up, ctx.activation)
         row_gradients = parameter_gradients(product)
         del parameter_gradients, product  # and with them dY
         shard_gradient, column_gradients = ctx.columns.backward(gradient, kept, projected, full)
