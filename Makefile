@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup quick test test-all lint sweep demo demo-lora demo-loop demo-chat benchmark benchmark-big benchmark-loading benchmark-saves
+.PHONY: setup quick test test-all lint sweep demo demo-lora demo-qlora demo-loop demo-chat benchmark benchmark-big benchmark-loading benchmark-saves
 
 setup: $(READY)
 
@@ -50,6 +50,13 @@ demo-lora: $(READY)
 		--logging_steps 10 --save_strategy no --disable_tqdm true
 	$(BIN)/hf-autotp export --merge out/lora out/merged --dtype float32
 	$(BIN)/python examples/chat.py out/merged
+
+demo-qlora: $(READY)
+	$(LAUNCH) examples/lora.py --autotp_size 2 --model HuggingFaceTB/SmolLM2-135M-Instruct --load_in_4bit \
+		--output_dir out/qlora --num_train_epochs 1 --learning_rate 1e-3 --logging_steps 5 --save_strategy no \
+		--disable_tqdm true
+	$(BIN)/hf-autotp export --merge out/qlora out/qlora-merged
+	$(BIN)/python examples/chat.py out/qlora-merged
 
 CHAT_FLAGS = --autotp_size 2 --bf16 false --activation_checkpointing false --num_train_epochs 1 --logging_steps 5 \
 	--save_strategy no --disable_tqdm true

@@ -8,7 +8,7 @@ LENGTH = 512  # tokens in a row, and in an encoder-decoder's labels
 @dataclass(frozen=True)
 class Job:
     model: str
-    training: str  # "full", "full, optimizer offload" or "LoRA"
+    training: str  # "full", "full, optimizer offload", "LoRA" or "QLoRA"
     gpus: int
     published_gb: float | None
     room_gb: float  # to set aside for it on the GPU, which several jobs share
@@ -35,4 +35,7 @@ JOBS = [
     Job("Falcon-40B", "LoRA", 8, 22, 21),
     Job("Llama-2-70B", "LoRA", 8, 28, 26),
     Job("Llama-2-70B", "LoRA", 8, 28, 22, tp_size=8),
+    Job("GPT-NeoX-20b", "QLoRA", 8, 15.5, 6, tp_size=8),
+    Job("Falcon-40B", "QLoRA", 8, 45, 10, tp_size=8),
+    Job("Llama-2-70B", "QLoRA", 8, 46, 12, tp_size=8),
 ]

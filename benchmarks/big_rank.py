@@ -11,7 +11,9 @@ import torch
 import transformers
 from big_jobs import LENGTH, OFFLOAD, Job
 from fake_job import WithoutPeers, answer_with_own_values, join_fake_job, require_steps
-from shapes import LORA, MODELS
+from shapes import LORA, MODELS, NF4
+
+from hf_autotp.sharding.quantization import unpacked_shape
 
 STEPS = 4  # ZeRO-3 starts to prefetch in the third
 
@@ -76,9 +78,10 @@ def measure(job: Job, library_name: str) -> dict[str, float]:
         if library is transformers:  # under zero.Init, since the arguments came first
             model = model_class._from_config(config, dtype=torch.bfloat16)
         else:
-            model = library.load_model(config, args, model_class=model_class, dtype=torch.bfloat16)
-        parameters = sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in model.parameters())
-        if job.training == "LoRA":
+            options = {"quantization_config": transformers.BitsAndBytesConfig(**NF4)} if job.training == "QLoRA" else {}
+            model = library.load_model(config, args, model_class=model_class, dtype=torch.bfloat16, **options)
+        parameters = sum(unpacked_shape(parameter).numel() for parameter in model.parameters())
+        if job.training.endswith("LoRA"):
             model = peft.get_peft_model(model, peft.LoraConfig(**LORA))
         ids = torch.randint(config.vocab_size, (LENGTH,))
         rows = [{"input_ids": ids, "labels": ids}] * 1024

@@ -1,4 +1,4 @@
-"""The private memory that a rank needs to load a bf16 checkpoint as fp32 at TP 2, evaluate it and export it.
+"""The private memory that a rank needs to load a checkpoint as fp32 at TP 2, evaluate it and export it.
 
 It runs two real ranks on CPU, where a rank's weights are host memory too, and needs Linux.
 """
@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from quantized_files import quantize_files
 
 import hf_autotp
 
@@ -25,11 +26,17 @@ SHAPES = {
 VOCABULARY, ROWS, LENGTH = 32000, 4, 128
 
 
-def write_checkpoint(size: str, folder: Path) -> int:
+def write_checkpoint(size: str, folder: Path, stored: str = "bf16") -> int:
     """Gives the model's size in fp32, in bytes."""
     config = transformers.LlamaConfig(**SHAPES[size], vocab_size=VOCABULARY)
+    if stored == "mxfp4":  # which only GPT-OSS has. Its experts together are as wide as the MLP.
+        experts = {"num_local_experts": 4, "intermediate_size": config.intermediate_size // 4, "num_experts_per_tok": 2}
+        heads = {"num_key_value_heads": config.num_attention_heads, "head_dim": config.head_dim}
+        config = transformers.GptOssConfig(**SHAPES[size] | experts | heads, vocab_size=VOCABULARY)
     model = hf_autotp.load_model(config, dtype=torch.bfloat16)
     model.save_pretrained(folder, max_shard_size="1GB")
+    if stored != "bf16":
+        quantize_files(folder, stored)
     return 4 * model.num_parameters()
 
 
@@ -74,6 +81,7 @@ def stock_rise(folder: Path) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("size", choices=SHAPES, nargs="?", default="2B")
+    parser.add_argument("--stored", choices=["bf16", "fp8", "mxfp4"], default="bf16")
     parser.add_argument("--rank-of", nargs=3, help=argparse.SUPPRESS)
     chosen = parser.parse_args()
     if chosen.rank_of:
@@ -83,7 +91,7 @@ def main() -> None:
         return
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryDirectory() as folder:
-        model_bytes = write_checkpoint(chosen.size, Path(folder, "model"))
+        model_bytes = write_checkpoint(chosen.size, Path(folder, "model"), chosen.stored)
         print(f"{model_bytes / 4e9:.2f}B parameters, {model_bytes / 1e9:.2f} GB in fp32.\n")
         print("| Setup | Peak rise, GB | Of the model's size |\n|---|---|---|", flush=True)
         for setup, ranks in (("stock", 1), ("hf_autotp", 2)):

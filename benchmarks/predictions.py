@@ -18,7 +18,7 @@ from wire import NVLINK
 
 from hf_autotp.planner.search import Estimate, estimate
 from hf_autotp.planner.sizes import measure_shards
-from hf_autotp.planner.terms import GIB, Choice, Hardware, Workload
+from hf_autotp.planner.terms import GIB, Choice, Hardware, LowPrecision, Workload
 from hf_autotp.sharding.plan import build_plan
 
 MEASURED = [json.loads(line) for line in Path(__file__).with_name("measured.jsonl").read_text().splitlines()]
@@ -30,14 +30,16 @@ def predict(record: dict[str, Any]) -> Estimate:
     with torch.device("meta"):
         model = model_class_of(config)._from_config(config)
         model = get_peft_model(model, LoraConfig(**LORA | {"lora_dropout": dropout})) if record["lora"] else model
+    low = LowPrecision(record.get("four_bit", False), record.get("fp8", False))
     workload = Workload(record["seq_len"], choice.micro_batch * choice.accumulation * choice.dp_size)
     hardware = Hardware(choice.tp_size * choice.dp_size, gpu_memory=80, interconnect=NVLINK.rate / 1e9)
-    return estimate(measure_shards(model, build_plan(model, choice.tp_size)), workload, choice, hardware)
+    return estimate(measure_shards(model, build_plan(model, choice.tp_size), low), workload, choice, hardware)
 
 
 def comparison(record: dict[str, Any]) -> list[object]:
     predicted, measured, speed = predict(record), record["peak_gib"], record.get("tokens_per_second")
-    name = f"{record['model']}, LoRA" if record["lora"] else record["model"]
+    words = {"lora": "LoRA", "four_bit": "4 bits", "fp8": "FP8"}
+    name = ", ".join([record["model"], *(word for key, word in words.items() if record.get(key))])
     peak = predicted.memory.total / GIB
     memory = measured, f"{peak:.2f}", f"{peak / measured - 1:+.1%}", "yes" if record["held_out"] else ""
     speed_error = "" if speed is None else f"{predicted.tokens_per_second / speed - 1:+.0%}"

@@ -18,7 +18,8 @@ import transformers
 from datasets import Dataset
 from deepspeed.accelerator import get_accelerator
 from fake_job import require_steps
-from shapes import LORA, MODELS
+from shapes import LORA, MODELS, NF4
+from transformers.quantizers import AutoHfQuantizer
 from wire_counter import WireCounter
 from works import Run
 
@@ -69,6 +70,26 @@ class Meter(transformers.TrainerCallback):
         return seconds
 
 
+def use_torchao(model: Any, scaling: str) -> None:
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    convert_to_float8_training(model.model.layers, config=Float8LinearConfig.from_recipe_name(scaling))
+
+
+def quantize(model: Any) -> None:
+    """Makes of a model on the GPU what `from_pretrained` would make of its files with a 4-bit config."""
+    weights = dict(model.named_parameters())
+    model.hf_quantizer = AutoHfQuantizer.from_config(transformers.BitsAndBytesConfig(**NF4), pre_quantized=False)
+    model.hf_quantizer.preprocess_model(model, device_map=None)
+    for name in [name for name, weight in model.named_parameters() if weight.is_meta]:
+        weight = weights.pop(name)
+        if name.endswith(".weight"):
+            weight = model.hf_quantizer.get_quantize_ops().convert({name: weight.data}, model=model)[name]
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, weight)
+    model.hf_quantizer.postprocess_model(model)
+
+
 def make_trainer(run: Run, folder: str, callbacks: Sequence[object]) -> Any:
     library, is_sft = import_module(run.setup.library), run.setup.library == "hf_autotp.trl"
     config = transformers.AutoConfig.for_model(**MODELS[run.model], max_position_embeddings=run.length, use_cache=False)
@@ -92,6 +113,11 @@ def make_trainer(run: Run, folder: str, callbacks: Sequence[object]) -> Any:
     )
     if run.setup.liger and "moe" in config.model_type:
         args.liger_kernel_config = {"swiglu": False}  # with Liger's kernel for experts, a run takes minutes
+    if run.setup.fp8 and not run.setup.is_ours:
+        use_torchao(model, run.setup.fp8)
+        args.liger_kernel_config = dict.fromkeys(["rms_norm", "rope", "swiglu"], False)  # so that casts fuse with them
+    if run.four_bit:
+        quantize(model)
     if run.setup.compiles_layers:
         for layer in model.model.layers:
             layer.compile()

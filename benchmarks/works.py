@@ -19,6 +19,7 @@ class Setup:
     fsdp: bool = False
     liger: bool = False
     compiles_layers: bool = False
+    fp8: str | None = None  # the scaling of its FP8 matmuls, which for a peer are torchao's
 
     @property
     def is_ours(self) -> bool:
@@ -32,7 +33,7 @@ class Setup:
         if self.fsdp:
             return {"fsdp": True, "fsdp_config": {"reshard_after_forward": True}, "use_liger_kernel": self.liger}
         if self.zero_stage is None:
-            return {"autotp_size": self.tp_size}
+            return {"autotp_size": self.tp_size, "autotp_fp8": self.fp8 is not None}
         config = {
             **dict.fromkeys([*BATCH_KEYS, "gradient_clipping"], "auto"),
             "bf16": {"enabled": "auto"},
@@ -67,6 +68,7 @@ class Run:
     lora_dropout: float | None = None  # None: all weights are trained
     link: str | None = "NVLink"  # None: collectives take no time
     ranks: int = RANKS
+    four_bit: bool = False  # the base under LoRA
 
     @property
     def rows(self) -> int:
@@ -98,6 +100,16 @@ def against(peer: Setup, run: Run, micro_batch: int = 1) -> Work:
     return Work(run, replace(run, setup=peer, micro_batch=micro_batch, accumulation=own_rows // micro_batch))
 
 
+def in_fp8(work: Work, peers_scaling: str | None = None) -> Work:
+    """Has our run multiply in FP8. The peer stays in bf16, unless it is given a scaling for torchao."""
+    assert work.peer is not None
+    run = replace(work.ours, setup=replace(work.ours.setup, name="TP {tp}, FP8", fp8="rowwise"))
+    if peers_scaling is None:
+        return Work(run, work.peer)
+    torchao = replace(FSDP_LIGER, name=f"FSDP2, torchao {peers_scaling}", compiles_layers=True, fp8=peers_scaling)
+    return Work(run, replace(work.peer, setup=torchao))
+
+
 QWEN, LLAMA = "Qwen2.5-7B", "Llama-3-8B"
 LEAN, FAST = Run(QWEN, ours(4), 4096, 1, 4), Run(QWEN, ours(4), 4096, 4)
 WORKS = {
@@ -109,6 +121,8 @@ WORKS = {
     "big": against(FSDP_LIGER, Run("Qwen3-32B, 16 layers", ours(8), 4096, 4, 2)),
     "lora": against(ZERO_LIGER, replace(LEAN, lora_dropout=0)),
     "lora-fast": against(ZERO_LIGER, replace(FAST, lora_dropout=0)),
+    "qlora": against(ZERO_LIGER, replace(LEAN, lora_dropout=0, four_bit=True)),
+    "qlora-fast": against(ZERO_LIGER, replace(FAST, lora_dropout=0, four_bit=True)),
     "no-tp": against(ZERO_LIGER, Run(QWEN, ours(1), 4096, 1, 4)),
     "experts": against(FSDP_LIGER, Run("Qwen3-30B-A3B, 12 layers", ours(4), 4096, 4, 4), micro_batch=2),
     "gemma3": against(FSDP_LIGER, Run("Gemma-3-12B, 24 layers", ours(4), 4096, 2, 2)),
@@ -119,6 +133,10 @@ WORKS = {
     "lora-dropout": against(ZERO_LIGER, replace(FAST, lora_dropout=LORA["lora_dropout"])),
     "sft": against(FSDP_LIGER, replace(LEAN, setup=OUR_SFT)),
     "stock-tp": against(STOCK_AUTOTP, LEAN),
+}
+WORKS |= {f"{name}-fp8": in_fp8(WORKS[name]) for name in ("usual", "big")}
+WORKS |= {
+    f"{name}-{each}": in_fp8(WORKS[name], each) for name in ("usual", "big") for each in ("rowwise", "tensorwise")
 }
 WORKS |= {f"{name}-pcie": WORKS[name].over("PCIe") for name in ("lean", "fast", "usual", "lora-fast")}
 CHECK = against(Setup("ZeRO-1", "transformers", zero_stage=1), Run("Qwen2.5, 2 small layers", ours(2), 128, 2, 2))

@@ -5,6 +5,7 @@
     python examples/chat.py out/merged
 
 Every flag of `TrainingArguments` works too. For ZeRO-3, add --zero_stage 3 after `accelerate launch`.
+With --load_in_4bit it is QLoRA, which needs bitsandbytes: see `make demo-qlora`.
 """
 
 from dataclasses import dataclass, field
@@ -12,7 +13,14 @@ from dataclasses import dataclass, field
 import torch
 from peft import LoraConfig, get_peft_model
 from python_docs import described_functions
-from transformers import AutoTokenizer, DataCollatorForSeq2Seq, HfArgumentParser, PreTrainedTokenizerBase, set_seed
+from transformers import (
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    DataCollatorForSeq2Seq,
+    HfArgumentParser,
+    PreTrainedTokenizerBase,
+    set_seed,
+)
 
 from hf_autotp import Trainer, TrainingArguments, load_model
 
@@ -27,6 +35,7 @@ CHAT_TEMPLATE = (
 class Job:
     model: str = field(default="EleutherAI/pythia-160m", metadata={"help": "A name on the Hub, or a folder."})
     rank: int = field(default=16, metadata={"help": "Of the adapters."})
+    load_in_4bit: bool = field(default=False, metadata={"help": "Whether the frozen base is held in 4 bits."})
 
 
 def encode(question: str, answer: str, tokenizer: PreTrainedTokenizerBase) -> dict[str, list[int]]:
@@ -46,7 +55,9 @@ def main() -> None:
     held_out, training = rows[::10], [row for index, row in enumerate(rows) if index % 10]
 
     set_seed(args.seed)  # for the adapters
-    base = load_model(job.model, args, dtype=torch.float32)  # each rank will read only its part, and cast it for --bf16
+    quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4") if job.load_in_4bit else None
+    # Each rank will keep only its part, and cast it for --bf16.
+    base = load_model(job.model, args, dtype=torch.float32, quantization_config=quantization)
     model = get_peft_model(base, LoraConfig(r=job.rank, target_modules="all-linear", task_type="CAUSAL_LM"))
     trainer = Trainer(model, args, DataCollatorForSeq2Seq(tokenizer), training, held_out, processing_class=tokenizer)
     before = trainer.evaluate()["eval_loss"]

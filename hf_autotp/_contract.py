@@ -144,6 +144,7 @@ REQUIRED: Contract = {
         "_from_config(config, ...)": "builds a model of a given class",
         "_init_weights(module)": "draws one module's random weights",
         "_keys_to_ignore_on_save": "lists the weights that are not stored",
+        "_hf_peft_config_loaded": "tells a model that saves only its adapters",
         "self._is_hf_initialized": "keeps a quantized layer from being initialised",
         "should_save_on_this_rank(is_main_process)": "would have only the first rank write",
     },

@@ -23,6 +23,8 @@ from hf_autotp.engine.buffers import Fragment, partition_fragment
 from hf_autotp.errors import RefusalError
 
 MISSED_STEPS = "missed_steps"  # a key in the shards
+# Without TP, these come with a frozen 4-bit weight's place in the state dict. They are the base model's, as it is.
+_BASE_STATISTIC = re.compile(r".*\.weight\.((nested_)?(absmax|quant_map)|quant_state\.bitsandbytes__\w+)")
 
 
 def shard_folder(checkpoint: Path) -> Path | None:
@@ -109,6 +111,7 @@ class Shards:
         return {
             name: firsts.setdefault((weight.data_ptr(), weight.shape) if weight.numel() else name, name)
             for name, weight in self.engine_state["module"].items()
+            if not _BASE_STATISTIC.fullmatch(name)
         }
 
     @cached_property

@@ -29,6 +29,8 @@ def plan(
     every_layout: Annotated[bool, typer.Option("--all", help="List every layout, not the best of each kind.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print every layout as JSON, with memory in bytes.")] = False,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+    quantize: Annotated[str | None, typer.Option(help="4bit, for QLoRA. It implies --lora.")] = None,
+    fp8: Annotated[bool, typer.Option("--fp8", help="Wide layers multiply in FP8, as with autotp_fp8.")] = False,
 ) -> None:
     """Estimate the memory and speed of each layout from a model's config, and recommend one. It needs no GPU."""
     try:
@@ -49,6 +51,8 @@ def plan(
                 tflops=tflops,
                 host_memory=host_memory,
                 trust_remote_code=trust_remote_code,
+                quantize=quantize,
+                fp8=fp8,
             )
         if write is not None and report.recommended is not None:
             write.write_text(json.dumps(report.deepspeed_config(), indent=2) + "\n")

@@ -36,6 +36,8 @@ def show(report: Report, every_layout: bool, config_file: str | None) -> None:
         print("No layout fits. One would with any of these:", *report.remedies, sep="\n  ")
     else:
         print(f"Recommended: {best.choice}\n  {best.memory}\n\n{report.launch_command(config_file=config_file)}")
+        if report.low_precision.four_bit:
+            print("The script must give load_model a quantization_config=BitsAndBytesConfig(load_in_4bit=True).")
 
 
 def _best_of_each_kind(report: Report) -> list[Estimate]:

@@ -34,6 +34,10 @@ class Placer:
         self._unread = _unread_everywhere(model, mesh)
         self._packers = {packer.blank: packer for packer in map(Packer, four_bit_slots)}
         self._were_partitioned = set(filter(_upstream.is_partitioned, model.parameters()))
+        for parameter in filter(is_params4bit, model.parameters()):  # without TP they stay bitsandbytes' own
+            if isinstance(parameter, Deferred):
+                parameter.promised.device = mesh.device
+                parameter.become(parameter.promised.load())
         plain = (each for each in model.parameters() if each not in self._packers and not isinstance(each, Compressed))
         self._values = {parameter: _take_values(parameter) for parameter in plain}
 
@@ -104,8 +108,6 @@ def _unread_everywhere(model: nn.Module, mesh: Mesh) -> set[Tensor]:
 def _take_values(parameter: nn.Parameter) -> tuple[Values, torch.Size]:
     """Leaves a plain parameter with the shape that it has when it is not partitioned."""
     shape, dtype = _upstream.shape_of(parameter), parameter.dtype
-    if isinstance(parameter, Deferred) and is_params4bit(parameter):  # it stays bitsandbytes', with its state
-        parameter.become(parameter.promised.load())
     if isinstance(parameter, Deferred):
         values = parameter.promised
         parameter.become(placeholder(shape, dtype))

@@ -67,9 +67,13 @@ def overlooked_slots(model: nn.Module) -> list[Slot]:
     return slots
 
 
+def is_fused_experts(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Experts")
+
+
 def _overlooked_in(module: nn.Module) -> Iterator[str]:
     """Yields the names of fused experts' weights, or that of a linear layer's with a class of its own, as Falcon's."""
-    if type(module).__name__.endswith("Experts"):
+    if is_fused_experts(module):
         yield from (name for name, weight in module.named_parameters(recurse=False) if weight.ndim == 3)
     elif isinstance(module, nn.Linear) and type(module) is not nn.Linear and not is_four_bit_linear(module):
         yield from ["weight"] if is_linear(module) else []

@@ -8,9 +8,9 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_autotp.compressed import Compressed
 from hf_autotp.mesh import Group
-from hf_autotp.parallel.collectives import all_gather_features, copy_to_tp_region, gather_from_tp_region
+from hf_autotp.parallel.collectives import all_gather_features, copy_to_tp_region, exchange, gather_from_tp_region
 from hf_autotp.parallel.fp8 import is_in_fp8
-from hf_autotp.parallel.layer import ShardedLayer
+from hf_autotp.parallel.layer import ShardedLayer, Sharding
 from hf_autotp.parallel.matmul.local import fp8_linear, gathering_linear
 from hf_autotp.parallel.matmul.products import linear, merged_view
 from hf_autotp.sharding.parts import linear_specs
@@ -37,7 +37,17 @@ class ColumnParallelLinear(ShardedLinear):
 
     def forward(self, hidden: Tensor) -> Tensor:
         projection = getattr(hidden, "projections", {}).pop(self, None)
-        return self._multiply(hidden, self.bias) if projection is None else projection
+        return self.pooling_copies(self._multiply(hidden, self.bias) if projection is None else projection)
+
+    def pooling_copies(self, output: Tensor) -> Tensor:
+        """Has backward give a copied head's whole gradient to its first holder, if that is going to be cast to FP8.
+
+        The holders' terms would each be rounded otherwise than their sum, which is what one process rounds.
+        """
+        if not (is_in_fp8(self) and self.spec.has_duplicates):
+            return output
+        sharding = Sharding(self.spec.along(-1), self.group)
+        return exchange(output, lambda same: same, lambda term: sharding.own_term(sharding.full_gradient(term)))
 
 
 class RowParallelLinear(ShardedLinear):

@@ -82,7 +82,9 @@ class ColumnAdapterForward(Replacement):
 
     def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         projection = getattr(hidden, "projections", {}).pop(self.module, None)
-        return self._run_peft(hidden, *args, **kwargs) if projection is None else projection
+        if projection is None:
+            return self._run_peft(hidden, *args, **kwargs)
+        return self.module.base_layer.pooling_copies(projection)
 
     @torch.compiler.disable
     def _run_peft(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -38,7 +38,7 @@ class Memory(NamedTuple):
 def peak_memory(sizes: ShardSizes, workload: Workload, choice: Choice) -> Memory:
     size, own, is_offloaded = workload.value_bytes, sizes.trained / choice.dp_size, choice.offload != "none"
     holders = choice.dp_size if choice.zero_stage == 3 else 1
-    weights = 0 if choice.offload == "all" else size * sizes.weights / holders
+    weights = 0 if choice.offload == "all" else (size * (sizes.weights - sizes.packed) + sizes.packed_bytes) / holders
     optimizer = 0 if is_offloaded else 3 * _FP32 * own  # the master weights and AdamW's two moments
     partition = 0 if is_offloaded else size * own
     gradients = size * sizes.trained if choice.holds_full_gradients else partition
@@ -51,6 +51,7 @@ def peak_memory(sizes: ShardSizes, workload: Workload, choice: Choice) -> Memory
     at_last_layer += sum(fresh) if choice.holds_full_gradients else max(fresh)
     bucket, reducing, stepping = _buffers(sizes, workload, choice)
     kept, in_use = _activations(sizes, workload, choice)
+    bucket += _other_forms(sizes, workload, choice)
     moments = (
         Memory(weights, at_loss, optimizer, kept + in_use / 2, logit_bytes(sizes, workload, choice), bucket),
         Memory(weights, at_last_layer, optimizer, kept + in_use, 0, bucket),
@@ -106,6 +107,12 @@ def _buffers(sizes: ShardSizes, workload: Workload, choice: Choice) -> tuple[flo
         reducing = bucket if choice.scatters_gradients else bucket + size * own
         return 0, reducing if choice.dp_size > 1 else 0, stepping
     return bucket, bucket + size * min(sizes.largest, sizes.trained), stepping
+
+
+def _other_forms(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
+    """Returns the weights' casts to FP8, by rows and by columns, and a layer's 4-bit weights when they are expanded."""
+    casts = 2 * sizes.in_fp8 / (len(sizes.layers) if choice.zero_stage == 3 else 1)
+    return casts + workload.value_bytes * sizes.packed / len(sizes.layers)
 
 
 def _activations(sizes: ShardSizes, workload: Workload, choice: Choice) -> tuple[float, float]:

@@ -16,9 +16,10 @@ from hf_autotp.errors import RefusalError
 from hf_autotp.planner.report import Report
 from hf_autotp.planner.search import best_of, divisors, estimates_of, sizes_by_tp
 from hf_autotp.planner.sizes import ShardSizes
-from hf_autotp.planner.terms import GIB, INTERCONNECTS, USUAL_LORA_RANK, Hardware, Workload
+from hf_autotp.planner.terms import GIB, INTERCONNECTS, USUAL_LORA_RANK, Hardware, LowPrecision, Workload
 from hf_autotp.sharding.model_configs import ModelSource, language_model_class
 from hf_autotp.sharding.peft import adapter_configs, without_adapters
+from hf_autotp.sharding.quantization import is_four_bit
 
 _DOUBLINGS = 10  # that a remedy may take
 
@@ -37,6 +38,8 @@ def plan_layouts(
     tflops: float = Hardware.tflops,
     host_memory: float | None = None,
     trust_remote_code: bool = False,
+    quantize: str | None = None,
+    fp8: bool = False,
 ) -> Report:
     """Estimates every layout of a bf16 job with AdamW, and recommends one. It needs no weights and no GPU.
 
@@ -51,6 +54,8 @@ def plan_layouts(
         network: The GB/s that a GPU reaches between nodes.
         tflops: A GPU's peak in 16 bits; by default an H100's.
         host_memory: GiB of one node, which limits offload.
+        quantize: "4bit" for QLoRA, which implies LoRA. A model is planned in 4 bits if it has been loaded so.
+        fp8: For `autotp_fp8=True`.
     """
     hosts = inf if host_memory is None else host_memory
     hardware = Hardware(gpus, gpu_memory, nodes, _bandwidth(interconnect), network, tflops, hosts)
@@ -59,21 +64,28 @@ def plan_layouts(
         raise RefusalError("lora_rank needs a name or a config. A model is planned with the adapters that it has.")
     skeleton = model if isinstance(model, nn.Module) else _skeleton(model, trust_remote_code)
     tp_sizes = divisors(hardware.gpus_per_node)
-    all_sizes = sizes_by_tp(skeleton if lora_rank is None else _with_lora(skeleton, lora_rank), tp_sizes)
+    low = _low_precision(skeleton, quantize, fp8)
+    if low.four_bit and lora_rank is None and skeleton is not model:
+        lora_rank = USUAL_LORA_RANK
+    planned = skeleton if lora_rank is None else _with_lora(skeleton, lora_rank)
+    all_sizes = sizes_by_tp(planned, tp_sizes, low=low)
     if not (layouts := estimates_of(all_sizes, workload, hardware)):
         raise RefusalError(
             f"global_batch is {workload.global_batch}, which the replicas of no layout can share evenly. "
             f"Give a multiple of {gpus // all_sizes[-1].tp_size}."
         )
     if (recommended := best_of(layouts)) is not None:
-        return Report(workload, hardware, layouts, recommended, remedies=[])
+        return Report(workload, hardware, layouts, recommended, [], low)
     remedies = list(_remedies(all_sizes, workload, hardware))
-    if lora_rank is None and skeleton is not model:
-        with suppress(ImportError, RefusalError):  # PEFT is missing, or refuses the architecture
-            adapted = sizes_by_tp(_with_lora(skeleton, USUAL_LORA_RANK), tp_sizes)
-            if _fits(adapted, workload, hardware):
-                remedies.append(f"LoRA of rank {USUAL_LORA_RANK}")
-    return Report(workload, hardware, layouts, None, remedies)
+    with suppress(ImportError, RefusalError):  # PEFT is missing, or refuses the architecture
+        if lora_rank is None and skeleton is not model:
+            planned = _with_lora(skeleton, USUAL_LORA_RANK)
+            if _fits(sizes_by_tp(planned, tp_sizes, low=low), workload, hardware):
+                return Report(workload, hardware, layouts, None, [*remedies, f"LoRA of rank {USUAL_LORA_RANK}"], low)
+        in_four_bits = sizes_by_tp(planned, tp_sizes, low=LowPrecision(four_bit=True))
+        if adapter_configs(planned) and _fits(in_four_bits, workload, hardware):
+            remedies.append("QLoRA (--quantize 4bit)")
+    return Report(workload, hardware, layouts, None, remedies, low)
 
 
 def skeleton_like(model: nn.Module) -> nn.Module:
@@ -89,6 +101,17 @@ def skeleton_like(model: nn.Module) -> nn.Module:
     for name, weight in skeleton.named_parameters():
         weight.requires_grad_(name not in frozen)
     return skeleton
+
+
+def _low_precision(model: nn.Module, quantize: str | None, fp8: bool) -> LowPrecision:
+    if quantize is not None and str(quantize).lower().replace("-", "") != "4bit":
+        raise RefusalError(f'quantize is {quantize!r}. Give "4bit". An FP8 or MXFP4 checkpoint trains in 16 bits.')
+    stored = getattr(getattr(model, "config", None), "quantization_config", None)
+    is_stored_in_four_bits = isinstance(stored, dict) and stored.get("load_in_4bit", False)
+    low = LowPrecision(quantize is not None or is_four_bit(model) or is_stored_in_four_bits, fp8)
+    if all(low):
+        raise RefusalError("fp8 does not work on a 4-bit base. Leave out one of fp8 and quantize.")
+    return low
 
 
 def _bandwidth(interconnect: str | float) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 from hf_autotp.config.normalise import Config
 from hf_autotp.errors import RefusalError
 from hf_autotp.planner.search import Estimate
-from hf_autotp.planner.terms import Hardware, Workload
+from hf_autotp.planner.terms import NO_LOW_PRECISION, Hardware, LowPrecision, Workload
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Report:
     layouts: list[Estimate]
     recommended: Estimate | None  # None if nothing fits
     remedies: list[str]  # and then these are the changes under which something would
+    low_precision: LowPrecision = NO_LOW_PRECISION
 
     def deepspeed_config(self) -> Config:
         choice = self._chosen().choice
@@ -36,6 +37,8 @@ class Report:
             "activation_checkpointing": str(choice.checkpointing).lower(),
             "bf16": "true",
         }
+        if self.low_precision.fp8:
+            flags["autotp_fp8"] = "true"
         words = (str(word) for name, value in flags.items() for word in (f"--{name}", value))
         return f"{launcher} {shlex.join([script, *words])}"
 

@@ -11,7 +11,7 @@ from hf_autotp.errors import RefusalError
 from hf_autotp.planner.memory import Memory, host_bytes, peak_memory
 from hf_autotp.planner.sizes import ShardSizes, measure_shards
 from hf_autotp.planner.speed import step_seconds
-from hf_autotp.planner.terms import Choice, Hardware, Workload
+from hf_autotp.planner.terms import NO_LOW_PRECISION, Choice, Hardware, LowPrecision, Workload
 from hf_autotp.planner.wire import Traffic, traffic
 from hf_autotp.sharding.plan import build_plan
 
@@ -43,12 +43,17 @@ def estimate(sizes: ShardSizes, workload: Workload, choice: Choice, hardware: Ha
     return Estimate(choice, memory, host, sent, compute, wire, tokens / (compute + wire), fits)
 
 
-def sizes_by_tp(model: nn.Module, tp_sizes: Iterable[int], tp_specs: AutoTPConfig | None = None) -> list[ShardSizes]:
+def sizes_by_tp(
+    model: nn.Module,
+    tp_sizes: Iterable[int],
+    tp_specs: AutoTPConfig | None = None,
+    low: LowPrecision = NO_LOW_PRECISION,
+) -> list[ShardSizes]:
     """Returns the shards' sizes at each TP size that the model allows. If there is none, it raises the reason."""
     all_sizes, refusals = [], []
     for tp_size in tp_sizes:
         try:
-            all_sizes.append(measure_shards(model, build_plan(model, tp_size, tp_specs)))
+            all_sizes.append(measure_shards(model, build_plan(model, tp_size, tp_specs), low))
         except RefusalError as refusal:
             refusals.append(refusal)
     if not all_sizes:
@@ -93,5 +98,7 @@ def _choices(
         return
     rows, checkpointings = workload.global_batch // dp_size, [False, True] if sizes.can_checkpoint else [False]
     for (stage, offload), checkpointing, micro_batch in product(zeros, checkpointings, divisors(rows)):
+        if sizes.packed and stage == 3:  # which cannot partition them
+            continue
         if dp_size > 1 or stage == zeros[0][0] or offload != "none":  # one replica has nothing to partition
             yield Choice(sizes.tp_size, dp_size, stage, micro_batch, rows // micro_batch, checkpointing, offload)

@@ -3,18 +3,20 @@
 The rates are those of the benchmarks on an H100, and scale with a GPU's peak.
 """
 
-from hf_autotp.parallel.matmul.pieces import Sizes, gather_overlap, scatter_overlap
+from hf_autotp.parallel.matmul.pieces import FP8_TIME, Sizes, gather_overlap, scatter_overlap
 from hf_autotp.planner.layers import Layer
 from hf_autotp.planner.memory import layer_bytes, logit_bytes
 from hf_autotp.planner.sizes import ShardSizes
 from hf_autotp.planner.terms import Choice, Hardware, Workload
-from hf_autotp.planner.wire import Traffic
+from hf_autotp.planner.wire import Traffic, gathered_share
 
 _MATMUL_USE, _ATTENTION_USE = 0.72, 0.47  # of the peak
 _ATTENTION_BACKWARD = 2.5  # forward passes, since it computes the scores again
 _FLOPS_PER_BYTE = 330  # the peak over the memory's bandwidth
 _PASSES_OVER_ACTIVATIONS = 10
 _PASSES_OF_ADAPTERS, _PASSES_OF_DROPOUT = 4, 16  # over the features of the layers that have them
+_CASTS_OF_ACTIVATIONS = 2  # further passes in FP8, which transposes them for the weights' gradients
+_PASSES_OF_EXPANSION = 3  # over a 4-bit weight in 16 bits: it is written, and joined with its neighbours
 _BYTES_PER_UPDATE = 60  # moved for each weight that a rank steps
 _LAUNCH_SECONDS_PER_LAYER = {1: 0.0036, 2: 0.0043, 3: 0.025}  # for a micro-batch, by ZeRO stage
 _LAUNCH_FACTOR_OF_LORA, _LAUNCH_FACTOR_OF_FUSED_LORA, _LAUNCH_FACTOR_OF_REPLAY = 2.6, 1.4, 1.4
@@ -61,10 +63,12 @@ def _hidden_seconds(layer: Layer, sizes: ShardSizes, workload: Workload, choice:
     ranks, tokens = choice.tp_size, -(-choice.micro_batch * workload.seq_len // choice.tp_size)
     wire = workload.value_bytes * tokens * (ranks - 1) * layer.width / (1e9 * hardware.interconnect)
     by_feature = 2 * tokens * ranks * layer.width / (_MATMUL_USE * 1e12 * hardware.tflops)
-    bare = Sizes(tokens, layer.width, 0, ranks)
+    by_feature *= _time_of_matmuls(sizes)
+    bare, gathering = Sizes(tokens, layer.width, 0, ranks), wire * gathered_share(sizes, workload, choice)
 
     def gather(features: int, in_one_piece: bool = False) -> float:
-        return gather_overlap(bare._replace(features=features), in_one_piece).hidden(wire, features * by_feature)
+        overlap = gather_overlap(bare._replace(features=features), in_one_piece or sizes.in_fp8 > 0)
+        return overlap.hidden(gathering, features * by_feature)
 
     def scatter(features: int) -> float:
         return scatter_overlap(bare._replace(features=features)).hidden(wire, features * by_feature)
@@ -79,10 +83,11 @@ def _hidden_seconds(layer: Layer, sizes: ShardSizes, workload: Workload, choice:
         backward = sum(gather(each.row) + scatter(each.columns) for each in layer.ends)
     elif bare.suits_backlog and choice.holds_full_gradients:
         matmuls = by_feature * sum(each.columns + each.row for each in layer.ends)  # of all dW, and of all dX
-        backward = min(2 * len(layer.ends) * wire, matmuls) + min(len(regathered) * wire, matmuls)
+        backward = min(len(layer.ends) * (gathering + wire), matmuls) + min(len(regathered) * gathering, matmuls)
     else:
         backward = sum(gather(each.row, in_one_piece=True) for each in layer.ends)
-        backward += sum(min(wire, each.columns * by_feature) for each in layer.ends + regathered)
+        backward += sum(min(wire, each.columns * by_feature) for each in layer.ends)
+        backward += sum(min(gathering, each.columns * by_feature) for each in regathered)
     return forward + backward
 
 
@@ -92,13 +97,20 @@ def _operations(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
     forwards = 2 if choice.checkpointing else 1
     passes = forwards + 1 + sizes.trained / sizes.weights  # and the inputs' and the weights' gradients
     head = sizes.vocabulary * sizes.layers[-1].width / sizes.tp_size
-    matmuls = 2 * passes * tokens * (head + sum(layer.multiplied for layer in sizes.layers))
+    matmuls = 2 * passes * tokens * (head + _time_of_matmuls(sizes) * sum(layer.multiplied for layer in sizes.layers))
     attended = tokens * workload.seq_len * sum(each.attention_width for each in sizes.layers)
     attention = 2 * (forwards + _ATTENTION_BACKWARD) * attended
     touched = logit_bytes(sizes, workload, choice) + sum(layer_bytes(layer, workload, choice) for layer in sizes.layers)
     by_adapters = tokens * sum(map(_moved_by_adapters, sizes.layers))
     moved = _PASSES_OVER_ACTIVATIONS * touched + workload.value_bytes * (by_adapters + 3 * sizes.trained)
+    moved += _CASTS_OF_ACTIVATIONS * sizes.fp8_share * touched
+    moved += (forwards + 1) * _PASSES_OF_EXPANSION * workload.value_bytes * sizes.packed
     return matmuls / _MATMUL_USE + attention / _ATTENTION_USE + moved * _FLOPS_PER_BYTE
+
+
+def _time_of_matmuls(sizes: ShardSizes) -> float:
+    """Returns the time of the layers' matmuls, as a share of their time in 16 bits."""
+    return 1 - sizes.fp8_share * (1 - FP8_TIME)
 
 
 def _moved_by_adapters(layer: Layer) -> float:

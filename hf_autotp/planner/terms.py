@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 from math import inf, isfinite
-from typing import Any
+from typing import Any, NamedTuple
 
 from hf_autotp.config.reduction import zero2_reduces_once
 from hf_autotp.errors import RefusalError
@@ -22,6 +22,16 @@ class Workload:
 
     def __post_init__(self) -> None:
         _require_positive(self)
+
+
+class LowPrecision(NamedTuple):
+    """What a job has below 16 bits."""
+
+    four_bit: bool = False  # the frozen weights of its layers
+    fp8: bool = False  # the matmuls of its wide layers
+
+
+NO_LOW_PRECISION = LowPrecision()
 
 
 @dataclass(frozen=True)

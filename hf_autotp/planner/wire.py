@@ -24,24 +24,31 @@ class Traffic(NamedTuple):
 
 def traffic(sizes: ShardSizes, workload: Workload, choice: Choice) -> Traffic:
     tokens = choice.micro_batch * choice.accumulation * workload.seq_len
-    by_token = _sent_for_a_token(sizes, choice.micro_batch * workload.seq_len, choice) * (1 - 1 / choice.tp_size)
+    by_token = _sent_for_a_token(sizes, workload, choice) * (1 - 1 / choice.tp_size)
     by_step = _sent_to_replicas(sizes, choice) * (1 - 1 / choice.dp_size)
     return Traffic(workload.value_bytes * tokens * by_token, workload.value_bytes * by_step)
 
 
-def _sent_for_a_token(sizes: ShardSizes, tokens: int, choice: Choice) -> float:
-    first = sizes.layers[0]
-    values = first.width * _AROUND_THE_LAYERS
+def _sent_for_a_token(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
+    first, tokens = sizes.layers[0], choice.micro_batch * workload.seq_len
+    values: float = first.width * _AROUND_THE_LAYERS
     if first.token_part < 1:
         values += first.width * _SCATTER_AND_GATHER
     for layer in sizes.layers:
-        passes = 2 * layer.blocks * 2  # both ends of each block, forward and backward
+        gathers = scatters = 2 * layer.blocks  # forward and backward
         if choice.checkpointing:  # a replay stops short of the last block's sum
-            passes += 2 * layer.blocks - (1 if layer.token_part < 1 else _ALL_REDUCE)
+            gathers += layer.blocks - (layer.token_part == 1)
+            scatters += layer.blocks - 1
         if layer.gathered and not layer.keeps_inputs(tokens, choice):  # again, for the weights' gradients
-            passes += len(layer.ends)
+            gathers += len(layer.ends)
+        passes = scatters + gathers * (gathered_share(sizes, workload, choice) if layer.ends else 1)
         values += passes * layer.width + (3 if choice.checkpointing else 2) * sum(each.adapters for each in layer.ends)
     return values
+
+
+def gathered_share(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
+    """Returns the share of a gather's bytes that is left where blocks gather in FP8."""
+    return 1 if choice.zero_stage == 3 else 1 - sizes.fp8_share * (1 - 1 / workload.value_bytes)
 
 
 def _sent_to_replicas(sizes: ShardSizes, choice: Choice) -> float:

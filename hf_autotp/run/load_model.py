@@ -6,6 +6,7 @@ from transformers import PreTrainedModel, TrainingArguments
 
 from hf_autotp.mesh import Mesh
 from hf_autotp.run.arguments import job_of, put_in_force
+from hf_autotp.sharding.quantization import QuantizationError
 from hf_autotp.weights.loading import Name, load_deferred
 
 
@@ -15,7 +16,7 @@ def load_model(
     """Loads like `from_pretrained`, but reads no weight until a trainer or `initialize` gives each rank its part.
 
     The result is an ordinary model on the host, which PEFT can wrap. A weight that the script uses before then is
-    loaded whole. With `args`, all ranks must call it.
+    loaded whole. An FP8 or MXFP4 checkpoint is dequantized. With `args`, all ranks must call it.
 
     Args:
         name: A model's name on the Hub, or its folder; a PEFT adapter's, to go on training it; or a model's config,
@@ -33,8 +34,17 @@ def load_model(
 def load_on_all_ranks(name: Name, mesh: Mesh, **options: Any) -> PreTrainedModel:
     """Loads a deferred model. If that fails on one rank, say for a folder that only one node has, all raise."""
     loaded = []
-    mesh.run_on_all(
-        lambda: loaded.append(load_deferred(name, **options)),
-        lambda reason: OSError(f"{getattr(name, 'model_type', name)} could not be loaded: {reason}"),
-    )
+
+    def load() -> QuantizationError | None:
+        try:
+            loaded.append(load_deferred(name, **options))
+        except QuantizationError as refusal:
+            return refusal
+        return None
+
+    label = getattr(name, "model_type", name)
+    for refusal in filter(
+        None, mesh.run_on_all(load, lambda reason: OSError(f"{label} could not be loaded: {reason}"))
+    ):
+        raise refusal
     return loaded[0]

@@ -33,7 +33,7 @@ def require_fp8(model: nn.Module, mesh: Mesh) -> None:
 
 def settle_precisions(sharded: ShardedModel, is_fp8: bool) -> None:
     """Puts the job's choice of FP8 in force, and refuses a 4-bit model that the script would train itself."""
-    model, layers = sharded.module, []
+    model, layers = sharded.module, list[nn.Linear]()
     if any(isinstance(weight, Compressed) and weight.requires_grad for weight in model.parameters()):
         raise RefusalError(UNCHANGEABLE)
     if sharded.mesh.tp.size > 1 and is_four_bit(model) and not adapter_configs(model):

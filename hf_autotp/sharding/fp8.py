@@ -16,7 +16,7 @@ from hf_autotp.sharding.survey import Survey, inner_models
 FEWEST_FEATURES = 2048  # in a narrower block, the casts and their launches take what the matmuls gain
 
 
-def fp8_layers(model: nn.Module, plan: Plan | None) -> list[nn.Module]:
+def fp8_layers(model: nn.Module, plan: Plan | None) -> list[nn.Linear]:
     """Returns the linear layers of the blocks that gain by FP8. A model with no TP is surveyed for its blocks."""
     stacks = [] if plan is None else plan.stacks
     if not stacks:

@@ -23,6 +23,11 @@ def without_adapters(model: Any) -> PreTrainedModel:
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
+def saves_adapters(model: nn.Module) -> bool:
+    """Tells whether `save_pretrained` writes only adapters. The model inside a PeftModel has them, but writes all."""
+    return without_adapters(model) is not model or getattr(model, "_hf_peft_config_loaded", False)
+
+
 def is_lora(module: nn.Module) -> bool:
     return (type(module).__module__, type(module).__name__) in _LORA_LAYERS
 

@@ -18,6 +18,10 @@ WHAT_WORKS = (
 )
 
 
+class QuantizationError(RefusalError):
+    """The error for a quantization that cannot be sharded."""
+
+
 def is_four_bit(model: nn.Module) -> bool:
     """Tells whether transformers has loaded the model, or one inside it, with bitsandbytes in 4 bits."""
     return any(vars(module).get("is_loaded_in_4bit") for module in model.modules())
@@ -45,8 +49,8 @@ def block_of(shape: Sequence[int], spec: ShardSpec | None, block: int = BLOCK) -
     return gcd(block, *(segment.span.stop for segment in spec.segments))
 
 
-def unsplittable_quantization(method: Any) -> RefusalError:
-    return RefusalError(
+def unsplittable_quantization(method: Any) -> QuantizationError:
+    return QuantizationError(
         f"A quantised model ({getattr(method, 'value', method)}) cannot be split with autotp_size above 1. "
         f"{WHAT_WORKS} Any other trains with autotp_size=1 at ZeRO stage 1 or 2."
     )

@@ -19,9 +19,10 @@ from hf_autotp.hardware import device_bytes, has_nvlink, known_tflops
 from hf_autotp.log import logger
 from hf_autotp.mesh import Mesh, possible_tp_sizes
 from hf_autotp.planner.search import ZEROS, best_of, divisors, estimates_of, sizes_by_tp, total_memory
-from hf_autotp.planner.terms import GIB, INTERCONNECTS, Choice, Hardware, Workload
+from hf_autotp.planner.terms import GIB, INTERCONNECTS, Choice, Hardware, LowPrecision, Workload
 from hf_autotp.run.arguments import put_in_force
 from hf_autotp.run.job import ACCUMULATION, MICRO_BATCH, Job
+from hf_autotp.sharding.quantization import is_four_bit, require_partitionable_quantization
 
 _OTHER_GPU_TFLOPS, _CPU_TFLOPS = 200, 0.1
 
@@ -65,6 +66,10 @@ def workload_of(job: Job, seq_len: int) -> Workload:
     return Workload(seq_len, job.global_batch, job.dtype.itemsize)
 
 
+def low_precision_of(job: Job, model: nn.Module) -> LowPrecision:
+    return LowPrecision(is_four_bit(model), job.is_fp8)
+
+
 def choice_of(job: Job, args: TrainingArguments) -> Choice:
     sizes = job.mesh.tp.size, job.mesh.dp.size, job.zero_stage, job.micro_batch, job.accumulation
     return Choice(*sizes, bool(args.activation_checkpointing), _offload_of(job.config))
@@ -86,11 +91,14 @@ def _best_choice(job: Job, args: TrainingArguments, model: nn.Module, rows: obje
     if not (seq_len := longest_row(args, rows)):
         raise RefusalError('autotp_size="auto" cannot tell the length of the rows from this data. Set autotp_seq_len.')
     hardware = hardware_at_hand(job.mesh)
+    tp_sizes = possible_tp_sizes(divisors(hardware.gpus_per_node))
     try:
-        all_sizes = sizes_by_tp(model, possible_tp_sizes(divisors(hardware.gpus_per_node)), users_tp_specs(job.config))
+        all_sizes = sizes_by_tp(model, tp_sizes, users_tp_specs(job.config), low_precision_of(job, model))
     except RefusalError as error:
         raise RefusalError(f'autotp_size="auto" cannot plan for this model, so give a number. {error}') from None
     layouts = estimates_of(all_sizes, workload_of(job, seq_len), hardware, _open_zeros(args.deepspeed))
+    if not layouts:
+        require_partitionable_quantization(model)  # the config asks for ZeRO-3
     if args.activation_checkpointing:
         layouts = [each for each in layouts if each.choice.checkpointing] or layouts
     return (best_of(layouts) or min(layouts, key=total_memory)).choice

@@ -18,7 +18,7 @@ from hf_autotp.planner.sizes import ShardSizes, measure_shards
 from hf_autotp.planner.terms import GIB, Hardware
 from hf_autotp.run.job import Job
 from hf_autotp.sharding.plan import Plan, build_plan
-from hf_autotp.training.auto_layout import choice_of, hardware_at_hand, longest_row, workload_of
+from hf_autotp.training.auto_layout import choice_of, hardware_at_hand, longest_row, low_precision_of, workload_of
 
 _SMALLER = 0.85  # than the estimate of a layout that has run out of memory, which was evidently too low
 
@@ -38,7 +38,8 @@ class Forecast:
             return
         self._job, self._args, self._model = job, args, model
         with _as_advice():
-            self._sizes = self._with_liger(measure_shards(model, plan if plan.tp_size > 1 else build_plan(model, 1)))
+            with_stacks = plan if plan.tp_size > 1 else build_plan(model, 1)
+            self._sizes = self._with_liger(measure_shards(model, with_stacks, low_precision_of(job, model)))
             self._seq_len = longest_row(args, rows) or 1
         if job.mesh.rank == 0 and self._sizes is not None and not self._fits(self._sizes):
             warnings.warn(f"This run is not expected to fit. {self._advice(self._sizes)}", stacklevel=2)
@@ -93,7 +94,8 @@ class Forecast:
         all_sizes = []
         if others:
             with _as_advice():
-                all_sizes = sizes_by_tp(skeleton_like(self._model), others, users_tp_specs(self._job.config))
+                tp_specs, low = users_tp_specs(self._job.config), low_precision_of(self._job, self._model)
+                all_sizes = sizes_by_tp(skeleton_like(self._model), others, tp_specs, low)
         return list(map(self._with_liger, all_sizes))
 
 

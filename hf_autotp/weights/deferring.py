@@ -129,12 +129,17 @@ def _convert(convert: Callable[..., Any], converter: Any, name: str, **context: 
     if all(isinstance(part, Deferred) for parts in converter.collected_tensors.values() for part in parts):
         # Some conversions look at the model's shapes, which are shards' by the time of the read.
         if (model := context["model"]) not in _as_built:
-            _as_built[model] = deepcopy(model)
+            _as_built[model] = _skeleton_of(model)
         later = partial(convert, layer_name=name, model=_as_built[model], config=_as_built[model].config)
         with suppress(NotImplementedError, RuntimeError):  # it needs values, or it fails and transformers says why
             weights, quantize = _Conversion(later, converter).deferred(), converter.quantization_operation
             return weights if quantize is None else quantize.convert(weights, model=model)
     return convert(converter, name, **context)
+
+
+def _skeleton_of(model: nn.Module) -> nn.Module:
+    likes = {each: torch.empty(each.shape, dtype=each.dtype, device="meta") for each in model.parameters()}
+    return deepcopy(model, {id(weight): nn.Parameter(like, requires_grad=False) for weight, like in likes.items()})
 
 
 class _Conversion:

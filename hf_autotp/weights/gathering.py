@@ -16,7 +16,7 @@ from hf_autotp.engine.zero3 import has_partitions, join_partitions
 from hf_autotp.mesh import Group, Mesh
 from hf_autotp.parallel.collectives import gather_in_pieces
 from hf_autotp.parallel.layer import Sharding, shardings_of
-from hf_autotp.sharding.peft import adapter_configs
+from hf_autotp.sharding.peft import adapter_configs, saves_adapters
 from hf_autotp.weights.stored_form import StoredForm
 
 Splits = Mapping[Tensor, Sharding]
@@ -51,7 +51,7 @@ def full_state_dict(
 
 def adapter_names(model: PreTrainedModel) -> set[str] | None:
     """Names the weights that PEFT would store for LoRA adapters. Any other model may need all, and gives None."""
-    if not (configs := adapter_configs(model)) or any(config.peft_type != "LORA" for config in configs):
+    if not saves_adapters(model) or any(config.peft_type != "LORA" for config in adapter_configs(model)):
         return None
     from peft import get_peft_model_state_dict
 

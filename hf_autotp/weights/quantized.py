@@ -47,6 +47,7 @@ def in_four_bits(model: PreTrainedModel, config: Any) -> PreTrainedModel:
     from hf_autotp.four_bit.stand_in import fresh_stand_in
 
     model.config = deepcopy(model.config)  # which may be the caller's own
+    model.config.dtype = model.dtype
     quantizer.preprocess_model(model, device_map=None)
     model.hf_quantizer = quantizer
     quantizer.postprocess_model(model)

@@ -21,7 +21,7 @@ from hf_autotp.four_bit.record import write_quantization
 from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import temporarily
 from hf_autotp.parallel.layer import shardings_of
-from hf_autotp.sharding.peft import adapter_configs
+from hf_autotp.sharding.peft import saves_adapters
 from hf_autotp.weights import DEFAULT_SHARD_SIZE
 from hf_autotp.weights.files import check_shard_size, replacing_model, without_progress_bars, write_weights
 from hf_autotp.weights.gathering import (
@@ -46,7 +46,7 @@ class ModelSaver:
     def save(self, folder: Path) -> None:
         """Saves the full model. All ranks must call it. When it returns on one, the files are complete."""
         self.mesh.barrier("save the model")
-        if not adapter_configs(self.model) and any(isinstance(each, Compressed) for each in self.model.parameters()):
+        if not saves_adapters(self.model) and any(isinstance(each, Compressed) for each in self.model.parameters()):
             raise RefusalError(
                 "A split 4-bit model cannot be saved without an adapter. Save the model that PEFT gave, and for whole "
                 "weights run: hf-autotp export --merge FOLDER OUT"

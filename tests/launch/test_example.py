@@ -130,11 +130,12 @@ def test_the_example_trains_exports_and_generates(tmp_path):
     assert re.search(r"A class.{10}", continuation, re.DOTALL)
 
 
-def test_the_lora_example_ends_in_a_chat_with_the_merged_model(tmp_path):
+@pytest.mark.parametrize("base_flags", [[], ["--load_in_4bit"]], ids=["LoRA", "QLoRA"])
+def test_the_lora_example_ends_in_a_chat_with_the_merged_model(base_flags, tmp_path):
     save_base(tmp_path / "base", "gpt_neox")
     flags = ["--autotp_size", "2", "--max_steps", "30", "--learning_rate", "2e-2", "--output_dir", tmp_path / "lora"]
 
-    before, after = held_out_losses(example("lora.py", "--model", tmp_path / "base", *flags))
+    before, after = held_out_losses(example("lora.py", "--model", tmp_path / "base", *flags, *base_flags))
 
     assert after < 0.9 * before
     export("--merge", tmp_path / "lora", tmp_path / "merged")

@@ -232,9 +232,10 @@ def test_an_export_in_small_pieces_is_exact(tp4, tmp_path):
 
 
 @pytest.mark.full
-def test_a_rank_never_holds_much_more_than_its_half(tmp_path):
-    """Loading bf16 as fp32, evaluating and exporting. New ranks, whose heaps have no free space from earlier tests."""
-    model_bytes = load_memory.write_checkpoint("0.2B", tmp_path / "model")
+@pytest.mark.parametrize("stored", ["bf16", "fp8", "mxfp4"])
+def test_a_rank_never_holds_much_more_than_its_half(stored, tmp_path):
+    """Loading as fp32, evaluating and exporting. New ranks, whose heaps have no free space from earlier tests."""
+    model_bytes = load_memory.write_checkpoint("0.2B", tmp_path / "model", stored)
     with Ranks(2) as ranks:
         shares = [rise / model_bytes for rise in ranks.run(load_memory.our_rise, tmp_path)]
     print(f"{model_bytes / 4e9:.2f}B parameters: {shares}")

@@ -17,7 +17,7 @@ from wire_counter import WireCounter
 from hf_autotp import plan_layouts
 from hf_autotp.planner.search import best_of, total_memory
 from hf_autotp.planner.sizes import measure_shards
-from hf_autotp.planner.terms import GIB, Workload
+from hf_autotp.planner.terms import GIB, Choice, Workload
 from hf_autotp.planner.wire import traffic
 from hf_autotp.sharding.plan import build_plan
 from hf_autotp.training.auto_layout import choice_of
@@ -191,6 +191,29 @@ def test_each_remedy_makes_something_fit():
     assert plan_layouts(QWEN, **small | {"gpu_memory": memory[0] - 1}).recommended is None
 
 
+def test_qlora_is_offered_when_nothing_else_fits_and_then_fits(qwen):
+    flags = ["--gpus", 2, "--gpu-memory", 8, "--seq-len", 1024, "--host-memory", 8]
+    for training in [], ["--lora"]:
+        said = plan(qwen, *flags, *training, code=1)
+        assert "QLoRA (--quantize 4bit)" in said
+        assert "LoRA of rank" not in said
+    answer = json.loads(plan(qwen, *flags, "--quantize", "4bit", "--json"))
+    assert answer["recommended"]["tp_size"] == 2
+    assert {each["zero_stage"] for each in answer["layouts"]} == {1, 2}
+
+
+def test_fp8_is_faster_sends_less_and_keeps_two_bytes_a_weight():
+    plain, fp8 = (plan_layouts(QWEN, **NODE, fp8=each) for each in (False, True))
+    ((before, after),) = (
+        pair for pair in zip(plain.layouts, fp8.layouts, strict=True) if pair[0].choice == Choice(4, 2, 1, 4, 1)
+    )
+    assert after.tokens_per_second > 1.15 * before.tokens_per_second
+    assert after.traffic.tp < 0.75 * before.traffic.tp
+    assert after.memory.total - before.memory.total == pytest.approx(2 * 6.525e9 / 4, rel=0.01)
+    assert "--autotp_fp8 true" in fp8.launch_command()
+    assert "fp8" not in plain.launch_command()
+
+
 def test_the_table_and_the_json_agree(qwen):
     answer, table = json.loads(plan(qwen, *FLAGS, "--lora", "--json")), plan(qwen, *FLAGS, "--lora")
     best = answer["recommended"]
@@ -217,6 +240,8 @@ def test_the_command_says_what_would_fit_and_writes_nothing(qwen, tmp_path):
         (["--interconnect", "wifi"], "Give nvlink, pcie, or GB/s"),
         (["--nodes", 4, "--global-batch", 3], "Give a multiple of 4"),
         (["--lora-rank", 0], "lora_rank is 0"),
+        (["--quantize", "8bit"], 'Give "4bit"'),
+        (["--quantize", "4bit", "--fp8"], "Leave out one"),
     ],
 )
 def test_bad_options_are_named(qwen, flags, message):

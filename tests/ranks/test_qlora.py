@@ -16,9 +16,12 @@ from four_bit import SETTINGS, WIDE, load, store_in_4_bits, with_the_rest_rounde
 from scripts import ADAMW, assert_refused, warnings_of
 from trl_cases import store
 
-from hf_autotp import full_weights, load_model
+from hf_autotp import full_weights, initialize, load_model
 from hf_autotp.compressed import Compressed
 from hf_autotp.four_bit.packing import Packed
+from hf_autotp.planner.sizes import measure_shards
+from hf_autotp.planner.terms import LowPrecision
+from hf_autotp.sharding.plan import build_plan
 
 BATCH = pad_rows(make_rows(2))
 EVALUATED = {"options": lambda model: {"eval_dataset": make_rows(5, seed=2)}, "arguments": {"eval_strategy": "epoch"}}
@@ -80,11 +83,12 @@ VARIANTS = {
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.covering("prepared for k-bit training", "Falcon", "adapted experts")
-def test_variants(tp4, variant, tmp_path):
+def test_variants(tp2, tp4, variant, tmp_path):
     family, options = VARIANTS[variant]
     folder, prepare = store(tmp_path / "model", family), options.get("prepare", lambda model: model)
     one_process = qlora(folder, **options | {"prepare": lambda model: prepare(with_the_rest_rounded(model))})
-    assert_equal(tp4, qlora(folder, loader=load_model, **options), one_process, tmp_path)
+    ranks = tp2 if family == "gpt2" else tp4  # it has three heads
+    assert_equal(ranks, qlora(folder, loader=load_model, **options), one_process, tmp_path)
 
 
 @pytest.mark.parametrize("is_stored_in_4_bits", [False, True])
@@ -108,7 +112,7 @@ def test_trls_trainers_take_it_by_name(tp2, method, is_stored_in_4_bits, tmp_pat
 
 
 @pytest.mark.parametrize(("first", "second"), [("tp2", "tp4"), ("tp2xdp2", "dp2"), ("dp2", "tp2")])
-@pytest.mark.covering("tp2-tp4")
+@pytest.mark.covering("tp2-tp4", "dp2-tp2")
 def test_it_resumes_on_another_layout(layouts, first, second, tmp_path):
     folder, arguments = store(tmp_path / "model", **WIDE), ADAMW | {"save_strategy": "steps", "save_steps": 1}
     case = replace(qlora(folder, loader=load_model), arguments=arguments)
@@ -187,8 +191,7 @@ def test_a_merge_gives_the_model_that_was_trained(tp2, source, tmp_path):
             return trainer.model.eval()(input_ids=BATCH["input_ids"]).logits
 
     logits = tp2.run(train_and_predict)[0]
-    result = export(tmp_path / "run/export", tmp_path / "merged", "--merge")
-    assert "in 4 bits (nf4), dequantized" in result.output
+    assert "in 4 bits (nf4), dequantized" in export(tmp_path / "run/export", tmp_path / "merged", "--merge")
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     assert not hasattr(merged.config, "quantization_config")
     torch.testing.assert_close(merged(BATCH["input_ids"]).logits, logits, rtol=1e-4, atol=1e-4)
@@ -197,11 +200,11 @@ def test_a_merge_gives_the_model_that_was_trained(tp2, source, tmp_path):
 def test_a_merge_into_the_original_base_is_pefts(tp2, tmp_path):
     stored = store_in_4_bits(tmp_path)
     adapter = tp2.run(train, qlora(stored, None), tmp_path / "run", 2)[0].folder
-    refusal = export(adapter, tmp_path / "merged", "--merge", "--unquantized").output
+    refusal = export(adapter, tmp_path / "merged", "--merge", "--unquantized", code=1)
     assert "is stored in 4 bits. Name the right one with --base" in refusal
 
-    result = export(adapter, tmp_path / "merged", "--merge", "--unquantized", "--base", tmp_path / "original")
-    assert "original, unquantized" in result.output
+    said = export(adapter, tmp_path / "merged", "--merge", "--unquantized", "--base", tmp_path / "original")
+    assert "original, unquantized" in said
     base, merged = (
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / each) for each in ("original", "merged")
     )
@@ -219,6 +222,37 @@ def test_an_adapter_on_a_plain_base_replaces_the_record_of_a_4_bit_one(tp2, tmp_
 def test_experts_that_stay_in_16_bits_without_tp_are_warned_of(dp2, tmp_path):
     case = qlora(store(tmp_path / "model", "mixtral"), lora={"target_modules": ["q_proj"]})
     assert "does not quantize a MixtralExperts" in dp2.run(warnings_of, make_trainer, case, tmp_path, 1)[0]
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_the_planner_counts_the_bytes_that_a_rank_holds(tp2, family, tmp_path):
+    case = qlora(store(tmp_path / "model", family, **WIDE), lora={"target_modules": ["q_proj"]})
+
+    def predicted_and_held():
+        model = case.model()
+        sizes = measure_shards(model, build_plan(model, 2), LowPrecision(four_bit=True))
+        make_trainer(replace(case, model=lambda: model), tmp_path, 2)
+        packed = [weight.packed for weight in model.parameters() if isinstance(weight, Compressed)]
+        return sizes.packed_bytes, sum(each.codes.nbytes + each.scales.nbytes for each in packed)
+
+    predicted, held = tp2.run(predicted_and_held)[0]
+    assert predicted == held > 0
+
+
+def test_a_hand_written_loop_and_the_planners_layout_take_it(tp2, tmp_path):
+    folder = store(tmp_path / "model", **WIDE)
+    reference = train(replace(qlora(folder), data=make_rows), tmp_path / "one")
+
+    def loop():
+        model, config = qlora(folder, loader=load_model).model(), {"train_micro_batch_size_per_gpu": 8}
+        optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], 0.5)
+        engine, *_ = initialize(model=model, optimizer=optimizer, config=config, autotp_size=2)
+        return engine(**pad_rows(make_rows())).loss.item()
+
+    expected = qlora(folder).model()(**pad_rows(make_rows())).loss.item()
+    assert tp2.run(loop) == pytest.approx([expected] * 2, rel=1e-5)
+    automatic = replace(qlora(folder), data=make_rows, engine={"autotp_size": "auto", "gradient_accumulation_steps": 2})
+    assert_same_run(tp2.run(train, automatic, tmp_path / "auto", 2), reference, qlora(folder).model())
 
 
 def test_what_cannot_work_is_refused(tp2, tmp_path):
