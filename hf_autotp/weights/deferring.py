@@ -90,9 +90,11 @@ def _deferral_of(quantizer: Any, device_map: Mapping[str, Any] | None) -> _Defer
     return _Deferral.ON_HOST if is_dequantized else _Deferral.NONE
 
 
-def _reserve(reserve: Callable[..., None], model: nn.Module, device_map: Mapping[str, Any], quantizer: Any) -> None:
-    if _deferral_of(quantizer, device_map) is not _Deferral.FOUR_BIT:
-        reserve(model, device_map, quantizer)
+def _reserve(
+    reserve: Callable[..., None], model: nn.Module, expanded_device_map: Mapping[str, Any], hf_quantizer: Any
+) -> None:
+    if _deferral_of(hf_quantizer, expanded_device_map) is not _Deferral.FOUR_BIT:
+        reserve(model, expanded_device_map, hf_quantizer)
 
 
 def _load(
