@@ -38,6 +38,10 @@ class Values:
             device or self.device, self.dtype, copy=True, memory_format=torch.contiguous_format
         )
 
+    def read_into(self, out: Tensor, part: Callable[[Tensor], Tensor]) -> None:
+        values = part((self.source() if self.loaded is None else self.loaded).detach())
+        out.copy_(values if out.dtype == self.dtype else values.to(out.device, self.dtype))
+
     def load(self) -> Tensor:
         if self.loaded is None:
             self.loaded = self.read()
@@ -75,7 +79,7 @@ class Deferred(Tensor):
             return Deferred.of(args[0].shape, args[0].promised)
         if (name, attribute) == ("__set__", "data") and isinstance(args[0], Deferred):
             return _set_data(*args)
-        if name == "to" and is_unread(args[0]) and not kwargs and [type(each) for each in args[1:]] == [torch.dtype]:
+        if name == "to" and not kwargs and list(map(type, args)) == [Deferred, torch.dtype] and is_unread(args[0]):
             return _cast(*args)  # as PEFT casts all that is not quantized in a 4-bit model
         if name in _NEED_NO_VALUES and attribute not in (*_VIEWS, "data"):
             with _upstream.disable_torch_function():
@@ -97,8 +101,8 @@ def _set_data(tensor: Deferred, data: Any) -> None:
 def _cast(tensor: Deferred, dtype: torch.dtype) -> Deferred:
     if dtype == tensor.dtype:
         return tensor
-    before = replace(tensor.promised)  # which no later change of `tensor` reaches
-    return Deferred.of(tensor.shape, Values(before.read, dtype, before.seed, device=before.device))
+    before = tensor.promised
+    return Deferred.of(tensor.shape, replace(before, source=lambda: before.source().to(before.dtype), dtype=dtype))
 
 
 def placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device = HOST) -> Tensor:

@@ -2,7 +2,7 @@
 
 import warnings
 from bisect import bisect
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from hf_autotp.engine.zero3 import partition_reader
 from hf_autotp.four_bit.placing import Packer, retype_packed
 from hf_autotp.four_bit.slots import Slot
 from hf_autotp.mesh import Mesh
-from hf_autotp.parallel.layer import Sharding, shardings_of
+from hf_autotp.parallel.layer import shardings_of
 from hf_autotp.sharding.quantization import is_params4bit
 
 PROGRESS_DELAY = 2.0  # seconds, so that a short load shows nothing
@@ -46,44 +46,40 @@ class Placer:
     ) -> None:
         """Gives each parameter its values, in `dtype` or, if it is among the `kept`, in fp32."""
         retype_packed(self._model, dtype)
-        shardings = shardings_of(self._model)
+        shardings, types = shardings_of(self._model), {each: _type_of(each, dtype, kept) for each in self._values}
+        # Their room is taken first. Between the tensors of a conversion, they would keep the heap from shrinking.
+        roomed = self._unread.intersection(self._values) if partition is None else set()
+        for parameter in filter(roomed.__contains__, self._values):
+            parameter.data = torch.empty(parameter.shape, dtype=types[parameter], device=self._mesh.device)
         with self._progress_bar() as bar:
             while self._packers:
                 blank, packer = self._packers.popitem()
                 bar.update(blank.numel() // 2)
-                packer.fill(
-                    shardings[blank].spec if blank in shardings else None,
-                    dtype,
-                    self._mesh,
-                    packer.weight in self._unread,
-                )
+                spec = shardings[blank].spec if blank in shardings else None
+                packer.fill(spec, dtype, self._mesh, is_same_everywhere=packer.weight in self._unread)
             for parameter in list(self._values):
                 bar.update(parameter.nbytes)
-                values = self._read(parameter, shardings, is_sent_on=partition is not None)
-                own_type = torch.float32 if parameter in kept else dtype
-                parameter.data = (
-                    values.to(own_type) if values.is_floating_point() and not is_params4bit(parameter) else values
-                )
-                del values
+                is_cut = parameter in shardings and parameter not in self._were_sharded
+                cut = partial(shardings[parameter].spec.cut, rank=self._mesh.tp.rank) if is_cut else None
+                if parameter in roomed:
+                    self._values.pop(parameter)[0].read_into(parameter.data, cut or _whole)
+                else:
+                    parameter.data = self._read(parameter, cut).to(types[parameter])
                 if partition is not None:
                     partition(parameter)
         self._model.to(self._mesh.device)  # its buffers
 
-    def _read(self, parameter: nn.Parameter, shardings: Mapping[Tensor, Sharding], is_sent_on: bool) -> Tensor:
+    def _read(self, parameter: nn.Parameter, cut: Callable[[Tensor], Tensor] | None) -> Tensor:
         values, shape = self._values.pop(parameter)
         mesh = self._mesh
-        is_cut = parameter in shardings and parameter not in self._were_sharded
-        cut = partial(shardings[parameter].spec.cut, rank=mesh.tp.rank) if is_cut else lambda full: full
-        if parameter in self._unread:
-            if is_sent_on and mesh.dp.rank > 0:  # ZeRO-3 hands out the first replica's values
-                return torch.empty(parameter.shape, dtype=values.dtype, device=mesh.device)
-            return values.read(mesh.device, cut)
-        if parameter in self._were_sharded or parameter in self._were_partitioned:
-            return values.read(mesh.device, cut)
+        if parameter in self._unread and mesh.dp.rank > 0:  # ZeRO-3 hands out the first replica's values
+            return torch.empty(parameter.shape, dtype=values.dtype, device=mesh.device)
+        if parameter in self._unread or parameter in self._were_sharded or parameter in self._were_partitioned:
+            return values.read(mesh.device, cut or _whole)
         # The first rank's values win: over a new head that was drawn from another seed, say.
         full = torch.empty(shape, dtype=values.dtype, device=mesh.device) if mesh.rank else values.read(mesh.device)
         dist.broadcast(full, src=0)
-        return cut(full).clone(memory_format=torch.contiguous_format) if is_cut else full
+        return full if cut is None else cut(full).clone(memory_format=torch.contiguous_format)
 
     def _progress_bar(self) -> Any:
         return tqdm(
@@ -95,6 +91,16 @@ class Placer:
             delay=PROGRESS_DELAY,
             disable=self._mesh.rank > 0,
         )
+
+
+def _whole(full: Tensor) -> Tensor:
+    return full
+
+
+def _type_of(parameter: Tensor, dtype: torch.dtype, kept: Collection[Tensor]) -> torch.dtype:
+    if not parameter.is_floating_point() or is_params4bit(parameter):  # whose bytes may pose as floats
+        return parameter.dtype
+    return torch.float32 if parameter in kept else dtype
 
 
 def _unread_everywhere(model: nn.Module, mesh: Mesh) -> set[Tensor]:

@@ -104,7 +104,8 @@ def to_fp8(matrix: Tensor) -> Tensor:
     """Returns [T, F] in the form of fp8_rows.py, each row with the least scale that lets FP8 hold it."""
     rows, matrix = new_rows(matrix, *matrix.shape).zero_(), matrix.float()
     peaks = matrix.abs().amax(1, keepdim=True).clamp(min=SMALLEST_PEAK)
-    scales = scales_in(rows).copy_((peaks.double() / LARGEST).log2().ceil().exp2())
+    mantissas, _ = peaks.frexp()  # from 0.5 to 1, where 448 is 0.875 * 512
+    scales = scales_in(rows).copy_(peaks / mantissas / torch.where(mantissas > LARGEST / 512, 256, 512))
     values_in(rows)[:, : matrix.size(1)] = (matrix / scales).to(E4M3)
     return rows
 

@@ -124,8 +124,7 @@ def _read(read: Callable[..., Tensor], tensor: Any, device: Any = None, dtype: t
 
 def _convert(convert: Callable[..., Any], converter: Any, name: str, **context: Any) -> dict[str, Any]:
     """Has a weight that is put together from several (fused experts, say) or dequantized converted when it is read."""
-    reads_four_bits = _deferral() is _Deferral.FOUR_BIT and hasattr(converter.operations[0], "hf_quantizer")
-    if _deferral() is _Deferral.NONE or reads_four_bits:  # which is put off already
+    if _deferral() is _Deferral.NONE or _reads_nothing(converter):
         return convert(converter, name, **context)
     converter.collected_tensors = converter.materialize_tensors()
     if all(isinstance(part, Deferred) for parts in converter.collected_tensors.values() for part in parts):
@@ -139,6 +138,15 @@ def _convert(convert: Callable[..., Any], converter: Any, name: str, **context: 
     return convert(converter, name, **context)
 
 
+def _reads_nothing(converter: Any) -> bool:
+    """Tells a quantizer's own conversion that we have put off, or that has only to cast a weight with no scales."""
+    return _is_quantizers(converter) and (_deferral() is _Deferral.FOUR_BIT or len(converter.collected_tensors) == 1)
+
+
+def _is_quantizers(converter: Any) -> bool:
+    return all(hasattr(operation, "hf_quantizer") for operation in converter.operations)
+
+
 def _skeleton_of(model: nn.Module) -> nn.Module:
     likes = {each: torch.empty(each.shape, dtype=each.dtype, device="meta") for each in model.parameters()}
     return deepcopy(model, {id(weight): nn.Parameter(like, requires_grad=False) for weight, like in likes.items()})
@@ -147,19 +155,30 @@ def _skeleton_of(model: nn.Module) -> nn.Module:
 class _Conversion:
     def __init__(self, convert: Callable[[Any], dict[str, Any]], converter: Any) -> None:
         self._convert, self._converter = convert, converter
+        self._parts = [part for parts in converter.collected_tensors.values() for part in parts]
 
     def deferred(self) -> dict[str, Tensor]:
         outline = self._run(lambda part: torch.empty(part.shape, dtype=part.dtype, device="meta"))
-        (device,) = {part.device for parts in self._converter.collected_tensors.values() for part in parts}
+        device = self._parts[0].device
         return {
-            target: Deferred.of(like.shape, Values(partial(self._make, target), like.dtype, device=device))
+            target: Deferred.of(like.shape, Values(partial(self._make, target, like), like.dtype, device=device))
             for target, like in outline.items()
         }
 
-    def _make(self, target: str) -> Tensor:
-        return self._run(values_of)[target]
+    def _make(self, target: str, like: Tensor) -> Tensor:
+        if not (_is_quantizers(self._converter) and all(part.ndim > 2 for part in self._parts)):
+            return self._run(values_of)[target]
+        # Fused experts are dequantized one by one, since that takes several times the memory of its result.
+        full = torch.empty_like(like, device=self._parts[0].device)
+        for expert in range(len(full)):
+            full[expert] = self._run(partial(_one_expert, expert))[target].detach()[0]
+        return full
 
     def _run(self, read: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
         twin = copy(self._converter)  # since a conversion uses up its tensors
         twin.collected_tensors = {key: list(map(read, parts)) for key, parts in twin.collected_tensors.items()}
         return {target: each[0] if isinstance(each, list) else each for target, each in self._convert(twin).items()}
+
+
+def _one_expert(expert: int, part: Any) -> Tensor:
+    return part.promised.read(part=lambda full: full[expert : expert + 1])

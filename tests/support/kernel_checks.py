@@ -60,8 +60,8 @@ def assert_casts_equal_plain(kernels, dtype, device):
 
     def assert_same(rows, matrix):
         expected = plain.to_fp8(matrix)
-        assert torch.equal(values_in(rows).float(), values_in(expected).float())
-        assert torch.equal(scales_in(rows), scales_in(expected))
+        torch.testing.assert_close(scales_in(rows), scales_in(expected), rtol=0, atol=0)
+        torch.testing.assert_close(values_in(rows).float(), values_in(expected).float(), rtol=0, atol=0)
 
     torch.manual_seed(0)
     for gate, up, gradient in chain(fp8_calls(dtype, device), fp8_calls(dtype, device)):

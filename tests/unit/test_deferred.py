@@ -166,3 +166,17 @@ def test_a_weight_that_the_model_does_not_initialise_is_refused():
 
     with pytest.raises(ValueError, match=r"Forgetful\._init_weights leaves gain unset"):
         load_model(make_model().config, model_class=Forgetful).gain.sum()
+
+
+def test_a_cast_is_put_off_too_and_rounds_as_it_would_have(tmp_path):
+    make_model().save_pretrained(tmp_path)
+    model, expected = load_model(tmp_path, dtype=torch.bfloat16), make_model().bfloat16().float()
+    for weight in model.parameters():
+        weight.data = weight.data.to(torch.float32)
+    assert all(is_unread(weight) and weight.dtype == torch.float32 for weight in model.parameters())
+
+    wide = model.lm_head.weight.data.to(torch.float64)
+    with torch.no_grad():
+        model.lm_head.weight.zero_()
+    assert torch.equal(wide, expected.lm_head.weight.double())
+    assert torch.equal(model.model.norm.weight, expected.model.norm.weight)

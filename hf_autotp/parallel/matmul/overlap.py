@@ -92,4 +92,5 @@ def _product_by_rank(piece: Tensor, matrix: Matrix) -> Tensor:
     """Multiplies [n, t, I], whose ranks' tokens lie apart, and returns [n t, H]."""
     if isinstance(matrix, Tensor):
         return torch.bmm(piece, matrix.expand(len(piece), -1, -1)).flatten(0, 1)
-    return product_of(piece.flatten(0, 1), matrix)
+    rows = piece.view(torch.int64).flatten(0, 1)  # torch copies a strided tensor one element at a time
+    return product_of(rows.view(piece.dtype), matrix)
