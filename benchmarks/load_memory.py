@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -61,14 +62,15 @@ def peak_rise(work: Callable[[], object]) -> int:
     return max(samples) - samples[0]
 
 
-def our_rise(folder: Path) -> int:
+def our_rise(folder: Path, only_loads: bool = False) -> int:
     args = hf_autotp.TrainingArguments(folder / "out", autotp_size=2, per_device_eval_batch_size=2, disable_tqdm=True)
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(VOCABULARY, (ROWS, LENGTH))]
 
     def work() -> None:
         trainer = hf_autotp.Trainer(hf_autotp.load_model(folder / "model", args, dtype=torch.float32), args)
-        trainer.evaluate(rows)
-        trainer.save_model()
+        if not only_loads:
+            trainer.evaluate(rows)
+            trainer.save_model()
 
     return peak_rise(work)
 
@@ -76,6 +78,13 @@ def our_rise(folder: Path) -> int:
 def stock_rise(folder: Path) -> int:
     """For the load alone, which each rank does."""
     return peak_rise(lambda: transformers.AutoModelForCausalLM.from_pretrained(folder / "model", dtype=torch.float32))
+
+
+SETUPS = {  # each with its ranks
+    "stock, the load alone": (1, stock_rise),
+    "hf_autotp, the load alone": (2, partial(our_rise, only_loads=True)),
+    "hf_autotp": (2, our_rise),
+}
 
 
 def main() -> None:
@@ -86,7 +95,7 @@ def main() -> None:
     chosen = parser.parse_args()
     if chosen.rank_of:
         setup, folder, model_bytes = chosen.rank_of
-        rise = {"stock": stock_rise, "hf_autotp": our_rise}[setup](Path(folder))
+        rise = SETUPS[setup][1](Path(folder))
         print(f"| {setup}, rank {os.environ['RANK']} | {rise / 1e9:.2f} | {rise / int(model_bytes):.2f} |", flush=True)
         return
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
@@ -94,7 +103,7 @@ def main() -> None:
         model_bytes = write_checkpoint(chosen.size, Path(folder, "model"), chosen.stored)
         print(f"{model_bytes / 4e9:.2f}B parameters, {model_bytes / 1e9:.2f} GB in fp32.\n")
         print("| Setup | Peak rise, GB | Of the model's size |\n|---|---|---|", flush=True)
-        for setup, ranks in (("stock", 1), ("hf_autotp", 2)):
+        for setup, (ranks, _) in SETUPS.items():
             launcher = [sys.executable, "-m", "torch.distributed.run", "--master_addr=127.0.0.1"]
             script = [__file__, "--rank-of", setup, folder, str(model_bytes)]
             subprocess.run([*launcher, f"--nproc_per_node={ranks}", *script], env=environment, check=True)

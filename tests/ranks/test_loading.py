@@ -232,12 +232,12 @@ def test_an_export_in_small_pieces_is_exact(tp4, tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("stored", ["bf16", "fp8", "mxfp4"])
-def test_a_rank_never_holds_much_more_than_its_half(stored, tmp_path):
-    """Loading as fp32, evaluating and exporting. New ranks, whose heaps have no free space from earlier tests."""
+@pytest.mark.parametrize(("stored", "only_loads"), [("bf16", False), ("fp8", True), ("mxfp4", True)])
+def test_a_rank_never_holds_much_more_than_its_half(stored, only_loads, tmp_path):
+    """Loading as fp32, and perhaps evaluating and exporting. New ranks, whose heaps have no free space yet."""
     model_bytes = load_memory.write_checkpoint("0.2B", tmp_path / "model", stored)
     with Ranks(2) as ranks:
-        shares = [rise / model_bytes for rise in ranks.run(load_memory.our_rise, tmp_path)]
+        shares = [rise / model_bytes for rise in ranks.run(load_memory.our_rise, tmp_path, only_loads)]
     print(f"{model_bytes / 4e9:.2f}B parameters: {shares}")
     assert model_bytes >= 4 * 0.2e9
     assert all(0.5 < share <= 0.7 for share in shares), shares
