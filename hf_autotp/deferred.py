@@ -102,7 +102,8 @@ def _cast(tensor: Deferred, dtype: torch.dtype) -> Deferred:
     if dtype == tensor.dtype:
         return tensor
     before = tensor.promised
-    return Deferred.of(tensor.shape, replace(before, source=lambda: before.source().to(before.dtype), dtype=dtype))
+    values = Values(lambda: before.source().to(before.dtype), dtype, before.seed, device=before.device)
+    return Deferred.of(tensor.shape, values)
 
 
 def placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device = HOST) -> Tensor:

@@ -36,6 +36,7 @@ class Placer:
         self._were_partitioned = set(filter(_upstream.is_partitioned, model.parameters()))
         for parameter in filter(is_params4bit, model.parameters()):  # without TP they stay bitsandbytes' own
             if isinstance(parameter, Deferred):
+                self._unread.discard(parameter)
                 parameter.promised.device = mesh.device
                 parameter.become(parameter.promised.load())
         plain = (each for each in model.parameters() if each not in self._packers and not isinstance(each, Compressed))

@@ -24,6 +24,7 @@ class Packer:
     def __init__(self, slot: Slot) -> None:
         self.slot, self.weight = slot, slot.weight
         if is_params4bit(self.weight):
+            slot.module.state_dict()  # which undoes the repacking that an evaluation on a CPU may have brought
             slot.module.__class__ = nn.Linear
             del slot.module.quant_state
         self.blank = nn.Parameter(placeholder(unpacked_shape(self.weight), torch.float32), requires_grad=False)

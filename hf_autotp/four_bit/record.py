@@ -10,8 +10,8 @@ from transformers import BitsAndBytesConfig
 
 from hf_autotp.compressed import Compressed
 from hf_autotp.errors import RefusalError
-from hf_autotp.sharding.peft import adapter_configs, without_adapters
-from hf_autotp.sharding.quantization import is_four_bit
+from hf_autotp.sharding.peft import adapter_configs
+from hf_autotp.sharding.quantization import four_bit_models
 
 QUANTIZATION_FILE = "adapter_quantization.json"
 
@@ -40,9 +40,9 @@ class Quantization(BaseModel):
 
 def quantization_of(model: nn.Module) -> Quantization | None:
     """Returns that of the 4-bit base under the model's adapters, if it has both."""
-    if not (adapter_configs(model) and is_four_bit(model)):
+    if not (adapter_configs(model) and (bases := four_bit_models(model))):
         return None
-    config = without_adapters(model).config
+    config = bases[0].config
     return Quantization.model_validate(
         {
             "quant_type": config.quantization_config.bnb_4bit_quant_type,

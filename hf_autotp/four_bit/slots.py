@@ -10,7 +10,7 @@ from transformers import BitsAndBytesConfig
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from hf_autotp.sharding.plan import Plan
-from hf_autotp.sharding.quantization import is_four_bit_linear
+from hf_autotp.sharding.quantization import four_bit_models, is_four_bit_linear
 from hf_autotp.sharding.survey import is_linear
 
 
@@ -51,7 +51,7 @@ def slots_to_pack(model: nn.Module, plan: Plan | None, dtype: torch.dtype) -> li
 
 def converted_slots(model: nn.Module) -> list[Slot]:
     """Returns the weights of bitsandbytes' own layers."""
-    layers = ((layer, core) for core in _four_bit_models(model) for layer in core.modules())
+    layers = ((layer, core) for core in four_bit_models(model) for layer in core.modules())
     return [
         Slot(layer, "weight", core.config.quantization_config) for layer, core in layers if is_four_bit_linear(layer)
     ]
@@ -60,7 +60,7 @@ def converted_slots(model: nn.Module) -> list[Slot]:
 def overlooked_slots(model: nn.Module) -> list[Slot]:
     """Returns the matrices that transformers leaves in 16 bits though the config does not skip them."""
     slots = []
-    for core in _four_bit_models(model):
+    for core in four_bit_models(model):
         for path, module in core.named_modules():
             if should_convert_module(path.replace(".base_layer", ""), core.hf_quantizer.modules_to_not_convert):
                 slots += [Slot(module, name, core.config.quantization_config) for name in _overlooked_in(module)]
@@ -77,7 +77,3 @@ def _overlooked_in(module: nn.Module) -> Iterator[str]:
         yield from (name for name, weight in module.named_parameters(recurse=False) if weight.ndim == 3)
     elif isinstance(module, nn.Linear) and type(module) is not nn.Linear and not is_four_bit_linear(module):
         yield from ["weight"] if is_linear(module) else []
-
-
-def _four_bit_models(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if vars(module).get("is_loaded_in_4bit")]

@@ -14,7 +14,7 @@ from transformers.integrations.bitsandbytes import Bnb4bitDeserialize, Bnb4bitQu
 from transformers.pytorch_utils import Conv1D
 
 from hf_autotp import _upstream
-from hf_autotp.deferred import Deferred, Values, placeholder, values_of
+from hf_autotp.deferred import Deferred, Values, is_unread, placeholder, values_of
 from hf_autotp.overrides import temporarily
 
 Quantize = Callable[[torch.device], bitsandbytes.nn.Params4bit]
@@ -75,9 +75,10 @@ def quantizing_later() -> Iterator[None]:
 
 
 def fresh_stand_in(layer: Any, weight: Any) -> Params4bit:
-    """Returns the weight of a 4-bit layer, from the deferred one that it is to be quantized from."""
+    """Returns the weight of a 4-bit layer, from the one that it is to be quantized from."""
     settings = {name: getattr(layer.weight, name) for name in _SETTINGS}
-    values, is_transposed = weight.promised, issubclass(layer.source_cls, Conv1D)
+    values = weight.promised if is_unread(weight) else Values(weight.detach, weight.dtype, device=weight.device)
+    is_transposed = issubclass(layer.source_cls, Conv1D)
 
     def quantize(device: torch.device) -> bitsandbytes.nn.Params4bit:
         full = values.read(device)

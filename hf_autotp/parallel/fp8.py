@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hf_autotp.parallel.layer import ShardedLayer
+from hf_autotp.parallel.matmul.fp8 import forget_casts
 from hf_autotp.parallel.matmul.local import fp8_linear
 from hf_autotp.sharding.forwards import Replacement
 
@@ -14,6 +15,7 @@ _MARK = "trains_in_fp8"
 
 def use_fp8(model: nn.Module, layers: Iterable[nn.Module]) -> None:
     """Makes these the model's layers that are trained in FP8, in place of any others."""
+    forget_casts()  # of a step that an earlier engine did not finish
     for module in model.modules():
         vars(module).pop(_MARK, None)
         if isinstance(vars(module).get("forward"), _Fp8Forward):

@@ -22,9 +22,13 @@ class QuantizationError(RefusalError):
     """The error for a quantization that cannot be sharded."""
 
 
+def four_bit_models(model: nn.Module) -> list[Any]:
+    """Returns the models in this one, or this one itself, that transformers has loaded with bitsandbytes in 4 bits."""
+    return [module for module in model.modules() if vars(module).get("is_loaded_in_4bit")]
+
+
 def is_four_bit(model: nn.Module) -> bool:
-    """Tells whether transformers has loaded the model, or one inside it, with bitsandbytes in 4 bits."""
-    return any(vars(module).get("is_loaded_in_4bit") for module in model.modules())
+    return bool(four_bit_models(model))
 
 
 def is_four_bit_linear(layer: nn.Module) -> bool:

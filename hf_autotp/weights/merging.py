@@ -33,7 +33,7 @@ def write_merged(
 
     def prepare(model: PreTrainedModel) -> None:
         if not is_four_bit(model):
-            forms.append(f"{model.name_or_path}, unquantized")
+            forms.append(f"{model.name_or_path}, unquantized" if unquantized else model.name_or_path)
             return
         if unquantized:
             raise BaseModelError(f"its base model, {model.name_or_path}, is stored in 4 bits")

@@ -1,6 +1,5 @@
 """Decides how a quantized model is loaded, and converts a deferred one to 4 bits and back."""
 
-from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -46,7 +45,6 @@ def in_four_bits(model: PreTrainedModel, config: Any) -> PreTrainedModel:
     quantizer.validate_environment()
     from hf_autotp.four_bit.stand_in import fresh_stand_in
 
-    model.config = deepcopy(model.config)  # which may be the caller's own
     model.config.dtype = model.dtype
     quantizer.preprocess_model(model, device_map=None)
     model.hf_quantizer = quantizer

@@ -11,7 +11,20 @@ from unittest.mock import patch
 import pytest
 import torch
 import trl_cases
-from cases import Case, assert_same_run, finish, make_model, make_rows, make_trainer, on, train, with_lora, zero, zero3
+from cases import (
+    Case,
+    assert_same_run,
+    finish,
+    make_model,
+    make_rows,
+    make_trainer,
+    on,
+    pad_rows,
+    train,
+    with_lora,
+    zero,
+    zero3,
+)
 from emulated_fp8 import at_any_width, emulating
 from overlapping import overlapping
 from scripts import assert_refused, warnings_of
@@ -139,6 +152,21 @@ def test_sft_trains_in_fp8_and_evaluates_the_weights_as_they_are(tp2, tmp_path):
     trainer = trl_cases.make_trainer(job, folder, tmp_path / "one")
     emulating(trainer.model)
     assert_same_run(tp2.run(run), finish(trainer, tmp_path / "one"), one_layer())
+
+
+def test_a_hand_written_loop_takes_it(tp2, tmp_path):
+    batch = pad_rows(make_rows(8))
+
+    def loss():
+        model, config = one_layer(), {"train_micro_batch_size_per_gpu": 8}
+        optimizer = torch.optim.SGD(model.parameters(), 0.5)
+        with at_any_width():
+            engine, *_ = hf_autotp.initialize(model=model, optimizer=optimizer, config=config, autotp_size=2, **FP8)
+        return engine(**batch).loss.item()
+
+    expected = emulating(one_layer())(**batch).loss.item()
+    assert tp2.run(loss) == pytest.approx([expected] * 2, rel=1e-5)
+    assert expected != pytest.approx(one_layer()(**batch).loss.item(), rel=1e-4)
 
 
 def test_a_narrow_model_is_left_as_it_is_with_a_warning(tp2, tmp_path):

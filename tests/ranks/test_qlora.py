@@ -18,6 +18,7 @@ from trl_cases import store
 
 from hf_autotp import full_weights, initialize, load_model
 from hf_autotp.compressed import Compressed
+from hf_autotp.deferred import is_unread
 from hf_autotp.four_bit.packing import Packed
 from hf_autotp.planner.sizes import measure_shards
 from hf_autotp.planner.terms import LowPrecision
@@ -125,6 +126,29 @@ def test_it_resumes_on_another_layout(layouts, first, second, tmp_path):
     one_process = replace(qlora(folder), arguments=ADAMW)
     runs = layouts[second].run(resume, layouts[second].tp)
     assert_same_run(runs, train(one_process, tmp_path / "one"), one_process.model())
+
+
+def test_a_saved_adapter_goes_on_by_name_on_a_base_that_is_stored_in_4_bits(tp2, tmp_path):
+    case = qlora(store_in_4_bits(tmp_path), None)
+    case.model().save_pretrained(tmp_path / "adapter")
+    assert all(is_unread(each) for each in load_model(tmp_path / "adapter").parameters() if not each.requires_grad)
+    assert_equal(tp2, replace(case, model=lambda: str(tmp_path / "adapter")), case, tmp_path)
+
+
+def test_a_model_that_has_been_evaluated_on_a_cpu_keeps_its_values(tp2, tmp_path):
+    """There bitsandbytes repacks its weights, if the CPU has bf16 instructions, and rounds their scales to bf16."""
+    folder = store(tmp_path / "model", **WIDE)
+
+    def losses():
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=four_bit.config("nf4"))
+        with torch.no_grad():
+            before = model(**BATCH).loss.item()
+            return before, make_trainer(Case(lambda: with_lora(model, init_lora_weights=True)), tmp_path, 2).model(
+                **BATCH
+            ).loss.item()
+
+    before, after = tp2.run(losses)[0]
+    assert after == pytest.approx(before, rel=1e-2)
 
 
 def test_a_resume_on_another_quantization_is_warned_of(tp2, tmp_path):
