@@ -38,6 +38,8 @@ class Packed(NamedTuple):
         scales = state.absmax
         if state.nested:
             scales = _library().dequantize_blockwise(scales, state.state2) + state.offset
+        elif scales.ndim == 2:  # bitsandbytes leaves them transposed when it undoes its repacking for a CPU
+            scales = scales.T.flatten()
         return cls(data.view(torch.uint8).flatten(), scales.float(), state.shape, state.blocksize, state.quant_type)
 
     @classmethod

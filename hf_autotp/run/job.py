@@ -94,7 +94,7 @@ class Job(LeftOutOfCopies):
         """Gives each rank its part of `model`, after any dry run. A refused model is left as it was."""
         require_distributable(model, self.dtype, self.config)
         if self.is_fp8:
-            require_fp8(model, self.mesh)
+            require_fp8(model, self.mesh, self.dtype)
         if not shardings_of(model):
             self.mesh.barrier(f"place a model of {sum(shape_of(p).numel() for p in model.parameters()):,} parameters")
         if plan is not None and not self.mesh.tp.is_simulated:

@@ -17,8 +17,8 @@ from hf_autotp.sharding.peft import adapter_configs
 from hf_autotp.sharding.quantization import is_four_bit
 
 
-def require_fp8(model: nn.Module, mesh: Mesh) -> None:
-    """Refuses FP8, on all ranks, for a quantized model or if any rank's GPU lacks it."""
+def require_fp8(model: nn.Module, mesh: Mesh, dtype: torch.dtype) -> None:
+    """Refuses FP8, on all ranks, for a quantized model or if any rank's GPU lacks it for a run in `dtype`."""
     if any(getattr(module, "quantization_method", None) is not None for module in model.modules()):
         raise RefusalError(
             "autotp_fp8 does not work on a quantized model, for it keeps two bytes for each weight. Leave out one of "
@@ -29,6 +29,8 @@ def require_fp8(model: nn.Module, mesh: Mesh) -> None:
             f"autotp_fp8 needs an NVIDIA GPU of compute capability 8.9 or more, such as an H100 or an L40S, and this "
             f"job has another ({gpu}). Leave autotp_fp8 out."
         )
+    if mesh.device.type == "cuda" and dtype != torch.bfloat16:  # the one result type that all of its kernels have
+        raise RefusalError(f"autotp_fp8 needs a run in bf16, and this one is in {dtype}. Set bf16=True.")
 
 
 def settle_precisions(sharded: ShardedModel, is_fp8: bool) -> None:
@@ -42,7 +44,7 @@ def settle_precisions(sharded: ShardedModel, is_fp8: bool) -> None:
             "Pass what peft.get_peft_model gives, or load the model without quantization_config."
         )
     if is_fp8:
-        require_fp8(model, sharded.mesh)
+        require_fp8(model, sharded.mesh, sharded.placement.dtype)
         if not (layers := fp8.fp8_layers(model, sharded.plan)) and sharded.mesh.rank == 0:
             warnings.warn(
                 f"autotp_fp8 changes nothing for this model. It is for attention and MLPs that are at least "

@@ -10,10 +10,10 @@ import pytest
 import torch
 import transformers
 from cases import Case, assert_same_run, finish, make_model, make_rows, make_trainer, train, with_lora
-from emulated_fp8 import at_any_width, emulating
+from emulated_fp8 import at_any_width
 from gpus import BF16, assert_same_curve, needs_gpu, real_text
 from overlapping import overlapping
-from scripts import ADAMW
+from scripts import ADAMW, assert_refused
 from trl_cases import store
 
 from hf_autotp import load_model
@@ -36,25 +36,42 @@ def test_the_casts_equal_their_plain_forms(one, dtype):
     one.run(check)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2"])
-def test_a_layer_in_fp8_is_the_same_on_each_layout(one, two, four, family, tmp_path):
-    """The tensor cores add with fewer digits than fp32, which tips some later values to FP8's next."""
-    case = Case(partial(make_model, family, num_hidden_layers=1), partial(make_rows, 8), engine=FP8, micro_batch=4)
+def lone_block(silenced):
+    sizes = {"hidden_size": 128, "head_dim": 16, "num_attention_heads": 8, "num_key_value_heads": 4}
+    model = make_model("qwen2", **sizes, intermediate_size=352, num_hidden_layers=1).bfloat16()
+    for weight in model.model.layers[0].get_submodule(silenced).requires_grad_(False).parameters():
+        weight.data.zero_()
+    return model
 
-    def script(tp):
+
+def use_input_as_gradient(layer, args, output):
+    output.register_hook(lambda gradient: args[0].detach())
+
+
+@pytest.mark.parametrize("silenced", ["self_attn", "mlp"])
+def test_a_layer_in_fp8_is_the_same_on_each_layout(one, two, four, silenced, tmp_path):
+    """Each layout casts the same inputs and gradients here. Behind a sum in bf16, some would tip to FP8's next."""
+    large_step = {"bf16": True, "learning_rate": 1e4, "max_grad_norm": 0}  # after which weights show their gradients
+    case = Case(partial(lone_block, silenced), partial(make_rows, 8, (32,)), large_step, micro_batch=8)
+
+    def weights(tp, engine=FP8):
         with at_any_width(), overlapping():
-            return train(case, tmp_path / str(tp), tp)
+            trainer = make_trainer(replace(case, engine=engine), tmp_path / str(tp), tp)
+            trainer.model.model.layers[0].register_forward_hook(use_input_as_gradient)
+            return finish(trainer, tmp_path / str(tp)).weights
 
-    def update_of(run):
-        start = case.model().state_dict()
-        return torch.cat([(weight - start[name]).flatten() for name, weight in sorted(run.weights.items())])
+    def largest_gap(run):
+        return max((run[name] - weight).norm() / weight.norm() for name, weight in whole.items() if weight.any()).item()
 
-    (exact,), (whole,) = one.run(train, case, tmp_path / "exact"), one.run(script, 1)
-    (emulated,) = one.run(train, replace(case, model=lambda: emulating(case.model())), tmp_path / "emulated")
-    runs = exact, emulated, two.run(script, 2)[0], four.run(script, 4)[0]
-    own_error, *gaps = ((update_of(run) - update_of(whole)).norm() / update_of(whole).norm() for run in runs)
-    print(f"{family}: FP8 is {own_error:.2%} from fp32; the emulation, TP 2 and TP 4 are", *map("{:.2%}".format, gaps))
-    assert max(gaps) < own_error / 2
+    (whole,), (in_bf16,) = one.run(weights, 1), one.run(weights, 1, {})
+    own_error, *gaps = map(largest_gap, (in_bf16, two.run(weights, 2)[0], four.run(weights, 4)[0]))
+    print(f"without {silenced}: FP8 is {own_error:.2%} from bf16; TP 2 and TP 4 are", *map("{:.2%}".format, gaps))
+    assert max(gaps) < 2 * torch.finfo(torch.bfloat16).eps < own_error
+
+
+@pytest.mark.parametrize("arguments", [{}, {"fp16": True}])
+def test_fp8_is_refused_for_a_run_that_is_not_in_bf16(two, arguments, tmp_path):
+    assert_refused(two, "autotp_fp8 needs a run in bf16", train, Case(arguments=arguments, engine=FP8), tmp_path, 2)
 
 
 def wide_qwen():

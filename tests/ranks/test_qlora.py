@@ -135,20 +135,20 @@ def test_a_saved_adapter_goes_on_by_name_on_a_base_that_is_stored_in_4_bits(tp2,
     assert_equal(tp2, replace(case, model=lambda: str(tmp_path / "adapter")), case, tmp_path)
 
 
-def test_a_model_that_has_been_evaluated_on_a_cpu_keeps_its_values(tp2, tmp_path):
+@pytest.mark.parametrize("settings", ["nf4", "nf4, twice"])
+def test_a_model_that_has_been_evaluated_on_a_cpu_keeps_its_values(tp2, settings, tmp_path):
     """There bitsandbytes repacks its weights, if the CPU has bf16 instructions, and rounds their scales to bf16."""
     folder = store(tmp_path / "model", **WIDE)
 
-    def losses():
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=four_bit.config("nf4"))
+    def weight_after(prepare):
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=four_bit.config(settings))
         with torch.no_grad():
-            before = model(**BATCH).loss.item()
-            return before, make_trainer(Case(lambda: with_lora(model, init_lora_weights=True)), tmp_path, 2).model(
-                **BATCH
-            ).loss.item()
+            prepare(model)(**BATCH)
+        adapted = make_trainer(Case(partial(with_lora, model)), tmp_path, 2).model
+        return adapted.get_base_model().model.layers[0].mlp.down_proj.base_layer.weight.clone()
 
-    before, after = tp2.run(losses)[0]
-    assert after == pytest.approx(before, rel=1e-2)
+    repacked, expected = (tp2.run(weight_after, each) for each in (lambda model: model, four_bit.without_repacking))
+    torch.testing.assert_close(repacked, expected, rtol=2 * torch.finfo(torch.bfloat16).eps, atol=0)
 
 
 def test_a_resume_on_another_quantization_is_warned_of(tp2, tmp_path):
