@@ -52,6 +52,8 @@ class Compressed(Tensor):
             return args[0]
         if _upstream.changes_first_operand(operation) and isinstance(args[0], Compressed):
             raise RefusalError(UNCHANGEABLE)
+        if operation is _aten.detach.default:  # as each parameter is, where a view would double the host's work
+            return Compressed(args[0], args[0].device, args[0].decompress)
         run = partial(_run_expanded, operation, args, kwargs)
         if operation.is_view or operation is _ADDS_ADAPTER:
             like = operation(*tree_map_only(Tensor, _outline, args), **kwargs)

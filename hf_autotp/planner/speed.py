@@ -15,12 +15,12 @@ _ATTENTION_BACKWARD = 2.5  # forward passes, since it computes the scores again
 _FLOPS_PER_BYTE = 330  # the peak over the memory's bandwidth
 _PASSES_OVER_ACTIVATIONS = 10
 _PASSES_OF_ADAPTERS, _PASSES_OF_DROPOUT = 4, 16  # over the features of the layers that have them
-_CASTS_OF_ACTIVATIONS = 2  # further passes in FP8, which transposes them for the weights' gradients
-_PASSES_OF_EXPANSION = 3  # over a 4-bit weight in 16 bits: it is written, and joined with its neighbours
+_CASTS_OF_ACTIVATIONS = 4  # further passes in FP8, which transposes them for the weights' gradients
 _BYTES_PER_UPDATE = 60  # moved for each weight that a rank steps
 _LAUNCH_SECONDS_PER_LAYER = {1: 0.0036, 2: 0.0043, 3: 0.025}  # for a micro-batch, by ZeRO stage
 _LAUNCH_FACTOR_OF_LORA, _LAUNCH_FACTOR_OF_FUSED_LORA, _LAUNCH_FACTOR_OF_REPLAY = 2.6, 1.4, 1.4
 # Assumed, not measured:
+_PASSES_OF_EXPANSION = 3  # over a 4-bit weight in 16 bits: it is written, and joined with its neighbours
 _HOST_UPDATES_PER_SECOND, _TO_HOST_BYTES_PER_SECOND = 5e8, 2e10
 
 

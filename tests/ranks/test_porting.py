@@ -25,6 +25,7 @@ from cases import (
 )
 from interrupted import ADAMW, SAVES, assert_moves
 from loops import Loop, run_loop
+from safetensors.torch import load_file
 from scripts import TwoHeads, assert_refused, l1_penalty, subclass, two_heads_case, warnings_of
 from torch.nn.functional import cross_entropy, kl_div
 from trl.models.utils import prepare_deepspeed
@@ -98,6 +99,16 @@ def test_a_backbone_saves_itself_and_changed_shards_are_refused(tp2, tmp_path):
         model.save_pretrained(tmp_path, state_dict={name: each.half() for name, each in model.state_dict().items()})
 
     assert_refused(tp2, "accelerator.get_state_dict", script)
+
+
+def test_the_model_inside_a_peft_model_saves_all_its_weights(tp2, tmp_path):
+    def script():
+        trainer = make_trainer(replace(CASE, model=lora_model), tmp_path, 2)
+        trainer.model.get_base_model().save_pretrained(tmp_path / "ranks")
+
+    tp2.run(script)
+    lora_model().get_base_model().save_pretrained(tmp_path / "one")
+    torch.testing.assert_close(*(load_file(tmp_path / each / "model.safetensors") for each in ("ranks", "one")))
 
 
 class OwnHead(torch.nn.Module):
