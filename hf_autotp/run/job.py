@@ -113,7 +113,7 @@ class Job(LeftOutOfCopies):
             sharded = self.distribute(model, self.plan(model))
         for record in records_in(model):
             record.release_engine()
-        settle_precisions(sharded, self.is_fp8)
+        settle_precisions(sharded, self.dtype, self.is_fp8)
         self._warn_of_long_accumulation()
         return sharded
 

@@ -33,7 +33,7 @@ def require_fp8(model: nn.Module, mesh: Mesh, dtype: torch.dtype) -> None:
         raise RefusalError(f"autotp_fp8 needs a run in bf16, and this one is in {dtype}. Set bf16=True.")
 
 
-def settle_precisions(sharded: ShardedModel, is_fp8: bool) -> None:
+def settle_precisions(sharded: ShardedModel, dtype: torch.dtype, is_fp8: bool) -> None:
     """Puts the job's choice of FP8 in force, and refuses a 4-bit model that the script would train itself."""
     model, layers = sharded.module, list[nn.Linear]()
     if any(isinstance(weight, Compressed) and weight.requires_grad for weight in model.parameters()):
@@ -44,7 +44,7 @@ def settle_precisions(sharded: ShardedModel, is_fp8: bool) -> None:
             "Pass what peft.get_peft_model gives, or load the model without quantization_config."
         )
     if is_fp8:
-        require_fp8(model, sharded.mesh, sharded.placement.dtype)
+        require_fp8(model, sharded.mesh, dtype)
         if not (layers := fp8.fp8_layers(model, sharded.plan)) and sharded.mesh.rank == 0:
             warnings.warn(
                 f"autotp_fp8 changes nothing for this model. It is for attention and MLPs that are at least "
