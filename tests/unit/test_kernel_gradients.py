@@ -5,14 +5,16 @@ import re
 import pytest
 import torch
 from commands import ROOT
+from emulated_fp8 import Linear
 from torch.autograd import gradcheck, gradgradcheck
 from torch.nn.functional import rms_norm
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
-from hf_autotp.kernels.autograd import glu, norm, rotate
+from hf_autotp.errors import RefusalError
+from hf_autotp.kernels.autograd import glu, norm, norm_with_fp8, rotate
 from hf_autotp.kernels.delta_rule import gated_delta_rule
 from hf_autotp.kernels.variants import Activation, Rope
-from hf_autotp.parallel.matmul.local import glu_linear
+from hf_autotp.parallel.matmul.local import fp8_linear, glu_linear
 
 each_activation = pytest.mark.parametrize("activation", Activation, ids=lambda activation: activation.name)
 
@@ -62,6 +64,33 @@ def test_norm(create_graph):
     )
 
 
+def first_order(function, *inputs):
+    inputs = [each.float().requires_grad_() for each in inputs]
+    output = function(*inputs)
+    return output, torch.autograd.grad(output, inputs, values(*output.shape).flip(0).float())
+
+
+def test_norm_with_fp8():
+    inputs = values(2, 3, 8), values(8)
+    torch.testing.assert_close(
+        first_order(lambda hidden, weight: norm_with_fp8(hidden, weight, 1, 0.1), *inputs),
+        first_order(lambda hidden, weight: rms_norm(hidden, [8], 1 + weight, 0.1), *inputs),
+    )
+
+
+def test_fp8_linear():
+    """Rounding has no finite differences, so the reference is an emulation."""
+    inputs = values(19, 24), values(21, 24), values(21)
+    emulated = first_order(lambda hidden, weight, bias: Linear.apply(hidden, weight) + bias, *inputs)
+    torch.testing.assert_close(first_order(fp8_linear, *inputs), emulated)
+
+
+def test_fp8_linear_refuses_a_second_derivative():
+    hidden, weight = values(19, 24).float().requires_grad_(), values(21, 24).float().requires_grad_()
+    with pytest.raises(RefusalError, match="autotp_fp8 does not work with create_graph"):
+        torch.autograd.grad(fp8_linear(hidden, weight, None).sum(), hidden, create_graph=True)
+
+
 @pytest.mark.parametrize("positions", [1, 64, 150])
 def test_the_delta_rule_equals_the_recurrence_token_by_token(positions):
     def results(rule):
@@ -84,7 +113,7 @@ def test_the_delta_rule_equals_the_recurrence_token_by_token(positions):
 
 def test_no_autograd_function_is_left_out():
     sources = "".join(file.read_text() for file in (ROOT / "hf_autotp").rglob("*.py"))
-    here, without_gradient = {"_Rope", "_Glu", "_GluLinear", "_Norm"}, {"_Placeholder"}
+    here, without_gradient = {"_Rope", "_Glu", "_GluLinear", "_Norm", "_NormWithFp8", "_Fp8Linear"}, {"_Placeholder"}
     on_ranks = {
         "_Exchange",
         "_AllGatherLinear",

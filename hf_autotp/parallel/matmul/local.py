@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from hf_autotp._upstream import is_partitioned
+from hf_autotp.errors import RefusalError
 from hf_autotp.kernels.autograd import differentiable_gradients
 from hf_autotp.kernels.choice import kernels_for
 from hf_autotp.kernels.variants import Activation
@@ -80,8 +80,9 @@ class _Fp8Linear(torch.autograd.Function):
         return output_of(rows, _cast(weight), bias).unflatten(0, inputs.shape[:-1]).detach()  # as in `exchange`
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RefusalError("autotp_fp8 does not work with create_graph=True. Leave autotp_fp8 out.")
         (inputs,), weight, matrix = ctx.saved_tensors, ctx.weight, gradient.flatten(0, -2)
         rows, (needs_input, needs_weight, needs_bias) = in_fp8(matrix), ctx.needs_input_grad
         return (
