@@ -80,7 +80,7 @@ def wide_qwen():
     return model.bfloat16().float()
 
 
-def test_held_out_loss_in_fp8_ends_near_that_in_bf16(one, tmp_path):
+def test_held_out_loss_in_fp8_ends_near_that_in_bf16(one, two, tmp_path):
     rows = real_text(count=1700)
     held_out = {"eval_dataset": rows[::17]}
     training = [row for index, row in enumerate(rows) if index % 17]
@@ -90,9 +90,10 @@ def test_held_out_loss_in_fp8_ends_near_that_in_bf16(one, tmp_path):
     (expected,) = reference.series("eval_loss")
     assert len(reference.series("loss")) == 200
     assert expected < 0.5 * reference.series("loss")[0]
-    (loss,) = one.run(train, replace(case, engine=FP8), tmp_path / "fp8", 1)[0].series("eval_loss")
-    print(f"held-out loss: {loss:.4f} in FP8, {expected:.4f} in bf16, {loss / expected - 1:+.2%}")
-    assert expected != loss == pytest.approx(expected, rel=0.01)
+    for ranks in one, two:
+        (loss,) = ranks.run(train, replace(case, engine=FP8), tmp_path / "fp8", ranks.tp)[0].series("eval_loss")
+        print(f"held-out loss at TP {ranks.tp}: {loss:.4f} in FP8, {expected:.4f} in bf16, {loss / expected - 1:+.2%}")
+        assert expected != loss == pytest.approx(expected, rel=0.01)
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
