@@ -26,8 +26,8 @@ Contract = Mapping[str, Mapping[str, str]]
 VERSIONS = {
     "torch": ">=2.11",
     "deepspeed": ">=0.20.3,<0.21",
-    "transformers": ">=5.27,<6",
-    "accelerate": ">=1.16,<2",
+    "transformers": ">=5.16.1,<6",
+    "accelerate": ">=1.13,<2",
 }
 
 _HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
@@ -175,13 +175,12 @@ REQUIRED: Contract = {
         "_save_checkpoint(model, trial)": "writes the files of a checkpoint",
         "_save_optimizer_and_scheduler(output_dir)": "has the engine write its shards",
         "_track_num_input_tokens(inputs)": "counts each token once for each TP rank",
-        "get_resumed_dataloader(dataloader, num_batches)": "skips the batches that a checkpoint has seen",
         "get_tp_size()": "gives the true global batch",
-        "loss_is_scaled_for_ga": "says what a custom loss is a mean of",
         "save_model(output_dir, _internal_call)": "writes the full weights",
         "self._created_lr_scheduler": "tells a scheduler that was passed in from the trainer's own",
         "self._tr_loss": "is the sum of the losses since the last log",
     },
+    "transformers.trainer": {"skip_first_batches": "skips the batches that a checkpoint has seen"},
     "transformers.conversion_mapping": {"get_model_conversion_mapping(model)": "says how a family stores its weights"},
     "transformers.core_model_loading": {
         "_materialize_copy(tensor, device, dtype)": "reads one stored tensor, which we defer",

@@ -10,3 +10,4 @@ check()
 from hf_autotp._upstream.engine import *  # noqa: E402, F403
 from hf_autotp._upstream.huggingface import *  # noqa: E402, F403
 from hf_autotp._upstream.pytorch import *  # noqa: E402, F403
+from hf_autotp._upstream.releases import *  # noqa: E402, F403

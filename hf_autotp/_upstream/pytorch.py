@@ -8,9 +8,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-# torch 2.13 renamed them, and warns of the old names.
-all_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-reduce_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 group_all_gather: Callable[..., Any] = dist.ProcessGroup._allgather_base
 group_reduce_scatter: Callable[..., Any] = dist.ProcessGroup._reduce_scatter_base
 assert_async = torch._assert_async

@@ -7,12 +7,11 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from kernels import get_kernelized_layers
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from hf_autotp._upstream import hooks_of, is_bare, is_partitioned
+from hf_autotp._upstream import functions_with_hub_kernels, hooks_of, is_bare, is_partitioned
 from hf_autotp.kernels.autograd import glu, norm, norm_with_fp8, rotate
 from hf_autotp.kernels.delta_rule import gated_delta_rule
 from hf_autotp.kernels.variants import Activation
@@ -218,7 +217,7 @@ class FusedDeltaRule(FusedOp):
 
     def _has_hub_kernel(self) -> bool:
         rule = type(globals_of(self.compared)[DELTA_RULE_FUNCTION])  # of which each model has an instance of its own
-        return any(type(function.module) is rule for function in get_kernelized_layers(self.module).funcs.values())
+        return any(type(function) is rule for function in functions_with_hub_kernels(self.module))
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         return with_our_delta_rule(self.compared)(self.module, *args, **kwargs)

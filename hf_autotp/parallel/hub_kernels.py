@@ -5,12 +5,11 @@ transformers sets each such module's forward anew whenever `train()` or `eval()`
 
 from typing import Any
 
-from kernels import get_kernelized_layers
 from transformers import PreTrainedModel
 
 from hf_autotp.parallel.fused_ops import FusedMlp
 from hf_autotp.parallel.layer import shardings_of
-from hf_autotp.sharding.forwards import Replacement, has_default_kernels
+from hf_autotp.sharding.forwards import Replacement, has_default_kernels, takes_hub_kernel
 from hf_autotp.sharding.mixers import is_mixer
 
 
@@ -46,6 +45,6 @@ def _drop_conflicting_kernels(model: PreTrainedModel) -> None:
         return
     mlps = (module.forward for module in model.modules() if isinstance(module.forward, FusedMlp))
     activations = {activation for mlp in mlps for activation in mlp.activations}
-    for module in (layer.module for layer in get_kernelized_layers(model).layers.values()):
+    for module in filter(takes_hub_kernel, model.modules()):
         if not isinstance(module.forward, Replacement) and (module in activations or shardings_of(module)):
             vars(module).pop("forward", None)

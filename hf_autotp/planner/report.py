@@ -5,6 +5,7 @@ import shlex
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from hf_autotp._upstream import CHECKPOINTING
 from hf_autotp.config.normalise import Config
 from hf_autotp.errors import RefusalError
 from hf_autotp.planner.search import Estimate
@@ -34,7 +35,7 @@ class Report:
             "deepspeed": config_file or json.dumps(self.deepspeed_config()),
             "per_device_train_batch_size": choice.micro_batch,
             "gradient_accumulation_steps": choice.accumulation,
-            "activation_checkpointing": str(choice.checkpointing).lower(),
+            CHECKPOINTING: str(choice.checkpointing).lower(),
             "bf16": "true",
         }
         if self.low_precision.fp8:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from hf_autotp._upstream import shape_of
+from hf_autotp._upstream import shape_of, untested_releases
 from hf_autotp.config.normalise import Config
 from hf_autotp.config.resolve import lookup, resolve_config
 from hf_autotp.config.tp_specs import users_tp_specs
@@ -132,6 +132,8 @@ class Job(LeftOutOfCopies):
         ]
         if (plan := sharded.plan) is not None:
             lines += [describe(plan.capabilities, plan.fused_ops), *plan.remarks]
+        if untested := untested_releases():
+            lines.append(f"not tested with {' or '.join(untested)}, so even a built-in family needs the dry run")
         logger.info("\n  ".join([*lines, *describe_precisions(sharded.module)]))
 
     def _make_plan(self, model: nn.Module, extras: Extras) -> Plan:

@@ -4,11 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-import transformers
-
-# The releases on which `make test-all` has passed. Any other may have changed a built-in family's code.
-TESTED_TRANSFORMERS = ("5.27.1",)
-
 
 class Extra(Enum):
     """Something that a model can do without, and so loses if the dry run refutes it. Each may build on those above."""
@@ -48,7 +43,3 @@ def describe(capabilities: Capabilities, fused_ops: Sequence[str]) -> str:
     return (
         f"sequence parallelism is {sequence}, the chunked loss is {loss}, fused ops: {', '.join(fused_ops) or 'none'}"
     )
-
-
-def is_tested_release() -> bool:
-    return transformers.__version__ in TESTED_TRANSFORMERS

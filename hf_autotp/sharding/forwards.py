@@ -22,7 +22,11 @@ def has_own_forward(module: nn.Module, model: nn.Module) -> bool:
     forward = vars(module).get("forward")
     if forward is None or isinstance(forward, Replacement) or is_unpatched(forward):
         return False
-    return not (hasattr(type(module), "kernel_layer_name") and any(map(has_default_kernels, model.modules())))
+    return not (takes_hub_kernel(module) and any(map(has_default_kernels, model.modules())))
+
+
+def takes_hub_kernel(module: nn.Module) -> bool:
+    return hasattr(type(module), "kernel_layer_name")
 
 
 def has_default_kernels(module: nn.Module) -> bool:

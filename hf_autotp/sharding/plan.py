@@ -8,8 +8,9 @@ from deepspeed.module_inject.autotp_config import AutoTPConfig
 from torch import nn
 from transformers import PreTrainedModel
 
+from hf_autotp._upstream import untested_releases
 from hf_autotp.errors import RefusalError
-from hf_autotp.sharding.capabilities import ALL_EXTRAS, Capabilities, Extra, Extras, is_tested_release, of_model
+from hf_autotp.sharding.capabilities import ALL_EXTRAS, Capabilities, Extra, Extras, of_model
 from hf_autotp.sharding.families import WITHOUT_TP, family_of
 from hf_autotp.sharding.formulas import DeltaRuleFormula, Formula, MlpFormula, NormFormula, RopeFormula
 from hf_autotp.sharding.matching import find_formulas
@@ -155,7 +156,7 @@ def _plan_model(model: nn.Module, survey: Survey, tp_size: int, tp_specs: AutoTP
 def _claims(model: PreTrainedModel, is_users: bool) -> Capabilities:
     """Returns what our tests have shown of the model's family. `is_users` marks a user's own plan."""
     is_tested = family_of(model).is_tested and not is_users
-    return Capabilities(equal_gradients=is_tested, skips_dry_run=is_tested and is_tested_release())
+    return Capabilities(equal_gradients=is_tested, skips_dry_run=is_tested and not untested_releases())
 
 
 def _as_lines(remarks: Iterable[Remark]) -> list[str]:

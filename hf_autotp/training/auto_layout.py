@@ -10,6 +10,7 @@ from datasets import Dataset
 from torch import nn
 from transformers import TrainingArguments
 
+from hf_autotp._upstream import CHECKPOINTING
 from hf_autotp.config.normalise import Config
 from hf_autotp.config.resolve import lookup
 from hf_autotp.config.tp_specs import users_tp_specs
@@ -44,7 +45,8 @@ def choose_layout(undecided: Job, args: TrainingArguments, model: nn.Module | st
         raise choice
     config = {key: value for key, value in args.deepspeed.items() if key not in (MICRO_BATCH, ACCUMULATION)}
     args.deepspeed = config | {"zero_optimization": choice.zero_optimization() | config["zero_optimization"]}
-    args.autotp_size, args.activation_checkpointing = choice.tp_size, choice.checkpointing
+    args.autotp_size = choice.tp_size
+    setattr(args, CHECKPOINTING, choice.checkpointing)
     args.per_device_train_batch_size, args.gradient_accumulation_steps = choice.micro_batch, choice.accumulation
     if job.mesh.rank == 0:
         logger.info('hf_autotp: autotp_size="auto" takes %s', choice)
@@ -72,7 +74,7 @@ def low_precision_of(job: Job, model: nn.Module) -> LowPrecision:
 
 def choice_of(job: Job, args: TrainingArguments) -> Choice:
     sizes = job.mesh.tp.size, job.mesh.dp.size, job.zero_stage, job.micro_batch, job.accumulation
-    return Choice(*sizes, bool(args.activation_checkpointing), _offload_of(job.config))
+    return Choice(*sizes, bool(getattr(args, CHECKPOINTING)), _offload_of(job.config))
 
 
 def longest_row(args: TrainingArguments, rows: object) -> int | None:
@@ -99,7 +101,7 @@ def _best_choice(job: Job, args: TrainingArguments, model: nn.Module, rows: obje
     layouts = estimates_of(all_sizes, workload_of(job, seq_len), hardware, _open_zeros(args.deepspeed))
     if not layouts:
         require_partitionable_quantization(model)  # the config asks for ZeRO-3
-    if args.activation_checkpointing:
+    if getattr(args, CHECKPOINTING):
         layouts = [each for each in layouts if each.choice.checkpointing] or layouts
     return (best_of(layouts) or min(layouts, key=total_memory)).choice
 

@@ -7,6 +7,7 @@ from typing import Any
 from transformers import DefaultFlowCallback, TrainerControl
 from transformers.trainer import TRAINER_STATE_NAME
 
+from hf_autotp import _upstream
 from hf_autotp.checkpoint.integrity import Checkpoint
 from hf_autotp.checkpoint.manifest import files_of
 from hf_autotp.data.loader import GroupLoader, LoaderState
@@ -47,7 +48,8 @@ class Resuming(MeshTrainer):
             rotate_after_resuming(self, run.resumed.folder)
             if self.control.should_training_stop:
                 return
-        super()._run_epoch(train_dataloader=train_dataloader.tracking(run.loader_state), **loop)
+        with _upstream.resuming_loaders_by(self.get_resumed_dataloader):
+            super()._run_epoch(train_dataloader=train_dataloader.tracking(run.loader_state), **loop)
 
     @with_engine
     def _load_rng_state(self, checkpoint: str | None) -> None:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from copy import copy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hf_autotp import _upstream
 from hf_autotp.engine.lockstep import leaves_of
 from hf_autotp.engine.sharded_model import updater_of
 from hf_autotp.engine.updater import Updater
@@ -32,9 +34,12 @@ class Steps(MeshTrainer):
                 yield batch
 
         batches, num_items = super().get_batch_samples(noting_rows(), num_batches, device)
+        if batches and not _upstream.STEPS_WHEN_DATA_ENDS:  # padding leads it to the end of the accumulation
+            missing = num_batches - len(batches)
+            batches, rows = batches + [copy(batches[-1]) for _ in range(missing)], rows + [0] * missing
         if batches:
             counts, sizes = run.loss_mean.counts(batches), run.loss_mean.sizes(batches, rows)
-            are_padding, is_summed = [count == 0 for count in rows], bool(self.loss_is_scaled_for_ga)
+            are_padding, is_summed = [count == 0 for count in rows], _upstream.has_summed_loss(self)
             run.upcoming = iter(run.stepper.weigh(counts, are_padding, sizes, is_summed))
         elif self.state.global_step == 0:
             raise RefusalError(
@@ -59,9 +64,9 @@ class Steps(MeshTrainer):
 
     @with_engine
     def _get_num_items_in_batch(self, batch_samples: list[Batch], device: torch.device) -> Tensor | int | None:
-        # The count is this replica's own, yet transformers divides it by the TP size.
-        count = super()._get_num_items_in_batch(batch_samples, device)
-        return (count * self.get_tp_size()).round().long() if isinstance(count, Tensor) else count
+        with temporarily(self, get_tp_size=lambda: 1):  # by which transformers may divide this replica's own count
+            count = super()._get_num_items_in_batch(batch_samples, device)
+        return count.round().long() if isinstance(count, Tensor) else count
 
     @with_engine
     def get_tp_size(self) -> int:

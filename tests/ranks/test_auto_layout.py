@@ -11,6 +11,7 @@ import trl_cases
 from cases import Case, Stream, assert_same_run, finish, make_model, make_rows, make_trainer, on, train, zero
 from datasets import Dataset
 from processes import Ranks
+from releases import needs_our_trl
 
 import hf_autotp
 from hf_autotp.planner.search import estimates_of, sizes_by_tp
@@ -49,6 +50,7 @@ def auto_sft(model, folder):
     return trl_cases.train(job, model, folder, 1)
 
 
+@needs_our_trl
 def test_auto_for_sft_by_name_equals_trl(tp2, tmp_path):
     model = trl_cases.store(tmp_path / "model")
     runs = tp2.run(auto_sft, model, tmp_path / "ranks")

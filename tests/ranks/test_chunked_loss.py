@@ -7,6 +7,7 @@ import torch
 import transformers
 from cases import Case, assert_equals_one_process, make_model, make_rows, make_trainer, pad_rows, with_lora, zero, zero3
 from operations import Recorder, nodes_behind
+from releases import enable_checkpointing
 from torch.nn.functional import cross_entropy
 
 from hf_autotp.engine.sharded_model import loss_only
@@ -154,7 +155,7 @@ def test_without_tp_a_model_gets_the_fused_ops_and_the_chunked_loss(layouts, che
     def nodes():
         trainer = make_trainer(case, tmp_path, 1)
         if checkpointing:
-            trainer.model.activation_checkpointing_enable()
+            enable_checkpointing(trainer.model)
         return nodes_behind(trainer.compute_loss(trainer.model.train(), pad_rows(make_rows(2))))
 
     assert_equals_one_process(layouts["dp2"], case, tmp_path)

@@ -27,6 +27,7 @@ from cases import (
 )
 from emulated_fp8 import at_any_width, emulating
 from overlapping import overlapping
+from releases import needs_our_trl
 from scripts import assert_refused, warnings_of
 
 import hf_autotp
@@ -141,6 +142,7 @@ def test_a_resume_may_switch_it(tp2, tp4, starts_in_fp8, tmp_path):
     assert_same_run(runs, train(replace(case, options=switching, arguments={}), tmp_path / "one"), case.model())
 
 
+@needs_our_trl
 def test_sft_trains_in_fp8_and_evaluates_the_weights_as_they_are(tp2, tmp_path):
     folder = trl_cases.store(tmp_path / "model", "qwen2", num_hidden_layers=1)
     job = replace(trl_cases.JOBS["SFT"], engine=FP8, arguments={"max_steps": 1})

@@ -25,6 +25,7 @@ from cases import (
 )
 from operations import Recorder
 from overlapping import LINKS, late_collectives, overlapping
+from releases import enable_checkpointing
 from scripts import ADAMW
 
 from hf_autotp.parallel.matmul import backlog
@@ -268,7 +269,7 @@ def test_a_norms_output_that_a_hook_changes_in_place_is_not_made_again(tp2, tmp_
 def test_a_replayed_layer_is_freed_without_the_garbage_collector(tp2, case, tmp_path):
     def script():
         trainer = make_trainer(case, tmp_path, 2)
-        trainer.model.activation_checkpointing_enable()
+        enable_checkpointing(trainer.model)
         gc.collect()
         gc.disable()
         try:

@@ -23,6 +23,7 @@ from cases import (
 from commands import export
 from interrupted import assert_identical, resume
 from loops import Loop, start, train_on
+from releases import needs_our_trl
 from safetensors.torch import load_file
 from scripts import (
     ADAMW,
@@ -42,6 +43,7 @@ from hf_autotp import full_gradients, load_model
 BF16 = {"bf16": True}
 
 
+@needs_our_trl
 def test_dpo_reads_precomputed_references_with_all_their_digits(tp2, tmp_path):
     arguments = {"precompute_ref_log_probs": True, "learning_rate": 0.0, "eval_strategy": "no", "bf16": True}
     job = replace(trl_cases.JOBS["DPO"], arguments=arguments | {"precompute_ref_batch_size": 1}, micro_batch=1)

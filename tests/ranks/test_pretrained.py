@@ -10,6 +10,7 @@ import trl_cases
 from cases import TOLERANCE, Case, assert_same_run, train
 from datasets import Dataset
 from processes import Ranks
+from releases import needs_our_trl
 
 import hf_autotp
 
@@ -69,6 +70,7 @@ def test_training_export_and_generation_equal_one_process(name, tmp_path):
     assert texts[0] == texts[1] != ""
 
 
+@needs_our_trl
 def test_smollm2_under_sft_equals_trl(tmp_path):
     download_tokenizer(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
     question = {"role": "user", "content": "Where is Poseidonia?"}

@@ -13,6 +13,7 @@ import trl_cases
 from cases import Case, assert_same_run, finish, make_rows, make_trainer, pad_rows, train, with_lora, zero, zero3
 from commands import export
 from four_bit import SETTINGS, WIDE, load, store_in_4_bits, with_the_rest_rounded
+from releases import needs_our_trl
 from scripts import ADAMW, assert_refused, warnings_of
 from trl_cases import store
 
@@ -95,6 +96,7 @@ def test_variants(tp2, tp4, variant, tmp_path):
 @pytest.mark.parametrize("is_stored_in_4_bits", [False, True])
 @pytest.mark.parametrize("method", trl_cases.JOBS)
 @pytest.mark.covering
+@needs_our_trl
 def test_trls_trainers_take_it_by_name(tp2, method, is_stored_in_4_bits, tmp_path):
     folder = store(tmp_path / "model", **WIDE)
     if is_stored_in_4_bits:

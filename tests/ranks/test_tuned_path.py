@@ -21,6 +21,7 @@ from cases import (
 )
 from operations import Calls, Recorder, nodes_behind
 from overlapping import overlapping
+from releases import enable_checkpointing
 from torch.nn.modules.module import register_module_forward_hook
 
 from hf_autotp.kernels import plain
@@ -30,7 +31,7 @@ from hf_autotp.kernels.choice import kernels_for
 def prepared(folder, tp, checkpointing=False, adapt=lambda model: model, **changes):
     trainer = make_trainer(Case(lambda: adapt(make_model("mistral", sliding_window=None, **changes))), folder, tp)
     if checkpointing:
-        trainer.model.activation_checkpointing_enable()
+        enable_checkpointing(trainer.model)
     trainer.model.train()
     return trainer, pad_rows(make_rows(3, lengths=(171,)))
 

@@ -27,6 +27,7 @@ from cases import (
 from interrupted import JOB, assert_moves, changed
 from models import MIXERS, MODELS, UNLISTED
 from operations import Recorder
+from releases import enable_checkpointing
 
 from hf_autotp.config.tp_specs import users_tp_specs
 from hf_autotp.parallel import mixers
@@ -292,7 +293,7 @@ def test_layers_that_a_script_calls_itself_take_and_give_all_tokens(tp2, reentra
     def model():
         model = EarlyExit()
         if reentrant is not None:
-            model.backbone.activation_checkpointing_enable({"use_reentrant": reentrant})
+            enable_checkpointing(model.backbone, {"use_reentrant": reentrant})
         return model
 
     assert build_plan(model(), 2).capabilities.sequence_parallel

@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 from models import MODELS, VISION_LANGUAGE, VOCABULARY
+from releases import in_installed_words
 from safetensors.torch import load_file
 from torch.utils.data import IterableDataset
 from transformers.core_model_loading import revert_weight_conversion
@@ -133,7 +134,7 @@ def make_trainer(case, folder, tp=None):
     trainer_class = case.trainer(library)
     is_seq2seq = issubclass(trainer_class, transformers.Seq2SeqTrainer)
     arguments_class = library.Seq2SeqTrainingArguments if is_seq2seq else library.TrainingArguments
-    args = arguments_class(**{**arguments, **case.arguments})
+    args = arguments_class(**in_installed_words(arguments | case.arguments))
     model = case.model()
     options = {"model": model, "train_dataset": case.data(), "data_collator": pad_rows, **case.options(model)}
     trainer = trainer_class(args=args, **options)

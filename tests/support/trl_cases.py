@@ -13,8 +13,7 @@ import trl
 from cases import GLOBAL_BATCH, TOLERANCE, assert_same_run, finish, make_model
 from datasets import Dataset
 from models import VOCABULARY
-
-import hf_autotp.trl
+from releases import OUR_TRL
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<user>", "<assistant>"]
 WORDS = [f"w{number}" for number in range(VOCABULARY - len(SPECIAL))]
@@ -88,7 +87,7 @@ JOBS = {"SFT": Job("SFT", chats), "DPO": Job("DPO", preferences)}
 
 def make_trainer(job, model, folder, tp=None):
     """Ours if `tp` is given. Otherwise TRL's, which takes each global batch in one piece."""
-    library = trl if tp is None else hf_autotp.trl
+    library = trl if tp is None else OUR_TRL
     arguments = {
         "per_device_train_batch_size": GLOBAL_BATCH,
         "per_device_eval_batch_size": 2,

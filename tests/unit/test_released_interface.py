@@ -6,9 +6,9 @@ import pytest
 import torch
 from commands import ROOT
 from interface import describe
+from releases import OUR_TRL, needs_our_trl
 
 import hf_autotp
-import hf_autotp.trl
 
 STORED = ROOT / "tests/stored"
 RELEASED = {
@@ -24,6 +24,7 @@ def current():
 
 
 @pytest.mark.parametrize("entry", RELEASED)
+@needs_our_trl
 def test_it_is_as_it_was_released(current, entry):
     name, parts = RELEASED[entry]
     for part, released in parts.items():
@@ -39,8 +40,9 @@ def test_it_is_as_it_was_released(current, entry):
 
 
 @pytest.mark.parametrize("file", sorted(STORED.glob("*/training_args.bin")), ids=lambda file: file.parent.name)
+@needs_our_trl
 def test_stored_arguments_unpickle(file):
     args = torch.load(file, weights_only=False)
-    assert type(args) is (hf_autotp.trl.SFTConfig if "sft" in file.parent.name else hf_autotp.TrainingArguments)
+    assert type(args) is (OUR_TRL.SFTConfig if "sft" in file.parent.name else hf_autotp.TrainingArguments)
     assert (args.autotp_size, args.per_device_train_batch_size, args.autotp_check) == (2, 2, True)
     assert json.loads(args.to_json_string())["autotp_size"] == 2

@@ -7,13 +7,12 @@ import tomllib
 import pytest
 import transformers
 from commands import ROOT
+from releases import OUR_TRL, needs_our_trl
 
 from hf_autotp import AutoTPMixin, _contract
 from hf_autotp.engine.sliced_zero import SlicedZero
 from hf_autotp.loop.engine import Engine
 from hf_autotp.training.accelerator import MeshAccelerator
-from hf_autotp.trl import DPOTrainer, SFTTrainer
-from hf_autotp.trl import _upstream as trl_upstream
 
 
 def test_a_missing_name_is_reported_with_its_package_and_the_way_out():
@@ -66,12 +65,13 @@ def is_private(name):
 
 
 def listed_names():
-    contracts = _contract.REQUIRED, *_contract.OPTIONAL.values(), trl_upstream.REQUIRED
+    contracts = _contract.REQUIRED, *_contract.OPTIONAL.values(), OUR_TRL._upstream.REQUIRED
     entries = (entry for contract in contracts for entries in contract.values() for entry in entries)
     owners = (owner for contract in contracts for owner in contract)
     return set(re.findall(r"\w+", " ".join([*entries, *owners])))
 
 
+@needs_our_trl
 def test_each_private_name_that_we_use_is_ours_or_listed():
     """Ours are those that the package defines, or sets on `self`."""
     nodes = [node for file in (ROOT / "hf_autotp").rglob("*.py") for node in ast.walk(ast.parse(file.read_text()))]
@@ -91,9 +91,10 @@ def test_each_private_name_that_we_use_is_ours_or_listed():
     assert set(filter(is_private, used)) - ours - pythons - listed_names() == set()
 
 
-@pytest.mark.parametrize("ours", [AutoTPMixin, SFTTrainer, DPOTrainer, MeshAccelerator, Engine, SlicedZero])
+@pytest.mark.parametrize("ours", [AutoTPMixin, "SFTTrainer", "DPOTrainer", MeshAccelerator, Engine, SlicedZero])
+@needs_our_trl
 def test_each_private_method_that_we_override_is_listed(ours):
     names = {True: set(), False: set()}
-    for kind in ours.__mro__:
+    for kind in (getattr(OUR_TRL, ours) if isinstance(ours, str) else ours).__mro__:
         names[kind.__module__.startswith("hf_autotp")].update(filter(is_private, vars(kind)))
     assert names[True] & names[False] <= listed_names()
