@@ -38,6 +38,7 @@ _ZERO3_BUFFERS = "fp16_groups fp16_partitioned_groups_flat fp32_partitioned_grou
 REQUIRED: Contract = {
     "torch": {
         "_assert_async": "rejects a token outside the vocabulary without waiting for the GPU",
+        "_has_compatible_shallow_copy_type": "is asked of a deferred weight by `Module.to`",
         "_scaled_mm": "multiplies in FP8, into a given tensor",
     },
     "torch.ops:aten.mm.default": {"_schema": "tells whether an operation would change a compressed tensor"},
@@ -191,6 +192,7 @@ REQUIRED: Contract = {
     "transformers.modeling_utils": {
         "convert_and_load_state_dict_in_model(model, state_dict, load_config, ...)": "tells of a quantizer",
         "caching_allocator_warmup(model, expanded_device_map, hf_quantizer)": "would reserve a whole model's memory",
+        "check_and_set_device_map(device_map)": "would let a framework put a whole model on each GPU",
         "is_deepspeed_zero3_enabled()": "decides whether from_pretrained uses zero.Init",
         "remove_tied_weights_from_state_dict(state_dict, model)": "picks the name that a tied weight is kept by",
     },
@@ -270,7 +272,7 @@ def _breaches(contract: Contract) -> Iterator[tuple[str, str, str]]:
         package = path.partition(".")[0]
         for entry, reason in entries.items():
             if not _is_met(owner, entry):
-                yield package, f"{package} {metadata.version(package)} lacks {path}.{entry}", reason
+                yield package, f"{package} {resolve_name(package).__version__} lacks {path}.{entry}", reason
 
 
 def _is_met(owner: str, entry: str) -> bool:

@@ -18,6 +18,8 @@ HOST = torch.device("cpu")
 
 _NEED_NO_VALUES = {"__get__", "__set__", "__hash__", "__len__", "dim", "element_size", "is_complex", "ndimension"}
 _NEED_NO_VALUES |= {"is_floating_point", "nelement", "numel", "register_hook", "requires_grad_", "size"}
+_NEED_NO_VALUES |= {"_has_compatible_shallow_copy_type"}  # which `Module.to` asks
+_CASTS = {"to", "float", "half", "bfloat16"}
 _VIEWS = {"H", "T", "imag", "mH", "mT", "real"}  # properties, unlike those of `__get__` that only describe
 
 
@@ -79,8 +81,8 @@ class Deferred(Tensor):
             return Deferred.of(args[0].shape, args[0].promised)
         if (name, attribute) == ("__set__", "data") and isinstance(args[0], Deferred):
             return _set_data(*args)
-        if name == "to" and not kwargs and list(map(type, args)) == [Deferred, torch.dtype] and is_unread(args[0]):
-            return _cast(*args)  # as PEFT casts all that is not quantized in a 4-bit model
+        if name in _CASTS and is_unread(args[0]) and (dtype := _type_after(function, args, kwargs)) is not None:
+            return _cast(args[0], dtype)
         if name in _NEED_NO_VALUES and attribute not in (*_VIEWS, "data"):
             with _upstream.disable_torch_function():
                 return function(*args, **kwargs)
@@ -98,12 +100,28 @@ def _set_data(tensor: Deferred, data: Any) -> None:
         tensor.data = placeholder(data.shape, data.dtype, data.device)
 
 
+def _type_after(cast: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> torch.dtype | None:
+    """Returns the type that a call casts to, or None if it also moves or copies the tensor, or needs a gradient."""
+    tensor, *others = args
+    if (tensor.requires_grad and torch.is_grad_enabled()) or any(isinstance(each, Tensor) for each in others):
+        return None
+    before = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    after = cast(before, *others, **kwargs)
+    is_cast = after is before or (after.dtype != before.dtype and after.device == before.device)
+    return after.dtype if is_cast and "memory_format" not in kwargs else None
+
+
 def _cast(tensor: Deferred, dtype: torch.dtype) -> Deferred:
     if dtype == tensor.dtype:
         return tensor
     before = tensor.promised
-    values = Values(lambda: before.source().to(before.dtype), dtype, before.seed, device=before.device)
-    return Deferred.of(tensor.shape, values)
+
+    def source() -> Tensor:
+        full = before.source()
+        keeps_values = full.dtype == before.dtype or (full.itemsize == 2 and before.dtype == torch.float32)
+        return full if keeps_values else full.to(before.dtype)
+
+    return Deferred.of(tensor.shape, Values(source, dtype, before.seed, device=before.device))
 
 
 def placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device = HOST) -> Tensor:

@@ -43,6 +43,10 @@ def without_zero_init() -> AbstractContextManager[None]:
     return temporarily(import_module("transformers.modeling_utils"), is_deepspeed_zero3_enabled=lambda: False)
 
 
+def without_device_maps() -> AbstractContextManager[None]:
+    return temporarily(import_module("transformers.modeling_utils"), check_and_set_device_map=lambda device_map: None)
+
+
 def from_config(model_class: Any, config: "PreTrainedConfig", **options: Any) -> "PreTrainedModel":
     """Builds a model from a config, for an Auto class or a model's own."""
     return (getattr(model_class, "from_config", None) or model_class._from_config)(config, **options)

@@ -35,7 +35,7 @@ CHECKPOINTING = next(
 )
 
 # Whether `Trainer` takes a step if the data ends in the middle of an accumulation, and its length has not said so.
-STEPS_WHEN_DATA_ENDS = Version(transformers.__version__) >= Version("5.27")
+STEPS_WHEN_DATA_ENDS = Version(transformers.__version__) >= Version("5.27.1")
 
 
 def untested_releases() -> list[str]:

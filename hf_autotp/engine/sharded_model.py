@@ -126,10 +126,10 @@ def records_in(model: nn.Module) -> list[ShardedModel]:
     return list(dict.fromkeys(filter(None, map(record_of, model.modules()))))
 
 
-def loss_only(model: nn.Module) -> AbstractContextManager[object]:
+def loss_only(model: nn.Module, hits: list[Tensor] | None = None) -> AbstractContextManager[object]:
     """Lets a call with labels compute its loss without full logits, if the model has that capability."""
     record = record_of(without_adapters(model))
-    return nullcontext() if record is None or record.plan is None else chunked_loss(model, record.plan)
+    return nullcontext() if record is None or record.plan is None else chunked_loss(model, record.plan, hits)
 
 
 def _wait_for_all_ranks(mesh: Mesh, model: nn.Module, args: tuple[object, ...]) -> None:

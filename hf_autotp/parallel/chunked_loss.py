@@ -30,7 +30,8 @@ _ALONE = Group(range(1), 0)
 class Deferral:
     """The record of a model's calls inside `chunked_loss`."""
 
-    def __init__(self) -> None:
+    def __init__(self, hits: list[Tensor] | None) -> None:
+        self.hits = hits
         self.has_scored = False
         self.read_by: str | None = None  # the operation for which the logits were computed after all
         self.is_open = True
@@ -38,13 +39,16 @@ class Deferral:
 
 
 @contextmanager
-def chunked_loss(model: nn.Module, plan: Plan) -> Iterator[Deferral]:
+def chunked_loss(model: nn.Module, plan: Plan, hits: list[Tensor] | None = None) -> Iterator[Deferral]:
     """Defers the logits of the calls inside, whose outputs then hold an empty tensor in their place.
 
     A model that lacks the capability is left as it is. So is one that has since been given a forward, a loss function
     or head hooks of its own, which may hand the logits to a kernel.
+
+    Args:
+        hits: A list that gets, for each cross-entropy, whether each target was the likeliest token: [T].
     """
-    core, deferral = without_adapters(model), Deferral()
+    core, deferral = without_adapters(model), Deferral(hits)
     with ExitStack() as stack:
         if plan.capabilities.chunked_loss and (heads := _deferrable_heads(core)):
             pending: list[_HeadCall] = []
@@ -102,10 +106,16 @@ class _HeadCall:
         return self.head(hidden, partial(self._score, scoring))
 
     def _score(self, scoring: Scoring, hidden: Tensor) -> Tensor:
+        hits = self.deferral.hits
+        scoring = scoring._replace(with_statistics=hits is not None)
         if self.is_sharded:
-            return VocabParallelHead.forward(self.head, hidden, scoring)[0]
-        with _upstream.disable_torch_function():
-            return score_tokens(hidden, self.head.weight, self.head.bias, scoring, _ALONE)[0]
+            losses, statistics = VocabParallelHead.forward(self.head, hidden, scoring)
+        else:
+            with _upstream.disable_torch_function():
+                losses, statistics = score_tokens(hidden, self.head.weight, self.head.bias, scoring, _ALONE)
+        if hits is not None:
+            hits.append(statistics.is_likeliest)
+        return losses
 
     def _require_open(self) -> None:
         if not self.deferral.is_open:

@@ -53,7 +53,7 @@ def job_of(args: TrainingArguments) -> Job | None:
 def put_in_force(job: Job, args: TrainingArguments, model_dtype: torch.dtype | None = None) -> Job:
     """Completes the job from the arguments as they are now, and makes it the one that transformers sees."""
     _check_arguments(args)
-    _declare_ranks(args, job.mesh)
+    args.distributed_state = declare_ranks(job.mesh)
     job = job.completed(
         args.per_device_train_batch_size,
         args.gradient_accumulation_steps,
@@ -115,14 +115,15 @@ def _filled_from(args: TrainingArguments, job: Job) -> HfTrainerDeepSpeedConfig:
     return config
 
 
-def _declare_ranks(args: TrainingArguments, mesh: Mesh) -> None:
+def declare_ranks(mesh: Mesh) -> PartialState:
     """Tells accelerate of the ranks. On CPU it would either count one process or leave DeepSpeed out."""
     with accelerate_environment():
-        state = args.distributed_state = PartialState(cpu=launch.on_cpu())
+        state = PartialState(cpu=launch.on_cpu())
     state.distributed_type = DistributedType.DEEPSPEED
     state.backend = dist.get_backend()
     state.num_processes, state.process_index = dist.get_world_size(), dist.get_rank()
     state.local_process_index, state.device = launch.local_rank(), mesh.device
+    return state
 
 
 def _check_arguments(args: TrainingArguments) -> None:

@@ -31,7 +31,7 @@ class Checkpointing(MeshTrainer):
             is_writer=self.args.should_save,
             write_files=lambda folder, weights: self._save(str(folder), state_dict=weights),
             max_shard_size=check_shard_size(getattr(self.args, "max_shard_size", DEFAULT_SHARD_SIZE)),
-            needs_all_weights=type(self)._save is not transformers.Trainer._save,
+            needs_all_weights=not (self._autotp.has_plain_save or type(self)._save is transformers.Trainer._save),
         )
         saver.save(Path(self.args.output_dir if output_dir is None else output_dir))
         if self.args.push_to_hub and not _internal_call:

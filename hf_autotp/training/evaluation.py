@@ -54,7 +54,7 @@ class Evaluation(MeshTrainer):
         self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
         # A subclass's compute_loss comes before ours, and may read the outputs that it asks for.
-        is_ours = type(self).compute_loss is Evaluation.compute_loss
+        is_ours = self._autotp.has_plain_loss or type(self).compute_loss is Evaluation.compute_loss
         self._autotp.mesh.tp.barrier("evaluate a batch")
         with (
             temporarily(self._autotp, drops_logits=prediction_loss_only and is_ours),
@@ -66,15 +66,15 @@ class Evaluation(MeshTrainer):
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, *args: Any, **kwargs: Any
     ) -> Any:
-        compute_loss = super().compute_loss
+        run, compute_loss = self._autotp, super().compute_loss
         logits_are_read = (
-            (return_outputs and not self._autotp.drops_logits)
+            (return_outputs and not run.drops_logits)
             or inputs.get("labels") is None
             or self.label_smoother is not None
             or self.compute_loss_func is not None
-            or compute_loss.__func__ is not transformers.Trainer.compute_loss
+            or not (run.has_plain_loss or compute_loss.__func__ is transformers.Trainer.compute_loss)
         )
-        with nullcontext() if logits_are_read else loss_only(self.model):
+        with nullcontext() if logits_are_read else loss_only(self.model, run.hits):
             return compute_loss(model, inputs, return_outputs, *args, **kwargs)
 
 

@@ -20,14 +20,14 @@ def check_loss_mean(setting: object) -> None:
 
 
 class LossMean:
-    def __init__(self, trainer: transformers.Trainer, mesh: Mesh) -> None:
+    def __init__(self, trainer: transformers.Trainer, mesh: Mesh, has_plain_loss: bool) -> None:
         self._trainer, self._mesh = trainer, mesh
         self._setting = getattr(trainer.args, "loss_mean_over", None)
         check_loss_mean(self._setting)
         self._shifts = shifts_labels(trainer.model)
-        self._ignores_count = takes_own_mean(trainer.model) and _has_models_loss(trainer)
+        self._ignores_count = takes_own_mean(trainer.model) and _has_models_loss(trainer, has_plain_loss)
         has_own_loss = (
-            overrides(trainer, {"compute_loss", "training_step"})
+            (overrides(trainer, {"compute_loss", "training_step"}) and not has_plain_loss)
             or trainer.compute_loss_func is not None
             or has_own_forward(trainer.model)
         )
@@ -72,10 +72,12 @@ def overrides(trainer: transformers.Trainer, methods: Collection[str]) -> bool:
     return not all(kind.__module__.startswith(("hf_autotp.", "transformers.", "trl.")) for kind in defining)
 
 
-def _has_models_loss(trainer: transformers.Trainer) -> bool:
+def _has_models_loss(trainer: transformers.Trainer, has_plain_loss: bool) -> bool:
     """Tells whether neither the script nor a subclass has changed the loss or its count."""
     if trainer.compute_loss_func is not None or trainer.label_smoother is not None:
         return False
     methods = {"compute_loss", "_get_num_items_in_batch"}
     overriding = (kind for kind in type(trainer).__mro__ if not methods.isdisjoint(vars(kind)))
-    return all(kind.__module__.startswith(("hf_autotp.training.", "transformers.")) for kind in overriding)
+    return has_plain_loss or all(
+        kind.__module__.startswith(("hf_autotp.training.", "transformers.")) for kind in overriding
+    )

@@ -173,7 +173,7 @@ class AutoTPMixin(Steps, Evaluation, Checkpointing, Resuming):
             engine, loader = super()._prepare_for_training(max_steps, loader, resume_from_checkpoint=None)
         sharded.adopt_engine(engine)
         engine.zero_grad = sharded.watch.paused()(engine.zero_grad)  # which the Trainer calls at each step
-        run.has_trained, run.loss_mean = True, LossMean(self, run.mesh)
+        run.has_trained, run.loss_mean = True, LossMean(self, run.mesh, run.has_plain_loss)
         run.modules, run.has_own_training_step = list(engine.modules()), overrides(self, {"training_step"})
         require_all_optimized(updater_of(engine), engine.gradient_clipping())
         run.job.log_summary(sharded)

@@ -30,6 +30,8 @@ class RunState:
     is_plannable = True  # whether the planner can describe this trainer's models
     given_rows: object = None  # the training data, which transformers stores only after the model is sharded
     uses_engine = False
+    has_plain_loss = False  # whether a front vouches that its bases return the model's own loss, and read no logits
+    has_plain_save = False  # and that their `_save` only hands the weights to `save_pretrained`
 
     # From `start`, if DeepSpeed is asked for:
     job: Job
@@ -60,6 +62,7 @@ class RunState:
     upcoming: Iterator[MicroBatch] = iter(())
     is_padding = False  # whether the last micro-batch was
     drops_logits = False
+    hits: list[torch.Tensor] | None = None  # for a front that logs an accuracy; see `chunked_loss`
 
     def start(self, job: Job) -> None:
         if not self.uses_engine:  # a hyperparameter search comes here again, inside `train`

@@ -100,6 +100,30 @@ def test_a_saved_adapter_comes_with_its_base_and_is_trainable(folder, tmp_path):
     assert isinstance(ours, peft.PeftModelForCausalLM)
 
 
+CASTS = {
+    "to a type": lambda model: model.to(torch.float16),
+    "by keywords": lambda model: model.to(device="cpu", dtype=torch.bfloat16),
+    "there and back": lambda model: model.bfloat16().float(),
+    "through a wider type": lambda model: model.half().float().bfloat16(),
+}
+
+
+@pytest.mark.parametrize("cast", CASTS)
+def test_a_cast_reads_nothing_and_rounds_as_it_would(folder, cast):
+    ours = CASTS[cast](load_model(folder))
+    assert_same_model(ours, CASTS[cast](transformers.AutoModelForCausalLM.from_pretrained(folder)))
+    assert unread(ours) == {name for name, _ in ours.named_parameters()}
+
+
+def test_a_cast_or_a_copy_in_a_forward_pass_has_a_gradient(folder):
+    model = load_model(folder)
+    norm, other = model.model.norm.weight, model.model.layers[0].input_layernorm.weight
+    norm.to(torch.float64).sum().backward()
+    assert norm.grad.eq(1).all()
+    other.detach().to(torch.float32, copy=True).zero_()
+    assert other.all()
+
+
 CHANGES = {
     "in place": lambda model: model.model.norm.weight.data.mul_(2),
     "through the state dict": lambda model: model.state_dict()["model.norm.weight"][3:].zero_(),
