@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup quick test test-all lint sweep demo demo-lora demo-qlora demo-loop demo-chat benchmark benchmark-big benchmark-loading benchmark-saves
+.PHONY: FORCE setup quick test test-all test-oldest test-newest test-frameworks lint sweep demo demo-lora demo-qlora demo-loop demo-chat benchmark benchmark-big benchmark-loading benchmark-saves
 
 setup: $(READY)
 
@@ -15,14 +15,39 @@ $(READY): pyproject.toml
 	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[dev]'
 	touch $@
 
+# Further environments, each from its file in tests/environments.
+.venvs/%/.ready: tests/environments/%.txt pyproject.toml | $(READY)
+	$(call build,$<)
+	touch $@
+
+.venvs/newest/.ready: FORCE
+
+# The recipe of docs/frameworks.md. pip reports that LLaMA-Factory's pins are broken, and installs all the same.
+.venvs/llamafactory/.ready: tests/environments/llamafactory-stock.txt pyproject.toml | $(READY)
+	$(call build,$< pip)
+	$(@D)/bin/pip install --quiet --editable . transformers==5.16.1 accelerate==1.13.0 peft==0.20.0
+	touch $@
+
+define build
+$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --requirement $(1)
+endef
+
+QUICK = tests/unit $(addprefix tests/ranks/test_,gradients.py matmul_gradients.py fronts.py releases.py)
+
 quick: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/unit tests/ranks/test_gradients.py \
-		tests/ranks/test_matmul_gradients.py tests/ranks/test_fronts.py
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(QUICK)
+
+test-oldest test-newest: test-%: .venvs/%/.ready
+	.venvs/$*/bin/pytest --numprocesses 2 --dist loadfile $(QUICK)
+
+test-frameworks: $(foreach name,axolotl swift llamafactory llamafactory-stock,.venvs/$(name)/.ready)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/frameworks
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not downloads and not full"
 
-test-all: $(READY)
+test-all: $(READY) test-newest
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(READY)

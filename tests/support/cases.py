@@ -179,12 +179,13 @@ def stored_weights(model):
 
 
 def assert_same_run(runs, reference, start, tolerance=TOLERANCE):
-    """Each rank's losses and gradient norms, and the update of each exported weight since the model `start`."""
+    """Each rank's losses and gradient norms, and the update of each exported weight since `start`."""
     assert reference.series("loss")
     for run in runs:
         for key in ("loss", "grad_norm", "eval_loss"):
             assert run.series(key) == pytest.approx(reference.series(key), rel=tolerance), key
-    before, ours, theirs = stored_weights(start), runs[0].weights, reference.weights
+    before = start if isinstance(start, dict) else stored_weights(start)
+    ours, theirs = runs[0].weights, reference.weights
     assert ours.keys() == theirs.keys()
     for name, weight in theirs.items():
         assert (ours[name].shape, ours[name].dtype) == (weight.shape, weight.dtype), name

@@ -1,0 +1,56 @@
+"""Runs first in each process of a framework, with or without hf_autotp, and notes what a rank reads of the weights."""
+
+import gc
+import json
+import os
+from math import prod
+from pathlib import Path
+
+import wrapt
+
+gc.set_threshold(100_000)
+
+
+def note(kind, value):
+    with Path(os.environ["PROBE_FOLDER"], f"rank-{os.environ.get('RANK', 0)}.jsonl").open("a") as file:
+        print(json.dumps([kind, value]), file=file)
+
+
+@wrapt.when_imported("axolotl.train")
+def seed(module):
+    """axolotl draws the adapters, and estimates a packed epoch, before it sets any seed."""
+    module.torch.manual_seed(int(os.environ.get("RANK", 0)))
+
+
+@wrapt.when_imported("swift.arguments.sft_args")
+def pack_without_flash_attention(module):
+    """That needs a GPU. SDPA keeps packed rows apart too, by their positions."""
+    module.SftArguments._check_padding_free = lambda args: setattr(args, "padding_free", args.packing)
+
+
+@wrapt.when_imported("transformers.modeling_utils")
+def note_device_maps(module):
+    @wrapt.patch_function_wrapper(module, "get_hf_quantizer")  # the next step after the device map is settled
+    def _(function, instance, args, kwargs):
+        note("device map", str(args[2]))
+        return function(*args, **kwargs)
+
+
+@wrapt.when_imported("hf_autotp.engine.placement")
+def note_reads(module):
+    @wrapt.patch_function_wrapper(module, "Placer.__init__")
+    def _(function, instance, args, kwargs):
+        loaded = (name for name, weight in args[0].named_parameters() if not module.is_unread(weight))
+        note("loaded", [name for name in loaded if "lora_" not in name])
+        return function(*args, **kwargs)
+
+    @wrapt.patch_function_wrapper(module.Values, "read")
+    def _(function, instance, args, kwargs):
+        values = function(*args, **kwargs)
+        note("read", prod(values.shape))
+        return values
+
+    @wrapt.patch_function_wrapper(module.Values, "read_into")
+    def _(function, instance, args, kwargs):
+        note("read", prod(args[0].shape))
+        return function(*args, **kwargs)

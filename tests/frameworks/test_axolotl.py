@@ -1,0 +1,74 @@
+"""`axolotl train` with the plug-in, against the same command in one process."""
+
+import pytest
+from commands import torchrun
+from frameworks import SGD, Framework
+
+FULL = {"adapter": None}
+ZERO2 = {"zero_optimization": {"stage": 2}}
+TOKENS = ["tokens/trainable"]
+# Each row of a batch is then a pack of its own, so that the packs do not depend on the micro-batch.
+PACKING = {"sample_packing": True, "multipack_real_batches": True, "eval_sample_packing": False, "sequence_len": 64}
+
+
+class Axolotl(Framework):
+    name, tp_size, micro_batch = "axolotl", "tensor_parallel_size", "micro_batch_size"
+    plugin = "plugins", "deepspeed"
+    tiny = SGD | {
+        "base_model": "tiny",
+        "optimizer": "sgd",
+        "bf16": False,
+        "eval_steps": 2,
+        "eval_batch_size": 2,
+        "dataset_num_proc": 1,
+        "dataloader_num_workers": 0,
+        "save_total_limit": 9,
+    }
+
+    def command(self, file, ranks):
+        if ranks is None:
+            return ["axolotl", "train", file, "--launcher", "python"]
+        return ["axolotl", "train", file, "--launcher", "torchrun", "--", *torchrun(ranks)[1:]]
+
+
+@pytest.fixture
+def axolotl(tmp_path):
+    return Axolotl(tmp_path)
+
+
+def test_full_fine_tuning_reads_only_shards(axolotl):
+    """On several ranks, axolotl asks for a `device_map` by itself."""
+    run, _ = axolotl.assert_equals_one_process(FULL | {"num_epochs": 2}, tp=2, also=["epoch", *TOKENS])
+    assert run.state["epoch"] == 2
+    axolotl.assert_reads_only_shards(run, tp=2)
+
+
+def test_lora_resumes_on_another_layout(axolotl):
+    settings = {"optimizer": "adamw_torch", "adam_epsilon": 1e-4, "learning_rate": 1e-2, "deepspeed": ZERO2}
+    run = axolotl.assert_resumes_on_another_layout(settings, also=TOKENS)
+    assert "switched off lora_mlp_kernel, lora_qkv_kernel" in run.output
+
+
+def test_packing_has_the_steps_of_one_process_on_four_ranks(axolotl):
+    axolotl.assert_resumes_on_another_layout(FULL | PACKING | {"num_epochs": 2}, also=TOKENS)
+
+
+def test_qlora(axolotl):
+    axolotl.assert_equals_one_process({"adapter": "qlora", "load_in_4bit": True}, tp=2)
+
+
+def test_streamed_pretraining_under_zero3(axolotl):
+    texts = [{"path": "json", "data_files": "out/chat/texts.jsonl", "type": "pretrain"}]
+    stream = {"datasets": None, "pretraining_dataset": texts, "val_set_size": None, "eval_steps": None, "max_steps": 3}
+    settings = FULL | stream | {"sequence_len": 32, "deepspeed": {"zero_optimization": {"stage": 3}}}
+    axolotl.assert_equals_one_process(settings, tp=2, dp=2, also=TOKENS)
+
+
+def test_what_is_not_shown_equal_is_refused_at_once(axolotl):
+    liger = "axolotl.integrations.liger.LigerPlugin"
+    settings = {"plugins": [*axolotl.example["plugins"], liger], "fix_untrained_tokens": True}
+    axolotl.assert_refused(settings, "fix_untrained_tokens is set", f"plugins {liger} is not shown")
+
+
+def test_the_example_learns(axolotl):
+    assert (axolotl.assert_example_learns().folder / "adapter_model.safetensors").exists()

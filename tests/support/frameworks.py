@@ -1,0 +1,167 @@
+"""Runs a framework's own command line in its own environment: with hf_autotp on ranks, or without it in one process."""
+
+import json
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import transformers
+import yaml
+from cases import GLOBAL_BATCH, TOLERANCE, Run, assert_same_run, make_model
+from commands import ROOT, output_of, start
+from processes import free_port
+from python_docs import write_samples
+from safetensors.torch import load_file
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHATS = 41  # a tenth is held out, and the last step is short
+SGD = {"learning_rate": 0.5, "max_grad_norm": 0.5, "weight_decay": 0.0, "logging_steps": 1, "save_steps": 2}
+TUNED_PATH = "sequence parallelism is on, the chunked loss is on, fused ops: RMSNorm, SwiGLU, RoPE"
+
+
+def prepare(folder, chats=CHATS):
+    """Makes `folder` a checkout for the examples' commands, with their data, that as plain texts, and a tiny model."""
+    shutil.copytree(ROOT / "examples/frameworks", folder / "examples/frameworks")
+    write_samples(data := folder / "out/chat")
+    lines = (data / "chats.jsonl").read_text().splitlines(keepends=True)[:chats]
+    (data / "chats.jsonl").write_text("".join(lines))
+    texts = (" ".join(turn["content"] for turn in json.loads(line)["messages"]) for line in lines)
+    (data / "texts.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
+    tokenizer.save_pretrained(folder / "tiny")
+    sizes = {"vocab_size": len(tokenizer), "hidden_size": 64, "intermediate_size": 128, "head_dim": 8}
+    make_model(**sizes, pad_token_id=None).save_pretrained(folder / "tiny")
+    return folder
+
+
+@dataclass
+class Outcome:
+    output: str
+    folder: Path
+    notes: list  # of each rank
+
+    @property
+    def checkpoints(self):
+        return sorted(self.folder.glob("checkpoint-*"), key=lambda path: int(path.name.partition("-")[2]))
+
+    @property
+    def state(self):
+        return json.loads((self.checkpoints[-1] / "trainer_state.json").read_text())
+
+    def series(self, key):
+        return [entry[key] for entry in self.state["log_history"] if key in entry]
+
+    def noted(self, kind):
+        return [[value for each, value in notes if each == kind] for notes in self.notes]
+
+
+class Framework:
+    """A subclass gives the names of the environment and of the settings, and the command."""
+
+    name: str
+    tp_size: str
+    micro_batch = "per_device_train_batch_size"
+    stock_environment = None  # if it is not the same
+    plugin = ()  # the example's settings that one process goes without
+    tiny: dict  # the settings that replace the example's
+    saves_final_model = True
+
+    def __init__(self, folder):
+        self.folder = prepare(folder)
+        self.example = yaml.safe_load((folder / f"examples/frameworks/{self.name}.yaml").read_text())
+
+    def command(self, file, ranks):
+        """`ranks` is None for the framework alone."""
+        raise NotImplementedError
+
+    def train(self, label, settings, tp=None, dp=1, succeeds=True):
+        """Trains the tiny model. One process takes each global batch in one piece."""
+        settings = self.example | self.tiny | {self.tp_size: tp} | settings
+        if tp is None:
+            settings = {name: value for name, value in settings.items() if name not in (self.tp_size, *self.plugin)}
+            settings |= {self.micro_batch: GLOBAL_BATCH, "gradient_accumulation_steps": 1}
+        else:
+            settings |= {self.micro_batch: 2, "gradient_accumulation_steps": GLOBAL_BATCH // (2 * dp)}
+        return self.run(label, settings, None if tp is None else tp * dp, succeeds)
+
+    def run(self, label, settings, ranks, succeeds=True):
+        file, probe = self.folder / f"{label}.yaml", self.folder / f"{label}-notes"
+        settings = {name: value for name, value in settings.items() if value is not None} | {"output_dir": label}
+        file.write_text(yaml.safe_dump(settings))
+        probe.mkdir()
+        programs = ROOT / ".venvs" / ((ranks is None and self.stock_environment) or self.name) / "bin"
+        assert programs.exists(), "`make test-frameworks` builds the environments"
+        environment = {
+            "PATH": os.pathsep.join([str(programs), os.environ["PATH"]]),
+            "PYTHONPATH": ROOT / "tests/frameworks/startup",
+            "PROBE_FOLDER": probe,
+            "HF_DATASETS_CACHE": self.folder / "cache",
+            "MODELSCOPE_CACHE": self.folder / "cache",
+            "AXOLOTL_DO_NOT_TRACK": 1,
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": free_port(),
+        }
+        command = ["env", "--chdir", self.folder, *self.command(file, ranks)]
+        output = output_of(start(command, **environment), succeeds)
+        (self.folder / f"{label}.log").write_text(output)
+        notes = [list(map(json.loads, each.read_text().splitlines())) for each in sorted(probe.iterdir())]
+        return Outcome(output, self.folder / label, notes)
+
+    def assert_equals_one_process(self, settings, tp, dp=1, also=()):
+        """`also` names further logged figures that must agree."""
+        reference, run = self.train("one", settings), self.train("ranks", settings, tp, dp)
+        self.assert_same(run, reference, also)
+        assert f"TP {tp} x DP {dp}" in run.output
+        assert TUNED_PATH in run.output
+        assert "Warning: The script has a loss" not in run.output
+        assert run.noted("loaded") == [[[]]] * (tp * dp)
+        return run, reference
+
+    def assert_same(self, run, reference, also=()):
+        """The weights' updates count from the first checkpoint, since a new adapter's start is not saved."""
+        assert [each.name for each in run.checkpoints[-1:]] == [reference.checkpoints[-1].name]
+        for key in ("global_step", "max_steps"):
+            assert run.state[key] == reference.state[key], key
+        for key in also:
+            assert reference.series(key), key
+            assert run.series(key) == pytest.approx(reference.series(key), rel=TOLERANCE), key
+        ours, theirs = (
+            Run(each.state["log_history"], 0, each.folder if self.saves_final_model else each.checkpoints[-1])
+            for each in (run, reference)
+        )
+        (first,) = reference.checkpoints[0].glob("*model.safetensors")
+        assert_same_run([ours], theirs, load_file(first))
+
+    def assert_resumes_on_another_layout(self, settings, also=()):
+        first, reference = self.assert_equals_one_process(settings, tp=2, dp=2, also=also)
+        resuming = settings | {"resume_from_checkpoint": str(first.checkpoints[0])}
+        resumed = self.train("resumed", resuming, tp=2)
+        assert "resuming from" in resumed.output
+        assert first.checkpoints[0].name not in [each.name for each in resumed.checkpoints]
+        self.assert_same(resumed, reference, also)
+        return first
+
+    def assert_reads_only_shards(self, run, tp):
+        """All that a rank reads is its share of the model, and the norms and biases that it holds whole."""
+        weights = load_file(self.folder / "tiny/model.safetensors")
+        share = sum(each.numel() // (tp if each.ndim == 2 else 1) for each in weights.values())
+        assert run.noted("device map") == [["None"]] * len(run.notes)
+        for reads in run.noted("read"):
+            assert 0.99 * share < sum(reads) <= share
+
+    def assert_refused(self, settings, *phrases):
+        output = self.train("refused", settings, tp=2, succeeds=False).output
+        for phrase in phrases:
+            assert phrase in output, output
+        assert "Loading weights" not in output
+
+    def assert_example_learns(self):
+        shutil.rmtree(self.folder / "examples"), shutil.rmtree(self.folder / "tiny")
+        prepare(self.folder, chats=90)
+        run = self.run("example", self.example, ranks=2)
+        assert TUNED_PATH in run.output
+        first, *_, last = run.series("loss")
+        assert last < 0.9 * first
+        return run
