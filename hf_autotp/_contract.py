@@ -241,12 +241,12 @@ OPTIONAL: Mapping[Speedup, Contract] = {
 }
 
 
-def check(versions: Mapping[str, str] = VERSIONS, contract: Contract = REQUIRED) -> None:
+def check(versions: Mapping[str, str] = VERSIONS, contract: Contract = REQUIRED, user: str = "hf_autotp") -> None:
     """Raises an ImportError that names the first dependency that lacks what we need."""
     for package, wanted in versions.items():
         if not SpecifierSet(wanted).contains(installed := metadata.version(package), prereleases=True):
             raise ImportError(
-                f"hf_autotp needs {package}{wanted}, but {installed} is installed. Run: pip install '{package}{wanted}'"
+                f"{user} needs {package}{wanted}, but {installed} is installed. Run: pip install '{package}{wanted}'"
             )
     for package, breach, reason in _breaches(contract):
         way_out = "Upgrade hf_autotp"

@@ -84,6 +84,13 @@ def stored_weights(model: "PreTrainedModel", weights: dict[str, torch.Tensor]) -
     return import_module("transformers.modeling_utils").remove_tied_weights_from_state_dict(kept, model)
 
 
+def forget_conversions(model: Any, is_chosen: Callable[[Any], bool]) -> None:
+    """Drops some of the converters that a model has just been loaded with, so that a save does not reverse them."""
+    converter = import_module("transformers.core_model_loading").WeightConverter
+    if conversions := getattr(model, "_weight_conversions", None):
+        conversions[:] = [each for each in conversions if not (isinstance(each, converter) and is_chosen(each))]
+
+
 def converts_weights(model: "PreTrainedModel") -> bool:
     """Tells whether the model's files hold some weights cut or merged otherwise than its modules do."""
     conversions = getattr(model, "_weight_conversions", None)

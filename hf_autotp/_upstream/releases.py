@@ -6,11 +6,13 @@ from importlib import import_module
 from sys import modules
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import transformers
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional
 
 from hf_autotp.overrides import temporarily
 
@@ -58,6 +60,18 @@ def resuming_loaders_by(skip: Callable[[Any, int], Any]) -> AbstractContextManag
 def has_summed_loss(trainer: transformers.Trainer) -> bool:
     """Tells whether the trainer declares that its loss is divided by the targets of a whole accumulation."""
     return hasattr(transformers.Trainer, "loss_is_scaled_for_ga") and bool(trainer.loss_is_scaled_for_ga)
+
+
+def with_mixed_type_losses() -> AbstractContextManager[None]:
+    """Lets the squared error of 16-bit predictions and fp32 labels have a gradient, as it has in a newer torch."""
+    if Version(torch.__version__).release >= (2, 13):
+        return nullcontext()
+    mse_loss = functional.mse_loss
+
+    def promoting(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return mse_loss(input.to(torch.result_type(input, target)), target, *args, **kwargs)
+
+    return temporarily(functional, mse_loss=promoting)
 
 
 def functions_with_hub_kernels(module: nn.Module) -> list[nn.Module]:

@@ -77,3 +77,8 @@ def _is_elementwise(optimizer: torch.optim.Optimizer) -> bool:
         return torch.allclose(stepped([values.view(6, 8)]), stepped([values[:17], values[17:]]), atol=1e-5)
     except (RuntimeError, TypeError, ValueError, IndexError):  # it wants matrices, or a closure
         return False
+    except KeyError:  # as Adagrad does before torch 2.13
+        raise RefusalError(
+            f"The optimizer {type(optimizer).__name__} makes its state in its constructor, for weights that ZeRO then "
+            "replaces with flat slices. Use one that makes it in its first step, such as optim='adamw_torch'."
+        ) from None

@@ -54,8 +54,9 @@ def _cut_biases(query: ShardSpec, rank: int, attention: nn.Module, args: object,
     mask, alibi, bias = map(kwargs.get, ("attention_mask", "alibi", "position_bias"))
     if isinstance(mask, Tensor) and mask.ndim == 4 and mask.size(1) == query.total:  # [rows, heads, queries, keys]
         kwargs["attention_mask"] = query.along(1).cut(mask, rank)
-    if alibi is not None:  # [rows * heads, 1, keys]
-        kwargs["alibi"] = query.along(1).cut(alibi.unflatten(0, (-1, query.total)), rank).flatten(0, 1)
+    if alibi is not None:  # [rows * heads, 1, keys] or [rows, heads, 1, keys]
+        by_head = alibi.reshape(-1, query.total, *alibi.shape[-2:])
+        kwargs["alibi"] = query.along(1).cut(by_head, rank).flatten(0, 1)
     if bias is not None and bias.ndim == 3:  # [heads, 1, keys]
         kwargs["position_bias"] = query.cut(bias, rank)
 

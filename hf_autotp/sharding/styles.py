@@ -30,9 +30,11 @@ _WORDS = {
     Style.GATHERED: "colwise_gather_output colwise_rep rowwise_split_input rowwise_rep packed_rowwise",
     Style.LATENT: "mla_kv_a_proj",
     Style.BY_HEAD: "replicated_with_grad_allreduce",
-    Style.REPLICATED: "replicate",
+    Style.REPLICATED: "replicate ep_router megamoe_router",
     Style.EMBEDDING: "embedding_rowwise embedding_colwise",
-    Style.STRUCTURAL: "moe_tp_experts grouped_gemm ep_dispatch_experts local_params all_reduce sequence_parallel",
+    Style.STRUCTURAL: """
+        moe_tp_experts megamoe_experts grouped_gemm ep_dispatch_experts local_params all_reduce sequence_parallel
+    """,
 }
 STYLES = {word: style for style, words in _WORDS.items() for word in words.split()}
 

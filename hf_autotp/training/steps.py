@@ -118,6 +118,7 @@ def weighted_step(
         temporarily(run.stepper, micro_batch=micro_batch),
         run.stepper.own_rng(trainer.state.global_step, micro_batch.number),
         temporarily(updater.watch, is_in_loss=True),
+        _upstream.with_mixed_type_losses(),
         _refusing_bare_backward(updater) if run.has_own_training_step else nullcontext(),
     ):
         loss = step(model, inputs, None if num_items_in_batch is None else micro_batch.divisor)

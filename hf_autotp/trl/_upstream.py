@@ -38,7 +38,7 @@ REQUIRED: Contract = {
 
 if find_spec("trl") is None:
     raise ImportError("hf_autotp.trl needs TRL. Run: pip install 'hf_autotp[trl]'")
-check(VERSIONS, REQUIRED)
+check(VERSIONS, REQUIRED, user="hf_autotp.trl")
 
 
 def replacing_in(module: str, **names: Any) -> AbstractContextManager[None]:

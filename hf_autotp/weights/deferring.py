@@ -107,7 +107,10 @@ def _load(
             from hf_autotp.four_bit.stand_in import quantizing_later
 
             stack.enter_context(quantizing_later())
-        return load(model, state_dict, load_config, *args, **kwargs)
+        outcome = load(model, state_dict, load_config, *args, **kwargs)
+        if _loads[-1] is not _Deferral.NONE:  # a save would try to undo them, though it has the plain weights
+            _upstream.forget_conversions(model, _is_quantizers)
+        return outcome
 
 
 def _deferral() -> _Deferral:

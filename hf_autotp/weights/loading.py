@@ -108,10 +108,11 @@ def _vocabulary_size(base: PreTrainedModel, rows: dict[str, int], config: Any) -
 def _require_matched(model: Any, report: Any) -> None:
     """Refuses adapter weights that do not match the model.
 
-    PEFT's strict check rejects its own files: for a resized embedding's spare copy, or a tied head's tokens.
+    PEFT's strict check rejects its own files: for a resized embedding's spare copy, a tied head's tokens or a prompt.
     """
-    tied = tuple(f"{name}." for name, module in model.named_modules() if getattr(module, "tied_adapter", None))
-    unexpected = [key for key in report.unexpected_keys if ".modules_to_save." not in key and not key.startswith(tied)]
+    tied = (f"{name}." for name, module in model.named_modules() if getattr(module, "tied_adapter", None))
+    own = "prompt_embeddings", *tied
+    unexpected = [key for key in report.unexpected_keys if ".modules_to_save." not in key and not key.startswith(own)]
     if unmatched := [*report.missing_keys, *unexpected]:
         raise RuntimeError(f"only one of the two has {unmatched[0]}")
 

@@ -13,7 +13,7 @@ PACKING = {"sample_packing": True, "multipack_real_batches": True, "eval_sample_
 
 class Axolotl(Framework):
     name, tp_size, micro_batch = "axolotl", "tensor_parallel_size", "micro_batch_size"
-    plugin = "plugins", "deepspeed"
+    alone = {"plugins": None, "lora_mlp_kernel": False}  # which needs a GPU, and keeps the other kernels off
     tiny = SGD | {
         "base_model": "tiny",
         "optimizer": "sgd",
@@ -38,7 +38,7 @@ def axolotl(tmp_path):
 
 def test_full_fine_tuning_reads_only_shards(axolotl):
     """On several ranks, axolotl asks for a `device_map` by itself."""
-    run, _ = axolotl.assert_equals_one_process(FULL | {"num_epochs": 2}, tp=2, also=["epoch", *TOKENS])
+    run, _ = axolotl.assert_equals_one_process(FULL | {"num_epochs": 2}, tp=2, also=TOKENS)
     assert run.state["epoch"] == 2
     axolotl.assert_reads_only_shards(run, tp=2)
 

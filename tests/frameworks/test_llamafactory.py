@@ -15,7 +15,7 @@ TOKENS = ["num_input_tokens_seen"]
 
 class LlamaFactory(Framework):
     name, tp_size, stock_environment = "llamafactory", "autotp_size", "llamafactory-stock"
-    plugin = ("deepspeed",)
+    alone = {}
     tiny = SGD | {
         "model_name_or_path": "tiny",
         "optim": "sgd",
@@ -56,7 +56,8 @@ def test_full_fine_tuning_with_the_shipped_config_reads_only_shards(factory, shi
         "num_train_epochs": 2,
         "compute_accuracy": True,
     }
-    run, _ = factory.assert_equals_one_process(settings, tp=2, dp=2, also=["epoch", "eval_accuracy", *TOKENS])
+    run, _ = factory.assert_equals_one_process(settings, tp=2, dp=2, also=["eval_accuracy", *TOKENS])
+    assert run.state["epoch"] == 2
     factory.assert_reads_only_shards(run, tp=2)
 
 

@@ -11,7 +11,7 @@ ACCURACY = ["token_acc", "eval_token_acc"]
 
 class Swift(Framework):
     name, tp_size, method = "swift", "deepspeed_autotp_size", "sft"
-    plugin = "external_plugins", "deepspeed", "device_map"
+    alone = {"external_plugins": None, "device_map": None}
     saves_final_model = False
     tiny = SGD | {
         "model": "tiny",
@@ -34,7 +34,8 @@ def swift(tmp_path):
 
 def test_full_fine_tuning_reads_only_shards_whatever_the_device_map(swift):
     settings = FULL | {"device_map": "cuda:0", "num_train_epochs": 2}
-    run, reference = swift.assert_equals_one_process(settings, tp=2, also=["epoch", *ACCURACY])
+    run, reference = swift.assert_equals_one_process(settings, tp=2, also=ACCURACY)
+    assert run.state["epoch"] == 2
     assert max(reference.series("token_acc")) > 0
     swift.assert_reads_only_shards(run, tp=2)
     assert (run.folder / "last-checkpoint").resolve() == run.checkpoints[-1]

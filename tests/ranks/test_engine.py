@@ -23,6 +23,7 @@ from cases import (
     zero3,
 )
 from processes import Ranks
+from releases import marking, needs_lazy_adagrad
 
 import hf_autotp
 from hf_autotp.engine.optimizers import check_configured_optimizer, check_optimizer
@@ -126,10 +127,10 @@ def test_optimizers_that_need_whole_tensors_are_refused_by_name(kind):
         check_optimizer(kind([torch.nn.Parameter(torch.ones(2, 2))]))
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["SGD", "Adam", "AdamW", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD", "own"],
-)
+ELEMENTWISE = "SGD", "Adam", "AdamW", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD"
+
+
+@pytest.mark.parametrize("name", marking("Adagrad", needs_lazy_adagrad, [*ELEMENTWISE, "own"]))
 def test_elementwise_optimizers_pass_untouched(name):
     weight = torch.nn.Parameter(torch.ones(2, 2))
     optimizer = getattr(torch.optim, name, SignSGD)([weight])
@@ -137,6 +138,20 @@ def test_elementwise_optimizers_pass_untouched(name):
     check_optimizer(optimizer)
     assert repr(optimizer.state_dict()) == before
     check_configured_optimizer({"optimizer": {"type": name}})
+
+
+def test_an_optimizer_that_makes_its_state_at_once_is_refused():
+    class Eager(torch.optim.SGD):
+        def __init__(self, weights):
+            super().__init__(weights)
+            self.state.update({weight: {"sum": 0} for weight in weights})
+
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                self.state[weight]["sum"] += weight.grad
+
+    with pytest.raises(ValueError, match="Eager makes its state in its constructor"):
+        check_optimizer(Eager([torch.nn.Parameter(torch.ones(2))]))
 
 
 @pytest.mark.parametrize(

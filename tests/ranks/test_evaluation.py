@@ -7,6 +7,7 @@ import pytest
 import torch
 from cases import Case, Stream, assert_equals_one_process, make_model, make_rows, make_trainer, pad_rows
 from models import VOCABULARY
+from releases import needs
 
 ROWS = make_rows(11, lengths=(5, 12, 7), seed=2)
 
@@ -100,6 +101,7 @@ def test_inputs_and_losses_for_metrics(tp2xdp2, tmp_path):
     assert_same_metrics(tp2xdp2.run(evaluate, case, tmp_path, ROWS[:9], 2)[0], evaluate(case, tmp_path, ROWS[:9]))
 
 
+@needs("transformers", "5.27", "keeps a NaN in the evaluation loss")
 def test_a_batch_without_labels_is_left_out_of_the_loss_as_in_one_process(tp2, tmp_path):
     rows = [{**row, "labels": [-100] * len(row["labels"])} for row in ROWS[:2]] + ROWS
     assert_same_metrics(tp2.run(evaluate, Case(), tmp_path, rows, 2)[0], evaluate(Case(), tmp_path, rows))

@@ -27,7 +27,7 @@ from cases import (
 )
 from emulated_fp8 import at_any_width, emulating
 from overlapping import overlapping
-from releases import needs_our_trl
+from releases import needs_fp8_on_cpu, needs_our_trl
 from scripts import assert_refused, warnings_of
 
 import hf_autotp
@@ -62,6 +62,7 @@ def assert_equals_emulation(ranks, case, folder, link=None):
 @pytest.mark.parametrize("link", [None, "fast link", "slow link"])
 @pytest.mark.parametrize(("layout", "stage"), [("alone", 1), ("tp2", 1), ("tp4", 2), ("tp2xdp2", 2), ("tp2xdp2", 3)])
 @pytest.mark.covering
+@needs_fp8_on_cpu
 def test_a_layer_is_the_same_on_each_layout(layouts, layout, stage, link, tmp_path):
     case = replace(JOB, engine=zero3() if stage == 3 else zero(stage))
     runs = assert_equals_emulation(layouts[layout], case, tmp_path, link)
@@ -85,10 +86,12 @@ VARIANTS = {
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.covering("widths that need no padding", "LoRA", "checkpointing")
+@needs_fp8_on_cpu
 def test_variants(tp4, variant, tmp_path):
     assert_equals_emulation(tp4, VARIANTS[variant], tmp_path, "slow link")
 
 
+@needs_fp8_on_cpu
 def test_each_weight_is_cast_once_a_step_and_activations_travel_in_fp8(tp2, tmp_path):
     def counts():
         with (
@@ -103,6 +106,7 @@ def test_each_weight_is_cast_once_a_step_and_activations_travel_in_fp8(tp2, tmp_
 
 
 @pytest.mark.parametrize("edit", ["a step", "in place", "through .data"])
+@needs_fp8_on_cpu
 def test_a_changed_weight_is_cast_anew(tp2, edit, tmp_path):
     def options(model):
         @torch.no_grad()
@@ -120,6 +124,7 @@ def test_a_changed_weight_is_cast_anew(tp2, edit, tmp_path):
 
 
 @pytest.mark.parametrize("starts_in_fp8", [False, True])
+@needs_fp8_on_cpu
 def test_a_resume_may_switch_it(tp2, tp4, starts_in_fp8, tmp_path):
     case = replace(JOB, data=partial(make_rows, 16), arguments={"save_strategy": "steps", "save_steps": 1})
     checkpoint = str(tmp_path / "first/checkpoint-1")
@@ -156,6 +161,7 @@ def test_sft_trains_in_fp8_and_evaluates_the_weights_as_they_are(tp2, tmp_path):
     assert_same_run(tp2.run(run), finish(trainer, tmp_path / "one"), one_layer())
 
 
+@needs_fp8_on_cpu
 def test_a_hand_written_loop_takes_it(tp2, tmp_path):
     batch = pad_rows(make_rows(8))
 

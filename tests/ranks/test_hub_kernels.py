@@ -10,6 +10,7 @@ import pytest
 import torch
 from cases import Case, assert_same_run, make_model, make_rows, make_trainer, pad_rows, train
 from operations import nodes_behind
+from releases import needs_default_kernels
 from transformers import AutoModelForCausalLM
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5MLP
 
@@ -98,6 +99,7 @@ def train_with(family, forwards, *arguments):
         ("lfm2", {"causal_conv1d_fn": convolution}, "tp2"),
     ],
 )
+@needs_default_kernels
 def test_a_mixer_keeps_the_kernels_of_its_convolution_and_its_recurrence(layouts, family, forwards, layout, tmp_path):
     case, ranks = saved_case(family, tmp_path), layouts[layout]
     runs = ranks.run(train_with, family, forwards, case, tmp_path / "ranks", ranks.tp)

@@ -9,6 +9,7 @@ from cases import Case, assert_equals_one_process, assert_same_run, make_model, 
 from commands import needs_compiler
 from interrupted import assert_identical, assert_moves, resume
 from loops import Loop, assert_equals_plain_loop
+from releases import marking, needs_lazy_adagrad
 from scripts import (
     ADAMW,
     ALL_STAGES,
@@ -102,7 +103,7 @@ def with_optimizer(case, make):
     return replace(case, options=lambda model: case.options(model) | {"optimizers": (make(model.parameters()), None)})
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("optimizer", marking("Adagrad", needs_lazy_adagrad, OPTIMIZERS))
 @pytest.mark.parametrize("stage", ["1", "2, offloaded", "3"])
 @pytest.mark.covering
 def test_each_weight_has_its_own_step_count(dp2, stage, optimizer, tmp_path):

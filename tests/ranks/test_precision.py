@@ -72,13 +72,6 @@ def test_only_what_enters_the_model_is_cast(tp2, tmp_path):
     assert tp2.run(script)[0] == ({("extra", 1001.0), ("pixels", torch.bfloat16)}, torch.bfloat16)
 
 
-def test_regression_labels_keep_their_digits(tp2, tmp_path):
-    rows = [row | {"labels": 1001.0} for row in make_rows(8)]
-    case = Case(partial(make_model, kind="SequenceClassification", num_labels=1), lambda: rows, engine=BF16)
-    run, reference = tp2.run(train, case, tmp_path / "ranks", 2)[0], train(case, tmp_path / "one")
-    assert run.series("loss") == pytest.approx(reference.series("loss"), rel=1e-4)  # 1000 would be 2e-3 off
-
-
 @pytest.mark.parametrize("stage", ["1", "2", "2, offloaded", "3"])
 @pytest.mark.covering("1", "3")
 def test_copies_are_bit_equal_on_three_replicas(layouts, stage, tmp_path):

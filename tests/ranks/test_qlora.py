@@ -13,7 +13,7 @@ import trl_cases
 from cases import Case, assert_same_run, finish, make_rows, make_trainer, pad_rows, train, with_lora, zero, zero3
 from commands import export
 from four_bit import SETTINGS, WIDE, load, store_in_4_bits, with_the_rest_rounded
-from releases import needs_our_trl
+from releases import needs, needs_narrow_4_bit_rows, needs_our_trl
 from scripts import ADAMW, assert_refused, warnings_of
 from trl_cases import store
 
@@ -85,6 +85,7 @@ VARIANTS = {
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.covering("prepared for k-bit training", "Falcon", "adapted experts")
+@needs_narrow_4_bit_rows
 def test_variants(tp2, tp4, variant, tmp_path):
     family, options = VARIANTS[variant]
     folder, prepare = store(tmp_path / "model", family), options.get("prepare", lambda model: model)
@@ -130,6 +131,7 @@ def test_it_resumes_on_another_layout(layouts, first, second, tmp_path):
     assert_same_run(runs, train(one_process, tmp_path / "one"), one_process.model())
 
 
+@needs_narrow_4_bit_rows
 def test_a_saved_adapter_goes_on_by_name_on_a_base_that_is_stored_in_4_bits(tp2, tmp_path):
     case = qlora(store_in_4_bits(tmp_path), None)
     case.model().save_pretrained(tmp_path / "adapter")
@@ -177,6 +179,7 @@ def test_it_generates_what_one_process_does(tp2, tmp_path):
     ("family", "lora"), [("llama", {}), ("gpt2", {}), ("mixtral", VARIANTS["adapted experts"][1]["lora"])]
 )
 @pytest.mark.covering("mixtral-lora2")
+@needs("peft", "0.22", "adds an adapter to experts in a way that expands them")
 def test_backward_keeps_only_the_packed_weights(tp2, family, lora, tmp_path):
     case = qlora(store(tmp_path / "model", family), lora=lora)
 

@@ -15,6 +15,7 @@ from cases import Case, assert_same_run, make_model, make_rows, make_trainer, pa
 from four_bit import SETTINGS, WIDE, load, store_in_4_bits
 from models import MODELS
 from quantized_files import quantize_files
+from releases import marking, needs, needs_narrow_4_bit_rows
 from scripts import assert_refused, warnings_of
 from trl_cases import store
 
@@ -98,6 +99,7 @@ def test_a_deferred_4_bit_model_is_an_ordinary_one_to_a_script(use, is_stored_in
 
 
 @pytest.mark.parametrize("storage", [torch.uint8, torch.float32])
+@needs_narrow_4_bit_rows
 def test_random_weights_in_4_bits_do_not_depend_on_the_layout(tp2, storage, tmp_path):
     def model():
         torch.manual_seed(0)
@@ -135,7 +137,10 @@ def quantized_checkpoint(folder, kind):
     return partial(from_pretrained, folder, quantization_config=DEQUANTIZED[method](dequantize=True))
 
 
-@pytest.mark.parametrize("kind", CHECKPOINTS)
+LOADS_FP8 = needs("transformers", "5.19", "fails on an FP8 checkpoint by itself")
+
+
+@pytest.mark.parametrize("kind", marking("FP8", LOADS_FP8, CHECKPOINTS))
 @pytest.mark.parametrize("training", ["full", "LoRA"])
 @pytest.mark.parametrize(("loader", "stage"), [("load_model", 1), ("from_pretrained", 2), ("load_model", 3)])
 @pytest.mark.covering

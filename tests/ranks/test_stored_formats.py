@@ -18,6 +18,7 @@ from commands import export
 from interrupted import EVALUATES, changed, resume
 from interrupted import JOB as FULL_SIZE_JOB
 from peft import set_peft_model_state_dict
+from releases import marking, needs_our_trl
 from safetensors.torch import load_file, load_model
 
 from hf_autotp.checkpoint.manifest import FORMAT_VERSION
@@ -70,7 +71,7 @@ def test_it_resumes(layouts, layout, name, tmp_path):
     assert_same_run(runs, train(job, tmp_path / "one"), job.model())
 
 
-@pytest.mark.parametrize("name", released_jobs.JOBS)
+@pytest.mark.parametrize("name", marking("sft", needs_our_trl, released_jobs.JOBS))
 def test_a_resumed_run_goes_on_as_the_releases_did(tp2xdp2, name, tmp_path):
     checkpoint = shutil.copytree(STORED / name, tmp_path / "checkpoint-2")
     tolerance = 1e-3 if name == "format-1-bf16" else 1e-5  # another CPU rounds otherwise

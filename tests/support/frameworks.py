@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATS = 41  # a tenth is held out, and the last step is short
 SGD = {"learning_rate": 0.5, "max_grad_norm": 0.5, "weight_decay": 0.0, "logging_steps": 1, "save_steps": 2}
-TUNED_PATH = "sequence parallelism is on, the chunked loss is on, fused ops: RMSNorm, SwiGLU, RoPE"
+TUNED_PATH = "sequence parallelism is on, the chunked loss is on, fused ops: norms, RoPE, gated MLPs"
 
 
 def prepare(folder, chats=CHATS):
@@ -64,7 +64,7 @@ class Framework:
     tp_size: str
     micro_batch = "per_device_train_batch_size"
     stock_environment = None  # if it is not the same
-    plugin = ()  # the example's settings that one process goes without
+    alone: dict  # the settings that one process has in place of the example's
     tiny: dict  # the settings that replace the example's
     saves_final_model = True
 
@@ -80,8 +80,11 @@ class Framework:
         """Trains the tiny model. One process takes each global batch in one piece."""
         settings = self.example | self.tiny | {self.tp_size: tp} | settings
         if tp is None:
-            settings = {name: value for name, value in settings.items() if name not in (self.tp_size, *self.plugin)}
-            settings |= {self.micro_batch: GLOBAL_BATCH, "gradient_accumulation_steps": 1}
+            settings |= self.alone | {
+                "deepspeed": None,
+                self.micro_batch: GLOBAL_BATCH,
+                "gradient_accumulation_steps": 1,
+            }
         else:
             settings |= {self.micro_batch: 2, "gradient_accumulation_steps": GLOBAL_BATCH // (2 * dp)}
         return self.run(label, settings, None if tp is None else tp * dp, succeeds)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from cases import Case, assert_same_run, finish, make_model, make_rows, make_trainer, train
+from cases import Case, assert_same_run, finish, make_model, make_rows, make_trainer, on, train
 
 from hf_autotp.durable import FileRecord, files_in
 
@@ -35,10 +35,12 @@ def changed(case, callbacks=None, **arguments):
 def resume(case, folder, tp, checkpoint=True):
     """The run, with the step that it started from and the warnings of skipped checkpoints."""
     trainer = make_trainer(case, folder, tp)
+    first_steps = []
+    trainer.add_callback(on("on_train_begin", lambda: first_steps.append(trainer.state.global_step)))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         run = finish(trainer, folder, resume_from_checkpoint=checkpoint)
-    run.first_step = trainer._initial_global_step
+    (run.first_step,) = first_steps
     run.skipped = [str(warning.message) for warning in caught if "Skipping" in str(warning.message)]
     return run
 

@@ -17,7 +17,6 @@ from datasets import Dataset
 from safetensors.torch import load_model
 
 import hf_autotp
-import hf_autotp.trl
 
 STORED = Path(__file__).parents[1] / "stored"
 ARGUMENTS = {
@@ -87,9 +86,11 @@ def sft(folder, checkpoint):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "<s>": 1, "</s>": 2}, "<pad>"))
     special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special)
-    args = hf_autotp.trl.SFTConfig(str(folder), bf16=False, **ARGUMENTS)
+    from hf_autotp.trl import SFTConfig, SFTTrainer  # which an older TRL would stop
+
+    args = SFTConfig(str(folder), bf16=False, **ARGUMENTS)
     data = Dataset.from_list(rows())
-    trainer = hf_autotp.trl.SFTTrainer(starting_model(), args, train_dataset=data, processing_class=tokenizer)
+    trainer = SFTTrainer(starting_model(), args, train_dataset=data, processing_class=tokenizer)
     return finish(trainer, checkpoint)
 
 

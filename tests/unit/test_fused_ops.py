@@ -8,6 +8,7 @@ import pytest
 import torch
 from cases import make_model, make_rows, pad_rows
 from operations import Calls, nodes_behind
+from releases import needs, needs_default_kernels
 from transformers.models.llama import modeling_llama
 
 from hf_autotp.mesh import Group
@@ -76,7 +77,12 @@ def test_rotary_tables_for_a_part_of_a_head_fail_as_they_do_in_a_family_that_tur
         model(**pad_rows(make_rows(2)))
 
 
-@pytest.mark.parametrize("copy", [deepcopy, lambda model: pickle.loads(pickle.dumps(model))], ids=["deep", "pickled"])
+PICKLED = pytest.param(
+    lambda model: pickle.loads(pickle.dumps(model)), marks=needs("transformers", "5.27", "cannot pickle this model")
+)
+
+
+@pytest.mark.parametrize("copy", [deepcopy, PICKLED], ids=["deep", "pickled"])
 def test_a_copy_of_a_fused_model_uses_its_own_weights(copy):
     model = make_model("qwen3.5")
     expected, _ = logits_and_operations(model)
@@ -88,6 +94,7 @@ def test_a_copy_of_a_fused_model_uses_its_own_weights(copy):
     torch.testing.assert_close(logits_and_operations(copied)[0], expected, rtol=1e-4, atol=1e-4)
 
 
+@needs_default_kernels
 def test_the_hubs_kernels_do_not_displace_ours_when_the_mode_changes(tmp_path):
     make_model("qwen3.5").save_pretrained(tmp_path)
     model = type(make_model("qwen3.5")).from_pretrained(tmp_path)

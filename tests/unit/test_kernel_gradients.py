@@ -6,6 +6,7 @@ import pytest
 import torch
 from commands import ROOT
 from emulated_fp8 import Linear
+from releases import needs_fp8_on_cpu
 from torch.autograd import gradcheck, gradgradcheck
 from torch.nn.functional import rms_norm
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
@@ -78,6 +79,7 @@ def test_norm_with_fp8():
     )
 
 
+@needs_fp8_on_cpu
 def test_fp8_linear():
     """Rounding has no finite differences, so the reference is an emulation."""
     inputs = values(19, 24), values(21, 24), values(21)
@@ -85,6 +87,7 @@ def test_fp8_linear():
     torch.testing.assert_close(first_order(fp8_linear, *inputs), emulated)
 
 
+@needs_fp8_on_cpu
 def test_fp8_linear_refuses_a_second_derivative():
     hidden, weight = values(19, 24).float().requires_grad_(), values(21, 24).float().requires_grad_()
     with pytest.raises(RefusalError, match="autotp_fp8 does not work with create_graph"):
@@ -106,6 +109,7 @@ def test_the_delta_rule_equals_the_recurrence_token_by_token(positions):
 
     def recurrence(query, key, value, log_decay, beta, state):
         options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+        query, key = (each.repeat_interleave(2, dim=2) for each in (query, key))  # for the heads of the values
         return torch_recurrent_gated_delta_rule(query, key, value, g=log_decay, beta=beta, **options)
 
     torch.testing.assert_close(results(gated_delta_rule), results(recurrence), rtol=1e-4, atol=1e-4)

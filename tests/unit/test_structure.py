@@ -35,6 +35,10 @@ def test_imports_run_down_the_table():
     assert {file: names for file, names in upward.items() if names} == {}
 
 
+def test_nothing_imports_the_integrations():
+    assert {part_of(file) for file in FILES if "integrations" in parts_imported_by(file)} == {"integrations"}
+
+
 def test_layers_multiply_by_their_weights_only_through_matmul():
     product = re.compile(r"functional import .*\blinear\b|functional\.linear\(|\b(mm|addmm_?|bmm|matmul|einsum)\(| @ ")
     multiplying = [file for file in (PACKAGE / "parallel").rglob("*.py") if product.search(file.read_text())]

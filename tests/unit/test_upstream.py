@@ -7,10 +7,15 @@ import tomllib
 import pytest
 import transformers
 from commands import ROOT
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 from releases import OUR_TRL, needs_our_trl
 
-from hf_autotp import AutoTPMixin, _contract
+from hf_autotp import AutoTPMixin, _contract, _upstream
 from hf_autotp.engine.sliced_zero import SlicedZero
+from hf_autotp.integrations.axolotl.features import AXOLOTL
+from hf_autotp.integrations.llamafactory.features import LLAMA_FACTORY
+from hf_autotp.integrations.swift.features import SWIFT
 from hf_autotp.loop.engine import Engine
 from hf_autotp.training.accelerator import MeshAccelerator
 
@@ -60,12 +65,26 @@ def test_the_checked_versions_are_the_declared_ones():
     assert {package + wanted for package, wanted in _contract.VERSIONS.items()} <= set(declared)
 
 
+def test_the_oldest_environment_has_the_floors_and_they_are_tested():
+    lines = (ROOT / "tests/environments/oldest.txt").read_text().splitlines()
+    pins = dict(line.split("==") for line in lines if "==" in line)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    floors = dict(
+        re.findall(r"(\w+)>=([\d.]+)", str([project["dependencies"], project["optional-dependencies"]["qlora"]]))
+    )
+    for package in (*_upstream.TESTED, "bitsandbytes"):
+        assert Version(pins[package]) == Version(floors[package])
+    for package, tested in _upstream.TESTED.items():
+        assert pins[package] in SpecifierSet(f"=={tested[0]}")
+
+
 def is_private(name):
     return name.startswith("_") and not name.endswith("__") and name != "_"
 
 
 def listed_names():
     contracts = _contract.REQUIRED, *_contract.OPTIONAL.values(), OUR_TRL._upstream.REQUIRED
+    contracts += tuple(framework.contract for framework in (AXOLOTL, SWIFT, LLAMA_FACTORY))
     entries = (entry for contract in contracts for entries in contract.values() for entry in entries)
     owners = (owner for contract in contracts for owner in contract)
     return set(re.findall(r"\w+", " ".join([*entries, *owners])))

@@ -22,6 +22,11 @@ def seed(module):
     module.torch.manual_seed(int(os.environ.get("RANK", 0)))
 
 
+@wrapt.when_imported("axolotl.utils.environment")
+def skip_asking_the_gpus(module):
+    module.check_cuda_p2p_support = lambda: True
+
+
 @wrapt.when_imported("swift.arguments.sft_args")
 def pack_without_flash_attention(module):
     """That needs a GPU. SDPA keeps packed rows apart too, by their positions."""
