@@ -189,6 +189,7 @@ REQUIRED: Contract = {
         "self._weight_conversions": "lists the conversions that a model was loaded with",
     },
     "transformers.core_model_loading:WeightConverter": {"materialize_tensors()": "gives the parts of a fused weight"},
+    "transformers.integrations.hub_kernels": {"is_torchdynamo_exporting": "has a mixer take its plain form"},
     "transformers.modeling_utils": {
         "convert_and_load_state_dict_in_model(model, state_dict, load_config, ...)": "tells of a quantizer",
         "caching_allocator_warmup(model, expanded_device_map, hf_quantizer)": "would reserve a whole model's memory",

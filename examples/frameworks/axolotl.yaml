@@ -21,6 +21,7 @@ output_dir: out/axolotl
 micro_batch_size: 4
 gradient_accumulation_steps: 2
 num_epochs: 1
+seed: 42
 learning_rate: 1.0e-3
 attn_implementation: sdpa
 gradient_checkpointing: true

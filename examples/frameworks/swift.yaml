@@ -14,6 +14,7 @@ dataset: out/chat/chats.jsonl
 max_length: 128
 split_dataset_ratio: 0.1
 output_dir: out/swift
+add_version: false
 
 per_device_train_batch_size: 4
 gradient_accumulation_steps: 2

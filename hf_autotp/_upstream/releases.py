@@ -74,6 +74,11 @@ def with_mixed_type_losses() -> AbstractContextManager[None]:
     return temporarily(functional, mse_loss=promoting)
 
 
+def without_gpu_kernels() -> AbstractContextManager[None]:
+    """Has mixers run on the host, where an older transformers would call fla's or causal-conv1d's kernels for a GPU."""
+    return temporarily(import_module("transformers.integrations.hub_kernels"), is_torchdynamo_exporting=lambda: True)
+
+
 def functions_with_hub_kernels(module: nn.Module) -> list[nn.Module]:
     """Returns the functions of a module that run a kernel from the Hub. Older releases turn none on unasked."""
     find = getattr(modules.get("kernels"), "get_kernelized_layers", None)

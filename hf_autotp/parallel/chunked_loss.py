@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 from weakref import WeakSet
 
@@ -56,7 +56,8 @@ def chunked_loss(model: nn.Module, plan: Plan, hits: list[Tensor] | None = None)
                 stack.enter_context(temporarily(head, forward=partial(_run_head, head, deferral, pending)))
             # This hook comes after ZeRO-3's, which would look into the logits. PEFT skips the model's own hooks.
             stack.enter_context(core.get_output_embeddings().register_forward_hook(partial(_defer, pending)))
-            stack.enter_context(temporarily(core, forward=partial(_without_logits, core.forward)))
+            forward = update_wrapper(partial(_without_logits, core.forward), core.forward)  # hooks read its signature
+            stack.enter_context(temporarily(core, forward=forward))
         try:
             yield deferral
         finally:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from transformers import PreTrainedModel
 
+from hf_autotp import _upstream
 from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Group, Mesh, tp_groups
 from hf_autotp.sharding.capabilities import ALL_EXTRAS, Extra, Extras
@@ -117,7 +118,7 @@ class _Trials:
     def failure_with(self, extras: Extras) -> str | None:
         """Returns the first rank's reason why the plan with these extras is not proven, or None if it is."""
         failure, self.is_untried = None, False
-        with _cpu_group(self.mesh) as group:
+        with _cpu_group(self.mesh) as group, _upstream.without_gpu_kernels():
             try:
                 if isinstance(self._reference, ShrinkingError):
                     raise self._reference

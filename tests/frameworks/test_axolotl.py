@@ -7,8 +7,9 @@ from frameworks import SGD, Framework
 FULL = {"adapter": None}
 ZERO2 = {"zero_optimization": {"stage": 2}}
 TOKENS = ["tokens/trainable"]
-# Each row of a batch is then a pack of its own, so that the packs do not depend on the micro-batch.
-PACKING = {"sample_packing": True, "multipack_real_batches": True, "eval_sample_packing": False, "sequence_len": 64}
+PACKING = {"sample_packing": True, "sequence_len": 64, "num_epochs": 2}
+TEXTS = [{"path": "json", "data_files": "out/chat/texts.jsonl", "type": "pretrain"}]
+STREAM = {"datasets": None, "pretraining_dataset": TEXTS, "val_set_size": None, "eval_steps": None, "max_steps": 3}
 
 
 class Axolotl(Framework):
@@ -38,7 +39,7 @@ def axolotl(tmp_path):
 
 def test_full_fine_tuning_reads_only_shards(axolotl):
     """On several ranks, axolotl asks for a `device_map` by itself."""
-    run, _ = axolotl.assert_equals_one_process(FULL | {"num_epochs": 2}, tp=2, also=TOKENS)
+    run, _ = axolotl.assert_equals_one_process(FULL | {"num_epochs": 2, "val_set_size": 9}, tp=2, also=TOKENS)
     assert run.state["epoch"] == 2
     axolotl.assert_reads_only_shards(run, tp=2)
 
@@ -50,18 +51,26 @@ def test_lora_resumes_on_another_layout(axolotl):
 
 
 def test_packing_has_the_steps_of_one_process_on_four_ranks(axolotl):
-    axolotl.assert_resumes_on_another_layout(FULL | PACKING | {"num_epochs": 2}, also=TOKENS)
+    axolotl.in_one_piece = False  # the packs depend on the micro-batch
+    settings = FULL | PACKING | {"eval_sample_packing": False, "micro_batch_size": 1}
+    axolotl.assert_resumes_on_another_layout(settings, also=TOKENS)
 
 
-def test_qlora(axolotl):
-    axolotl.assert_equals_one_process({"adapter": "qlora", "load_in_4bit": True}, tp=2)
+def test_qlora_with_packed_evaluation(axolotl):
+    """Unless the batch size divides the rows that are held out, one process gives its last packs too little weight."""
+    settings = PACKING | {"adapter": "qlora", "load_in_4bit": True, "micro_batch_size": 8, "val_set_size": 16}
+    axolotl.assert_equals_one_process(settings | {"num_epochs": 4, "eval_batch_size": 8}, tp=2, also=TOKENS)
 
 
 def test_streamed_pretraining_under_zero3(axolotl):
-    texts = [{"path": "json", "data_files": "out/chat/texts.jsonl", "type": "pretrain"}]
-    stream = {"datasets": None, "pretraining_dataset": texts, "val_set_size": None, "eval_steps": None, "max_steps": 3}
-    settings = FULL | stream | {"sequence_len": 32, "deepspeed": {"zero_optimization": {"stage": 3}}}
+    settings = FULL | STREAM | {"sequence_len": 32, "deepspeed": {"zero_optimization": {"stage": 3}}}
     axolotl.assert_equals_one_process(settings, tp=2, dp=2, also=TOKENS)
+
+
+def test_streamed_pretraining_with_packing(axolotl):
+    axolotl.in_one_piece = False
+    settings = FULL | STREAM | {"sample_packing": True, "sequence_len": 32, "micro_batch_size": 1}
+    axolotl.assert_equals_one_process(settings, tp=2, also=TOKENS)
 
 
 def test_what_is_not_shown_equal_is_refused_at_once(axolotl):
@@ -72,3 +81,10 @@ def test_what_is_not_shown_equal_is_refused_at_once(axolotl):
 
 def test_the_example_learns(axolotl):
     assert (axolotl.assert_example_learns().folder / "adapter_model.safetensors").exists()
+
+
+def test_pictures(axolotl):
+    axolotl.add_pictures(in_parts=True)
+    as_documented = {"processor_type": "AutoProcessor", "skip_prepare_dataset": True, "remove_unused_columns": False}
+    settings = FULL | as_documented | {"base_model": "seeing", "chat_template": "qwen3_5", "sequence_len": 256}
+    axolotl.assert_equals_one_process(settings, tp=2, dp=2)

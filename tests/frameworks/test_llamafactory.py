@@ -27,8 +27,10 @@ class LlamaFactory(Framework):
     }
 
     def command(self, file, ranks):
-        if ranks is None:
+        if ranks is None and self.stock_environment:
             return ["llamafactory-cli", "train", file]
+        if ranks is None:
+            return ["python", "-m", "hf_autotp.integrations.llamafactory", file]
         return [*torchrun(ranks), "-m", "hf_autotp.integrations.llamafactory", file]
 
 
@@ -76,6 +78,8 @@ def test_packed_rows_and_frozen_layers(factory):
 
 
 def test_pretraining(factory):
+    """At its own pins, transformers counts each row's first label too, so here one process has the recipe's."""
+    factory.stock_environment = None
     texts = {"texts": {"file_name": "texts.jsonl", "columns": {"prompt": "text"}}}
     (factory.folder / "out/chat/dataset_info.json").write_text(json.dumps(texts))
     settings = {"stage": "pt", "dataset_dir": "out/chat", "dataset": "texts", "cutoff_len": 24}
@@ -88,3 +92,12 @@ def test_what_is_not_shown_equal_is_refused_at_once(factory):
 
 def test_the_example_learns(factory):
     assert (factory.assert_example_learns().folder / "adapter_model.safetensors").exists()
+
+
+def test_pictures(factory):
+    factory.add_pictures()
+    factory.stock_environment = None
+    file = factory.folder / "examples/frameworks/dataset_info.json"
+    file.write_text(file.read_text().replace('"columns": {', '"columns": {"images": "images", '))
+    settings = FULL | {"model_name_or_path": "seeing", "template": "qwen3_5_nothink", "freeze_vision_tower": False}
+    factory.assert_equals_one_process(settings, tp=2, dp=2)

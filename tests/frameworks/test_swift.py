@@ -20,7 +20,6 @@ class Swift(Framework):
         "fp16": False,
         "lora_dropout": 0.0,
         "per_device_eval_batch_size": 3,
-        "add_version": False,
     }
 
     def command(self, file, ranks):
@@ -75,3 +74,11 @@ def test_what_is_not_shown_equal_is_refused_at_once(swift):
 
 def test_the_example_learns(swift):
     swift.assert_example_learns()
+
+
+def test_pictures(swift):
+    """ms-swift replaces the forward of Qwen3.5's mixers, which therefore stay whole."""
+    swift.add_pictures()
+    swift.tuned_path = "sequence parallelism is off, the chunked loss is on"
+    settings = FULL | {"model": "seeing", "model_type": "qwen3_5", "template": "qwen3_5", "freeze_vit": False}
+    swift.assert_equals_one_process(settings | {"max_length": 256}, tp=2, dp=2)

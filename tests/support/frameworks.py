@@ -6,6 +6,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+import picture_chats
 import pytest
 import transformers
 import yaml
@@ -18,7 +19,6 @@ from safetensors.torch import load_file
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATS = 41  # a tenth is held out, and the last step is short
 SGD = {"learning_rate": 0.5, "max_grad_norm": 0.5, "weight_decay": 0.0, "logging_steps": 1, "save_steps": 2}
-TUNED_PATH = "sequence parallelism is on, the chunked loss is on, fused ops: norms, RoPE, gated MLPs"
 
 
 def prepare(folder, chats=CHATS):
@@ -50,8 +50,13 @@ class Outcome:
     def state(self):
         return json.loads((self.checkpoints[-1] / "trainer_state.json").read_text())
 
+    @property
+    def logs(self):
+        """Without the repeated evaluation with which axolotl starts a resumed run."""
+        return list({(entry["step"], "eval_loss" in entry): entry for entry in self.state["log_history"]}.values())
+
     def series(self, key):
-        return [entry[key] for entry in self.state["log_history"] if key in entry]
+        return [entry[key] for entry in self.logs if key in entry]
 
     def noted(self, kind):
         return [[value for each, value in notes if each == kind] for notes in self.notes]
@@ -66,7 +71,9 @@ class Framework:
     stock_environment = None  # if it is not the same
     alone: dict  # the settings that one process has in place of the example's
     tiny: dict  # the settings that replace the example's
+    tuned_path = "sequence parallelism is on, the chunked loss is on, fused ops: norms, RoPE, gated MLPs"
     saves_final_model = True
+    in_one_piece = True  # how one process takes a global batch. Otherwise it has the ranks' micro-batches.
 
     def __init__(self, folder):
         self.folder = prepare(folder)
@@ -76,17 +83,18 @@ class Framework:
         """`ranks` is None for the framework alone."""
         raise NotImplementedError
 
+    def add_pictures(self, in_parts=False):
+        """Adds them to the chats, and stores the model `seeing`."""
+        picture_chats.store_model(self.folder / "seeing", self.folder / "tiny")
+        picture_chats.add_pictures(self.folder / "out/chat/chats.jsonl", in_parts)
+
     def train(self, label, settings, tp=None, dp=1, succeeds=True):
-        """Trains the tiny model. One process takes each global batch in one piece."""
-        settings = self.example | self.tiny | {self.tp_size: tp} | settings
+        """Trains the tiny model, without `tp` in one process."""
+        micro_batch = GLOBAL_BATCH if tp is None and self.in_one_piece else settings.get(self.micro_batch, 2)
+        batching = {self.micro_batch: micro_batch, "gradient_accumulation_steps": GLOBAL_BATCH // (micro_batch * dp)}
+        settings = self.example | self.tiny | {self.tp_size: tp} | settings | batching
         if tp is None:
-            settings |= self.alone | {
-                "deepspeed": None,
-                self.micro_batch: GLOBAL_BATCH,
-                "gradient_accumulation_steps": 1,
-            }
-        else:
-            settings |= {self.micro_batch: 2, "gradient_accumulation_steps": GLOBAL_BATCH // (2 * dp)}
+            settings |= self.alone | {"deepspeed": None}
         return self.run(label, settings, None if tp is None else tp * dp, succeeds)
 
     def run(self, label, settings, ranks, succeeds=True):
@@ -117,8 +125,8 @@ class Framework:
         reference, run = self.train("one", settings), self.train("ranks", settings, tp, dp)
         self.assert_same(run, reference, also)
         assert f"TP {tp} x DP {dp}" in run.output
-        assert TUNED_PATH in run.output
-        assert "Warning: The script has a loss" not in run.output
+        assert self.tuned_path in run.output
+        assert "The script has a loss of its own" not in run.output
         assert run.noted("loaded") == [[[]]] * (tp * dp)
         return run, reference
 
@@ -131,7 +139,7 @@ class Framework:
             assert reference.series(key), key
             assert run.series(key) == pytest.approx(reference.series(key), rel=TOLERANCE), key
         ours, theirs = (
-            Run(each.state["log_history"], 0, each.folder if self.saves_final_model else each.checkpoints[-1])
+            Run(each.logs, 0, each.folder if self.saves_final_model else each.checkpoints[-1])
             for each in (run, reference)
         )
         (first,) = reference.checkpoints[0].glob("*model.safetensors")
@@ -164,7 +172,7 @@ class Framework:
         shutil.rmtree(self.folder / "examples"), shutil.rmtree(self.folder / "tiny")
         prepare(self.folder, chats=90)
         run = self.run("example", self.example, ranks=2)
-        assert TUNED_PATH in run.output
+        assert self.tuned_path in run.output
         first, *_, last = run.series("loss")
         assert last < 0.9 * first
         return run

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from hf_autotp import _upstream  # noqa: F401  First, so that an unsuitable dependency is named.
 from hf_autotp.integrations.axolotl.features import check_config
 from hf_autotp.integrations.loading import leaving_weights_unread
+from hf_autotp.log import logger
 from hf_autotp.mesh import Mesh
 from hf_autotp.run.arguments import declare_ranks, job_of
 from hf_autotp.training.arguments import TrainingArguments
@@ -49,6 +50,7 @@ class AutoTPPlugin(BasePlugin):
         """Starts the job, in the only hook between the finished config and axolotl's count of the steps."""
         if preprocess or (cfg.autotp_size is None and cfg.autotp_deepspeed is None):
             return
+        logger.filters.clear()  # axolotl gives each new logger one that would hide the summary
         check_config(cfg)
         timeout = cfg.ddp_timeout or TrainingArguments.ddp_timeout
         job = job_of(SimpleNamespace(**_arguments_of(cfg), ddp_timeout=timeout, use_cpu=False))

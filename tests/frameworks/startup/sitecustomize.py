@@ -22,6 +22,27 @@ def seed(module):
     module.torch.manual_seed(int(os.environ.get("RANK", 0)))
 
 
+@wrapt.when_imported("axolotl.core.trainers.base")
+def weigh_micro_batches_by_their_tokens(module):
+    """With accumulation, axolotl alone takes the mean of the micro-batches' means, and not that of the batch."""
+
+    @wrapt.patch_function_wrapper(module, "AxolotlTrainer.__init__")
+    def _(function, trainer, args, kwargs):
+        function(*args, **kwargs)
+        if "RANK" not in os.environ and trainer.args.gradient_accumulation_steps > 1:
+            trainer.model_accepts_loss_kwargs = True
+
+
+@wrapt.when_imported("axolotl.train")
+def train_without_fla(module):
+    """axolotl installs it, and it needs a GPU. The dry run comes before this, and has to see to itself."""
+
+    @wrapt.patch_function_wrapper(module, "execute_training")
+    def _(function, instance, args, kwargs):
+        module.transformers.integrations.hub_kernels.is_torchdynamo_exporting = lambda: True
+        return function(*args, **kwargs)
+
+
 @wrapt.when_imported("axolotl.utils.environment")
 def skip_asking_the_gpus(module):
     module.check_cuda_p2p_support = lambda: True
