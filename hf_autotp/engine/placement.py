@@ -138,7 +138,7 @@ def warn_of_full_load(model: nn.Module, ranks: int) -> None:
         warnings.warn(
             f"Each rank held {_in_units(held)} of whole weights, of which it needs {_in_units(total / ranks)}. To "
             "load only that part, make the arguments first, and get the model with hf_autotp.load_model(name, args) "
-            "in place of from_pretrained or from_config. Give it the dtype, and do not cast or move the model.",
+            "in place of from_pretrained or from_config. Do not move the model to a GPU.",
             stacklevel=2,
         )
 

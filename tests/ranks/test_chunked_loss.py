@@ -1,5 +1,6 @@
 """The chunked loss for any head: what a model does between its head and its loss is followed, or gets true logits."""
 
+import inspect
 from functools import partial
 
 import pytest
@@ -186,3 +187,30 @@ def test_without_tp_a_model_whose_loss_fails_in_the_dry_run_trains_with_whole_lo
     case = Case(partial(own_head, only_at_full_size), ROWS, engine=zero(1), micro_batch=8)
     assert_equals_one_process(layouts["alone"], case, tmp_path)
     assert all(layouts["alone"].run(holds_whole_logits, case, tmp_path, 1))
+
+
+def test_a_hook_finds_the_forwards_own_signature(tp2, tmp_path):
+    """ms-swift drops the positions of a model whose forward seems not to take them."""
+
+    def script():
+        model = make_trainer(Case(), tmp_path, 2).model
+        with loss_only(model):
+            return "forward" in vars(model), list(inspect.signature(model.forward).parameters)
+
+    assert tp2.run(script) == [(True, list(inspect.signature(make_model().forward).parameters))] * 2
+
+
+@pytest.mark.parametrize("layout", ["tp2", "dp2"])
+def test_it_tells_which_targets_were_the_likeliest_tokens(layouts, layout, tmp_path):
+    batch = pad_rows(make_rows(2))
+    labels = make_model()(**batch).logits.argmax(-1).roll(1, dims=-1)
+    labels[:, ::3] = (labels[:, ::3] + 1) % 60
+
+    def script(tp):
+        model, hits = make_trainer(Case(), tmp_path, tp).model, []
+        with loss_only(model, hits):
+            model(**batch | {"labels": labels})
+        return [each.view_as(labels)[:, :-1].tolist() for each in hits]
+
+    expected = [[position % 3 != 0 for position in range(1, labels.size(1))]] * 2
+    assert layouts[layout].run(script, layouts[layout].tp) == [[expected]] * 2

@@ -24,6 +24,8 @@ _DEFAULT_GLOBAL_BATCH = 16
 
 @dataclass
 class AutoTPArguments(TrainingArguments, Seq2SeqTrainingArguments):
+    gradient_accumulation_steps: int | None = None
+
     def __post_init__(self) -> None:
         if self.gradient_accumulation_steps is None and (job := job_of(self)):  # ms-swift would divide by all ranks
             rows = self.per_device_train_batch_size * job.mesh.dp.size
