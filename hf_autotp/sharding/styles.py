@@ -33,7 +33,8 @@ _WORDS = {
     Style.REPLICATED: "replicate ep_router megamoe_router",
     Style.EMBEDDING: "embedding_rowwise embedding_colwise",
     Style.STRUCTURAL: """
-        moe_tp_experts megamoe_experts grouped_gemm ep_dispatch_experts local_params all_reduce sequence_parallel
+        moe_tp_experts megamoe_experts moe_identity_expert grouped_gemm ep_dispatch_experts
+        local_params all_reduce sequence_parallel
     """,
 }
 STYLES = {word: style for style, words in _WORDS.items() for word in words.split()}

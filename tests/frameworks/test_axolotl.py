@@ -4,6 +4,8 @@ import pytest
 from commands import torchrun
 from frameworks import SGD, Framework
 
+from hf_autotp.integrations.axolotl.features import AXOLOTL
+
 FULL = {"adapter": None}
 ZERO2 = {"zero_optimization": {"stage": 2}}
 TOKENS = ["tokens/trainable"]
@@ -44,10 +46,12 @@ def test_full_fine_tuning_reads_only_shards(axolotl):
     axolotl.assert_reads_only_shards(run, tp=2)
 
 
-def test_lora_resumes_on_another_layout(axolotl):
+def test_lora_resumes_on_another_layout_and_merges(axolotl):
     settings = {"optimizer": "adamw_torch", "adam_epsilon": 1e-4, "learning_rate": 1e-2, "deepspeed": ZERO2}
     run = axolotl.assert_resumes_on_another_layout(settings, also=TOKENS)
     assert "switched off lora_mlp_kernel, lora_qkv_kernel" in run.output
+    axolotl.call("merge", ["axolotl", "merge-lora", "ranks.yaml"])
+    axolotl.assert_merged(run.folder / "merged")
 
 
 def test_packing_has_the_steps_of_one_process_on_four_ranks(axolotl):
@@ -77,6 +81,7 @@ def test_what_is_not_shown_equal_is_refused_at_once(axolotl):
     liger = "axolotl.integrations.liger.LigerPlugin"
     settings = {"plugins": [*axolotl.example["plugins"], liger], "fix_untrained_tokens": True}
     axolotl.assert_refused(settings, "fix_untrained_tokens is set", f"plugins {liger} is not shown")
+    axolotl.assert_has_settings(AXOLOTL, "axolotl.utils.schemas")
 
 
 def test_the_example_learns(axolotl):

@@ -88,6 +88,7 @@ def test_pretraining(factory):
 
 def test_what_is_not_shown_equal_is_refused_at_once(factory):
     factory.assert_refused({"stage": "dpo", "use_muon": True}, "stage dpo is not shown", "use_muon is set")
+    factory.assert_has_settings(LLAMA_FACTORY, "llamafactory")
 
 
 def test_the_example_learns(factory):

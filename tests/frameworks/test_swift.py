@@ -5,6 +5,8 @@ import json
 import pytest
 from frameworks import SGD, Framework
 
+from hf_autotp.integrations.swift.features import SWIFT
+
 FULL = {"tuner_type": "full"}
 ACCURACY = ["token_acc", "eval_token_acc"]
 
@@ -41,9 +43,11 @@ def test_full_fine_tuning_reads_only_shards_whatever_the_device_map(swift):
     assert json.loads((run.checkpoints[-1] / "args.json").read_text())["template"] == "chatml"
 
 
-def test_lora_sees_all_rows_and_resumes_on_another_layout(swift):
+def test_lora_sees_all_rows_resumes_on_another_layout_and_merges(swift):
     adamw = {"optim": "adamw_torch", "adam_epsilon": 1e-4, "learning_rate": 1e-2, "lorap_lr_ratio": 4}
-    swift.assert_resumes_on_another_layout(adamw | {"deepspeed": "zero2"}, also=ACCURACY)
+    last = swift.assert_resumes_on_another_layout(adamw | {"deepspeed": "zero2"}, also=ACCURACY).checkpoints[-1]
+    swift.call("merge", ["swift", "export", "--adapters", last, "--merge_lora", "true", "--use_hf", "true"])
+    swift.assert_merged(last.with_name(f"{last.name}-merged"))
 
 
 def test_packing_under_zero3(swift):
@@ -70,6 +74,7 @@ def test_the_default_global_batch_counts_replicas(swift):
 def test_what_is_not_shown_equal_is_refused_at_once(swift):
     settings = {"tuner_type": "vera", "resume_only_model": True}
     swift.assert_refused(settings, "--tuner_type vera is not shown", "--resume_only_model is set")
+    swift.assert_has_settings(SWIFT, "swift")
 
 
 def test_the_example_learns(swift):

@@ -153,7 +153,13 @@ def test_fp8_and_mxfp4_checkpoints_train_dequantized(tp2, kind, training, loader
         assert all(type(weight) is Deferred and is_unread(weight) for weight in model.parameters())
         return adapt(model)
 
-    case = Case(lambda: adapt(plainly()), micro_batch=4, engine=zero3() if stage == 3 else zero(stage))
+    def whole():
+        model = plainly()
+        if kind == "MXFP4":  # or transformers 5.16 saves the experts under the names of its patterns
+            model._weight_conversions = None
+        return adapt(model)
+
+    case = Case(whole, micro_batch=4, engine=zero3() if stage == 3 else zero(stage))
     runs = tp2.run(train, replace(case, model=unread), tmp_path / "ranks", 2)
     assert_same_run(runs, train(case, tmp_path / "one"), case.model())
     if training == "full":

@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import shutil
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import picture_chats
@@ -98,13 +100,17 @@ class Framework:
         return self.run(label, settings, None if tp is None else tp * dp, succeeds)
 
     def run(self, label, settings, ranks, succeeds=True):
-        file, probe = self.folder / f"{label}.yaml", self.folder / f"{label}-notes"
+        file = self.folder / f"{label}.yaml"
         settings = {name: value for name, value in settings.items() if value is not None} | {"output_dir": label}
         file.write_text(yaml.safe_dump(settings))
-        probe.mkdir()
-        programs = ROOT / ".venvs" / ((ranks is None and self.stock_environment) or self.name) / "bin"
+        environment = (ranks is None and self.stock_environment) or self.name
+        return self.call(label, self.command(file, ranks), environment, succeeds)
+
+    def call(self, label, command, environment=None, succeeds=True):
+        programs, probe = ROOT / ".venvs" / (environment or self.name) / "bin", self.folder / f"{label}-notes"
         assert programs.exists(), "`make test-frameworks` builds the environments"
-        environment = {
+        probe.mkdir()
+        variables = {
             "PATH": os.pathsep.join([str(programs), os.environ["PATH"]]),
             "PYTHONPATH": ROOT / "tests/frameworks/startup",
             "PROBE_FOLDER": probe,
@@ -114,8 +120,7 @@ class Framework:
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": free_port(),
         }
-        command = ["env", "--chdir", self.folder, *self.command(file, ranks)]
-        output = output_of(start(command, **environment), succeeds)
+        output = output_of(start(["env", "--chdir", self.folder, *command], **variables), succeeds)
         (self.folder / f"{label}.log").write_text(output)
         notes = [list(map(json.loads, each.read_text().splitlines())) for each in sorted(probe.iterdir())]
         return Outcome(output, self.folder / label, notes)
@@ -161,6 +166,20 @@ class Framework:
         assert run.noted("device map") == [["None"]] * len(run.notes)
         for reads in run.noted("read"):
             assert 0.99 * share < sum(reads) <= share
+
+    def assert_merged(self, folder):
+        """The framework's own merge, with the plug-in still in its settings, has changed just the adapted layers."""
+        base, merged = (load_file(each / "model.safetensors") for each in (self.folder / "tiny", folder))
+        changed = {name for name, weight in base.items() if not weight.equal(merged[name])}
+        assert changed == {name for name in base if name.endswith("proj.weight")}
+
+    def assert_has_settings(self, table, module):
+        """A misspelt name in a table would refuse nothing."""
+        script = f"import {module} as module; print(module.__file__)"
+        folder = Path(self.call("where", ["python", "-c", script]).output.splitlines()[-1]).parent
+        source = "".join(file.read_text() for file in folder.rglob("*.py"))
+        declared = re.findall(r"^    (\w+): |^ +self\.(\w+) = ", source, re.MULTILINE)
+        assert set(" ".join([*table.refused, *table.limited, *table.switched_off]).split()) <= set(chain(*declared))
 
     def assert_refused(self, settings, *phrases):
         output = self.train("refused", settings, tp=2, succeeds=False).output

@@ -5,9 +5,13 @@ from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
+from commands import ROOT
 
 from hf_autotp import RefusalError
+from hf_autotp.integrations.axolotl.features import AXOLOTL
 from hf_autotp.integrations.framework import Framework
+from hf_autotp.integrations.llamafactory.features import LLAMA_FACTORY
+from hf_autotp.integrations.swift.features import SWIFT
 from hf_autotp.log import logger
 
 FRAMEWORK = Framework(
@@ -57,3 +61,11 @@ def test_axolotl_cannot_go_on_without_a_plug_in_that_fails_to_load():
     """It would catch an ImportError."""
     with pytest.raises(RuntimeError, match="plug-in cannot be loaded: No module named 'axolotl'"):
         import_module("hf_autotp.integrations.axolotl").AutoTPPlugin  # noqa: B018
+
+
+@pytest.mark.parametrize("framework", [AXOLOTL, SWIFT, LLAMA_FACTORY], ids=lambda framework: framework.package)
+def test_the_manual_has_the_tested_release_and_each_setting(framework):
+    manual = (ROOT / "docs/frameworks.md").read_text()
+    names = " ".join([*framework.refused, *framework.limited, *framework.switched_off]).split()
+    assert [name for name in names if f"`{framework.prefix}{name}" not in manual] == []
+    assert f"pip install {framework.package}=={framework.tested}" in manual
