@@ -26,7 +26,9 @@ class Framework:
     def check_release(self) -> None:
         check({}, self.contract)
         if (installed := metadata.version(self.package)) != self.tested:
-            tell(f"not tested with {self.package} {installed}, whose new settings go unchecked. {self.tested} is.")
+            _tell(
+                f"tested with {self.package} {self.tested}, and not with {installed}, whose new settings go unchecked."
+            )
 
     def check_settings(self, *groups: object) -> None:
         """Refuses all that is not shown to equal one process, and switches off what a run can do without.
@@ -39,7 +41,7 @@ class Framework:
         for settings in groups:
             for names, reason in self.switched_off.items():
                 if found := _given(settings, names):
-                    tell(f"switched off {', '.join(self.prefix + name for name in found)}: {reason}")
+                    _tell(f"switched off {', '.join(self.prefix + name for name in found)}: {reason}")
                 for name in found:
                     setattr(settings, name, False)
 
@@ -59,7 +61,7 @@ def _given(settings: object, names: str) -> dict[str, object]:
     return {name: value for name in names.split() if (value := getattr(settings, name, None))}
 
 
-def tell(message: str) -> None:
+def _tell(message: str) -> None:
     """Logs on the first rank alone, also before the ranks have joined."""
     if get_int_from_env(["RANK"], 0) == 0:
         logger.warning("hf_autotp: %s", message)

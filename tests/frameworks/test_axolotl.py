@@ -41,9 +41,9 @@ def axolotl(tmp_path):
 
 def test_full_fine_tuning_reads_only_shards(axolotl):
     """On several ranks, axolotl asks for a `device_map` by itself."""
-    run, _ = axolotl.assert_equals_one_process(FULL | {"num_epochs": 2, "val_set_size": 9}, tp=2, also=TOKENS)
+    run, reference = axolotl.assert_equals_one_process(FULL | {"num_epochs": 2, "val_set_size": 9}, tp=2, also=TOKENS)
     assert run.state["epoch"] == 2
-    axolotl.assert_reads_only_shards(run, tp=2)
+    axolotl.assert_reads_only_shards(run, reference, tp=2)
 
 
 def test_lora_resumes_on_another_layout_and_merges(axolotl):
@@ -82,6 +82,14 @@ def test_what_is_not_shown_equal_is_refused_at_once(axolotl):
     settings = {"plugins": [*axolotl.example["plugins"], liger], "fix_untrained_tokens": True}
     axolotl.assert_refused(settings, "fix_untrained_tokens is set", f"plugins {liger} is not shown")
     axolotl.assert_has_settings(AXOLOTL, "axolotl.utils.schemas")
+
+
+def test_without_a_tp_size_the_plug_in_changes_nothing(axolotl):
+    reference = axolotl.train("one", FULL)
+    axolotl.alone = {}
+    run = axolotl.train("listed", FULL)
+    assert "hf_autotp:" not in run.output
+    assert run.series("loss") == reference.series("loss")
 
 
 def test_the_example_learns(axolotl):

@@ -58,9 +58,9 @@ def test_full_fine_tuning_with_the_shipped_config_reads_only_shards(factory, shi
         "num_train_epochs": 2,
         "compute_accuracy": True,
     }
-    run, _ = factory.assert_equals_one_process(settings, tp=2, dp=2, also=["eval_accuracy", *TOKENS])
+    run, reference = factory.assert_equals_one_process(settings, tp=2, dp=2, also=["eval_accuracy", *TOKENS])
     assert run.state["epoch"] == 2
-    factory.assert_reads_only_shards(run, tp=2)
+    factory.assert_reads_only_shards(run, reference, tp=2)
 
 
 def test_lora_resumes_on_another_layout(factory):

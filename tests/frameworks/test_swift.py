@@ -38,7 +38,7 @@ def test_full_fine_tuning_reads_only_shards_whatever_the_device_map(swift):
     run, reference = swift.assert_equals_one_process(settings, tp=2, also=ACCURACY)
     assert run.state["epoch"] == 2
     assert max(reference.series("token_acc")) > 0
-    swift.assert_reads_only_shards(run, tp=2)
+    swift.assert_reads_only_shards(run, reference, tp=2)
     assert (run.folder / "last-checkpoint").resolve() == run.checkpoints[-1]
     assert json.loads((run.checkpoints[-1] / "args.json").read_text())["template"] == "chatml"
 

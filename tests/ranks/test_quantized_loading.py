@@ -155,8 +155,8 @@ def test_fp8_and_mxfp4_checkpoints_train_dequantized(tp2, kind, training, loader
 
     def whole():
         model = plainly()
-        if kind == "MXFP4":  # or transformers 5.16 saves the experts under the names of its patterns
-            model._weight_conversions = None
+        if kind == "MXFP4":  # transformers 5.16 gives the experts bf16, and saves them under its patterns' names
+            model.float()._weight_conversions = None
         return adapt(model)
 
     case = Case(whole, micro_batch=4, engine=zero3() if stage == 3 else zero(stage))

@@ -159,10 +159,11 @@ class Framework:
         self.assert_same(resumed, reference, also)
         return first
 
-    def assert_reads_only_shards(self, run, tp):
+    def assert_reads_only_shards(self, run, reference, tp):
         """All that a rank reads is its share of the model, and the norms and biases that it holds whole."""
         weights = load_file(self.folder / "tiny/model.safetensors")
         share = sum(each.numel() // (tp if each.ndim == 2 else 1) for each in weights.values())
+        assert reference.noted("device map") != [["None"]]
         assert run.noted("device map") == [["None"]] * len(run.notes)
         for reads in run.noted("read"):
             assert 0.99 * share < sum(reads) <= share

@@ -54,7 +54,7 @@ def test_only_an_untested_release_of_a_framework_is_told_of(messages):
     FRAMEWORK.check_release()
     replace(FRAMEWORK, tested="1.0").check_release()
     (message,) = messages.messages
-    assert f"not tested with pytest {pytest.__version__}" in message
+    assert f"tested with pytest 1.0, and not with {pytest.__version__}" in message
 
 
 def test_axolotl_cannot_go_on_without_a_plug_in_that_fails_to_load():

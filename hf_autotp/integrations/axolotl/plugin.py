@@ -31,7 +31,8 @@ class AutoTPPlugin(BasePlugin):
 
     def __init__(self) -> None:
         super().__init__()
-        self._trains = False
+        self._is_asked_for = False  # by the config
+        self._trains = False  # which axolotl's other commands do not
         self._loading = ExitStack()
 
     def register(self, cfg: Any) -> None:
@@ -39,16 +40,17 @@ class AutoTPPlugin(BasePlugin):
         for theirs, ours in (("tensor_parallel_size", "autotp_size"), ("deepspeed", "autotp_deepspeed")):
             if (value := cfg.pop(theirs, None)) is not None:
                 cfg[ours] = value
+        self._is_asked_for = cfg.get("autotp_size") is not None or cfg.get("autotp_deepspeed") is not None
 
     def get_input_args(self) -> str:
         return f"{__name__}.AutoTPSettings"
 
-    def get_training_args_mixin(self) -> str:
-        return "hf_autotp.TrainingArguments"
+    def get_training_args_mixin(self) -> str | None:
+        return "hf_autotp.TrainingArguments" if self._is_asked_for else None
 
     def load_datasets(self, cfg: Any, preprocess: bool = False) -> None:
         """Starts the job, in the only hook between the finished config and axolotl's count of the steps."""
-        if preprocess or (cfg.autotp_size is None and cfg.autotp_deepspeed is None):
+        if preprocess or not self._is_asked_for:
             return
         logger.filters.clear()  # axolotl gives each new logger one that would hide the summary
         check_config(cfg)
