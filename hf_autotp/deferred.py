@@ -81,7 +81,8 @@ class Deferred(Tensor):
             return Deferred.of(args[0].shape, args[0].promised)
         if (name, attribute) == ("__set__", "data") and isinstance(args[0], Deferred):
             return _set_data(*args)
-        if name in _CASTS and is_unread(args[0]) and (dtype := _type_after(function, args, kwargs)) is not None:
+        is_cast = name in _CASTS and type(args[0]) is Deferred and is_unread(args[0])
+        if is_cast and (dtype := _type_after(function, args, kwargs)) is not None:
             return _cast(args[0], dtype)
         if name in _NEED_NO_VALUES and attribute not in (*_VIEWS, "data"):
             with _upstream.disable_torch_function():
@@ -107,8 +108,8 @@ def _type_after(cast: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[s
         return None
     before = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     after = cast(before, *others, **kwargs)
-    is_cast = after is before or (after.dtype != before.dtype and after.device == before.device)
-    return after.dtype if is_cast and "memory_format" not in kwargs else None
+    only_casts = after is before or (after.dtype != before.dtype and after.device == before.device)
+    return after.dtype if only_casts and "memory_format" not in kwargs else None
 
 
 def _cast(tensor: Deferred, dtype: torch.dtype) -> Deferred:

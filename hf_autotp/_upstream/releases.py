@@ -39,6 +39,9 @@ CHECKPOINTING = next(
 # Whether `Trainer` takes a step if the data ends in the middle of an accumulation, and its length has not said so.
 STEPS_WHEN_DATA_ENDS = Version(transformers.__version__) >= Version("5.27.1")
 
+_PROMOTES_IN_LOSSES = Version(torch.__version__) >= Version("2.13")
+_mse_loss = functional.mse_loss
+
 
 def untested_releases() -> list[str]:
     """Returns the name and version of each imported library whose release is not among the tested ones."""
@@ -64,14 +67,11 @@ def has_summed_loss(trainer: transformers.Trainer) -> bool:
 
 def with_mixed_type_losses() -> AbstractContextManager[None]:
     """Lets the squared error of 16-bit predictions and fp32 labels have a gradient, as it has in a newer torch."""
-    if Version(torch.__version__).release >= (2, 13):
-        return nullcontext()
-    mse_loss = functional.mse_loss
+    return nullcontext() if _PROMOTES_IN_LOSSES else temporarily(functional, mse_loss=_promoting_mse_loss)
 
-    def promoting(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return mse_loss(input.to(torch.result_type(input, target)), target, *args, **kwargs)
 
-    return temporarily(functional, mse_loss=promoting)
+def _promoting_mse_loss(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return _mse_loss(input.to(torch.result_type(input, target)), target, *args, **kwargs)
 
 
 def without_gpu_kernels() -> AbstractContextManager[None]:
