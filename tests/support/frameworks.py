@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import chain
 from pathlib import Path
 
@@ -180,7 +180,8 @@ class Framework:
         folder = Path(self.call("where", ["python", "-c", script]).output.splitlines()[-1]).parent
         source = "".join(file.read_text() for file in folder.rglob("*.py"))
         declared = re.findall(r"^    (\w+): |^ +self\.(\w+) = ", source, re.MULTILINE)
-        assert set(" ".join([*table.refused, *table.limited, *table.switched_off]).split()) <= set(chain(*declared))
+        known = {*chain(*declared), *(field.name for field in fields(transformers.Seq2SeqTrainingArguments))}
+        assert set(" ".join([*table.refused, *table.limited, *table.switched_off]).split()) <= known
 
     def assert_refused(self, settings, *phrases):
         output = self.train("refused", settings, tp=2, succeeds=False).output
