@@ -14,9 +14,14 @@ from hf_autotp.training.mixin import AutoTPMixin
 
 
 class _WithStockMethods(AxolotlTrainer):
-    create_accelerator_and_postprocess = transformers.Trainer.create_accelerator_and_postprocess  # it forgets the ranks
-    _save_optimizer_and_scheduler = transformers.Trainer._save_optimizer_and_scheduler  # it hides a failed save
-    _save = transformers.Trainer._save  # any other gets all weights at once
+    """Goes without three of axolotl's overrides.
+
+    They would reset accelerate's record of the ranks, hide a failed save, and have all weights gathered at once.
+    """
+
+    create_accelerator_and_postprocess = transformers.Trainer.create_accelerator_and_postprocess
+    _save_optimizer_and_scheduler = transformers.Trainer._save_optimizer_and_scheduler
+    _save = transformers.Trainer._save
 
 
 class AutoTPTrainer(AutoTPMixin, _WithStockMethods):
