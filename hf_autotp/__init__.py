@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from hf_autotp.run.load_model import load_model
     from hf_autotp.sharding.families import register_family
     from hf_autotp.training.arguments import Seq2SeqTrainingArguments, TrainingArguments
+    from hf_autotp.training.frozen import shard_frozen_model
     from hf_autotp.training.mixin import AutoTPMixin, Seq2SeqTrainer, Trainer
     from hf_autotp.weights.editing import full_gradients, full_weights
 
@@ -29,6 +30,7 @@ __all__ = [
     "load_model",
     "plan_layouts",
     "register_family",
+    "shard_frozen_model",
 ]
 
 _HOMES = {
@@ -44,6 +46,7 @@ _HOMES = {
     "load_model": "run.load_model",
     "plan_layouts": "planner.planning",
     "register_family": "sharding.families",
+    "shard_frozen_model": "training.frozen",
 }
 
 

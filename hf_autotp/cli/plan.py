@@ -31,6 +31,9 @@ def plan(
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
     quantize: Annotated[str | None, typer.Option(help="4bit, for QLoRA. It implies --lora.")] = None,
     fp8: Annotated[bool, typer.Option("--fp8", help="Wide layers multiply in FP8, as with autotp_fp8.")] = False,
+    pairs: Annotated[bool, typer.Option("--pairs", help="Each row is a pair, as in DPO and reward modelling.")] = False,
+    frozen: Annotated[list[str] | None, typer.Option(help="A reference, teacher or reward model. Repeatable.")] = None,
+    generation_batch: Annotated[int | None, typer.Option(help="The rows that the model generates at a time.")] = None,
 ) -> None:
     """Estimate the memory and speed of each layout from a model's config, and recommend one. It needs no GPU."""
     try:
@@ -53,6 +56,9 @@ def plan(
                 trust_remote_code=trust_remote_code,
                 quantize=quantize,
                 fp8=fp8,
+                pairs=pairs,
+                frozen=frozen or (),
+                generation_batch=generation_batch,
             )
         if write is not None and report.recommended is not None:
             write.write_text(json.dumps(report.deepspeed_config(), indent=2) + "\n")

@@ -4,6 +4,7 @@ DeepSpeed's version waits for the GPU several times a chunk and checks the layou
 This one never waits, and communicates once: two numbers a token, or seven with the statistics.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -70,9 +71,29 @@ def score_tokens(
     return losses, Statistics(*statistics) if statistics else None
 
 
-def _chunks(tokens: int, vocabulary: int) -> list[slice]:
-    rows = 2 ** (max(1, CHUNK_LOGITS // vocabulary).bit_length() - 1)  # a power of two fills the GPU's tiles
+def token_chunks(tokens: int, vocabulary: int, most_logits: int) -> list[slice]:
+    rows = 2 ** (max(1, most_logits // vocabulary).bit_length() - 1)  # a power of two fills the GPU's tiles
     return [slice(start, start + rows) for start in range(0, tokens, rows)]
+
+
+class HeadGradients:
+    """The gradients of a head's input, weight and bias, which grow by a chunk of tokens at a time."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Any, are_needed: Sequence[bool]) -> None:
+        self._hidden, self._weight = hidden, weight
+        self.results = (
+            torch.empty_like(hidden),
+            torch.zeros_like(weight) if are_needed[1] else None,
+            torch.zeros_like(bias) if are_needed[2] else None,
+        )
+
+    def add(self, chunk: slice, logit_gradient: Tensor) -> None:
+        of_hidden, of_weight, of_bias = self.results
+        input_gradient_of(logit_gradient, self._weight, out=of_hidden[chunk])
+        if of_weight is not None:
+            weight_gradient_of(logit_gradient, self._hidden[chunk], add_to=of_weight)
+        if of_bias is not None:
+            of_bias += logit_gradient.sum(0)
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -84,7 +105,7 @@ class _CrossEntropy(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         targets, transform, with_statistics, _ = scoring
         mine, ctx.kept = hidden.new_empty(7 if with_statistics else 2, len(hidden), dtype=torch.float32), {}
-        for chunk in _chunks(len(hidden), len(weight)):
+        for chunk in token_chunks(len(hidden), len(weight), CHUNK_LOGITS):
             logits = output_of(hidden[chunk], weight, bias)
             mine[:, chunk] = kernels_for(hidden.device).summary(logits, targets[chunk], transform, with_statistics)
             if keeps and (chunk.stop * len(weight) <= KEPT_LOGITS or chunk.stop >= len(hidden)):
@@ -110,23 +131,16 @@ class _CrossEntropy(torch.autograd.Function):
         by_token = [log_sum, torch.zeros_like(log_sum) if gradient is None else gradient]
         if entropy_gradient is not None:
             by_token += [*entropy, entropy_gradient]
-        _, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         differentiate = kernels_for(hidden.device).logit_gradient
-        hidden_gradient = torch.empty_like(hidden)
-        weight_gradient = torch.zeros_like(weight) if needs_weight else None
-        bias_gradient = torch.zeros_like(bias) if needs_bias else None
-        for chunk in _chunks(len(hidden), len(weight)):
+        gradients = HeadGradients(hidden, weight, bias, ctx.needs_input_grad)
+        for chunk in token_chunks(len(hidden), len(weight), CHUNK_LOGITS):
             logits = ctx.kept.pop(chunk.start) if chunk.start in ctx.kept else output_of(hidden[chunk], weight, bias)
             logit_gradient = differentiate(
                 logits, targets[chunk], ctx.transform, *(values[chunk] for values in by_token)
             )
             del logits
-            input_gradient_of(logit_gradient, weight, out=hidden_gradient[chunk])
-            if weight_gradient is not None:
-                weight_gradient_of(logit_gradient, hidden[chunk], add_to=weight_gradient)
-            if bias_gradient is not None:
-                bias_gradient += logit_gradient.sum(0)
-        return hidden_gradient, weight_gradient, bias_gradient, None, None, None
+            gradients.add(chunk, logit_gradient)
+        return *gradients.results, None, None, None
 
 
 def _plain_losses(targets: Tensor, transform: LogitTransform, *layer: Any) -> Tensor:

@@ -11,6 +11,7 @@ from hf_autotp import _upstream
 from hf_autotp.mesh import Group
 from hf_autotp.overrides import shadowed, temporarily
 from hf_autotp.parallel.collectives import reduce_from_tp_region
+from hf_autotp.parallel.divergence import Teaching, divergence_from
 from hf_autotp.parallel.layer import ShardedLayer
 from hf_autotp.parallel.linear import GatheredLinear
 from hf_autotp.parallel.loss import Scoring, Statistics, score_tokens
@@ -127,7 +128,7 @@ class VocabParallelHead(VocabParallelLayer, GatheredLinear):
     was_called = False
 
     @torch.compiler.disable
-    def forward(self, hidden: Tensor, scoring: Scoring | None = None) -> Any:
+    def forward(self, hidden: Tensor, scoring: Scoring | Teaching | None = None) -> Any:
         """Returns logits, or scores them. Scoring is a call of the module too, so that ZeRO-3 gathers the weight."""
         self.was_called = True
         if scoring is None and self.defers:
@@ -136,6 +137,8 @@ class VocabParallelHead(VocabParallelLayer, GatheredLinear):
         with self._using_weight():
             if scoring is None:
                 return super().forward(hidden)
+            if isinstance(scoring, Teaching):
+                return divergence_from(scoring, hidden.flatten(0, -2), self.weight, self.bias, self.group)
             offset = None if scoring.offset is None else scoring.offset[self.tokens.start : self.tokens.stop]
             own = scoring._replace(targets=scoring.targets - self.tokens.start, offset=offset)
             return score_tokens(hidden.flatten(0, -2), self.weight, self.bias, own, self.group)
@@ -156,10 +159,14 @@ def deferring_logits(heads: list[VocabParallelHead]) -> Iterator[None]:
 
 def score_deferred(heads: list[VocabParallelHead], scoring: Scoring) -> tuple[Tensor, Statistics | None]:
     """Returns each target's loss, from the hidden states that the head which was called has kept."""
+    require_in_vocabulary(scoring.targets, heads[0].spec.total, "labels")
+    return call_deferred(heads, scoring)
+
+
+def call_deferred(heads: list[VocabParallelHead], request: Scoring | Teaching) -> Any:
     head = next(head for head in heads if head.deferred is not None)
     hidden, head.deferred = head.deferred, None
-    require_in_vocabulary(scoring.targets, head.spec.total, "labels")
-    return head(hidden, scoring)
+    return head(hidden, request)
 
 
 def refuse_bypass(heads: list[VocabParallelHead], model: nn.Module, args: object, outputs: object) -> None:

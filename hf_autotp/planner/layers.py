@@ -50,6 +50,7 @@ class Layer(NamedTuple):
     scores: float  # kept for each position that the token attends to
     window: float  # from this length on, SDPA keeps a mask, with one more value for each position
     attention_width: int
+    cached: int  # keys and values, while the model generates
     multiplied: float  # weights
     adapted: float  # a rank's features of the blocks that have adapters
     dropped: float  # values that their dropout masks
@@ -75,6 +76,7 @@ class Cost(NamedTuple):
     mixtures: int = 0
     heads: int = 0
     attention_width: int = 0
+    cached: int = 0
     idle_weights: float = 0  # that a token is not multiplied by
     adapted: float = 0
     dropped: float = 0
@@ -122,6 +124,7 @@ def describe_layers(stack: Stack, sizes: Mapping[Tensor, float], plan: Plan) -> 
             scores=_EAGER_SCORES * total.heads if config._attn_implementation == "eager" else 0,
             window=_window_of(parts) if config._attn_implementation == "sdpa" else inf,
             attention_width=total.attention_width,
+            cached=total.cached,
             multiplied=sum(sizes[weight] for weight in layer.parameters()) - total.idle_weights,
             adapted=total.adapted,
             dropped=total.dropped,
@@ -180,7 +183,8 @@ def _cost_of_attention(block: Attention, setting: Setting) -> Cost:
     if keeps_unrotated and getattr(setting.config, "rope_parameters", None):
         # A norm keeps the queries and keys from before RoPE. So do the values, if all are one merged projection.
         kept += (projections + output) / 2
-    return _cost_of_block(block, setting, kept)._replace(heads=max(block.heads.query.sizes), attention_width=output)
+    cost = _cost_of_block(block, setting, kept)
+    return cost._replace(heads=max(block.heads.query.sizes), attention_width=output, cached=projections - output)
 
 
 @cost_of.register

@@ -1,9 +1,10 @@
-"""A rank's memory at its peak. That comes at the loss, at either end of backward, or in the optimizer step."""
+"""A rank's memory at its peak. That comes at the loss, at either end of backward, in the step, or in generation."""
 
 from typing import NamedTuple
 
 from hf_autotp.config.resolve import DEFAULTS, ZERO3_DEFAULTS
 from hf_autotp.engine.slices import SLICE_ELEMENTS
+from hf_autotp.parallel.divergence import DIVERGENCE_LOGITS
 from hf_autotp.parallel.loss import CHUNK_LOGITS, KEPT_LOGITS
 from hf_autotp.parallel.matmul.pieces import REMADE_ABOVE
 from hf_autotp.planner.layers import Layer
@@ -13,6 +14,7 @@ from hf_autotp.planner.terms import GIB, Choice, Workload
 _FP32 = 4
 _SUB_GROUP = 10**9  # the weights that ZeRO-3 steps at a time
 _FULL_LOGIT = 3 * _FP32  # the log-softmax, its gradient, and the logits' gradient
+_DIVERGENCE_COPIES = 5  # of a chunk of logits
 _PROCESS = 3 * GIB  # on the host
 
 
@@ -38,7 +40,7 @@ class Memory(NamedTuple):
 def peak_memory(sizes: ShardSizes, workload: Workload, choice: Choice) -> Memory:
     size, own, is_offloaded = workload.value_bytes, sizes.trained / choice.dp_size, choice.offload != "none"
     holders = choice.dp_size if choice.zero_stage == 3 else 1
-    weights = 0 if choice.offload == "all" else (size * (sizes.weights - sizes.packed) + sizes.packed_bytes) / holders
+    weights = 0 if choice.offload == "all" else _weight_bytes(workload, sizes, *sizes.frozen) / holders
     optimizer = 0 if is_offloaded else 3 * _FP32 * own  # the master weights and AdamW's two moments
     partition = 0 if is_offloaded else size * own
     gradients = size * sizes.trained if choice.holds_full_gradients else partition
@@ -52,19 +54,27 @@ def peak_memory(sizes: ShardSizes, workload: Workload, choice: Choice) -> Memory
     bucket, reducing, stepping = _buffers(sizes, workload, choice)
     kept, in_use = _activations(sizes, workload, choice)
     bucket += _other_forms(sizes, workload, choice)
-    moments = (
-        Memory(weights, at_loss, optimizer, kept + in_use / 2, logit_bytes(sizes, workload, choice), bucket),
+    logits = logit_bytes(sizes, workload, choice)
+    moments = [
+        Memory(weights, at_loss, optimizer, kept + in_use / 2, logits, bucket),
         Memory(weights, at_last_layer, optimizer, kept + in_use, 0, bucket),
         Memory(weights, gradients, optimizer, in_use, 0, reducing),
         Memory(weights, partition, optimizer, 0, 0, stepping),
-    )
+    ]
+    for frozen in sizes.frozen:  # which runs when the trained model's activations are there
+        passing = _without_gradients(frozen, workload, choice.micro_batch)
+        moments.append(Memory(weights, at_loss, optimizer, kept + passing, logits, bucket))
+    if workload.method.holds_cache:
+        gathered = _weight_bytes(workload, sizes) if choice.zero_stage == 3 else 0
+        generating = _generating(sizes, workload, workload.generated_rows // choice.dp_size)
+        moments.append(Memory(weights, at_loss, optimizer, generating, 0, bucket + gathered))
     return max(moments, key=sum)
 
 
 def host_bytes(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
     """Returns the bytes that one rank keeps on the host."""
     states = 0 if choice.offload == "none" else (4 * _FP32 + workload.value_bytes) * sizes.trained
-    weights = workload.value_bytes * sizes.weights if choice.offload == "all" else 0
+    weights = _weight_bytes(workload, sizes, *sizes.frozen) if choice.offload == "all" else 0
     return _PROCESS + (states + weights) / choice.dp_size
 
 
@@ -85,9 +95,26 @@ def _spared(layer: Layer, tokens: int, choice: Choice) -> float:
 
 def logit_bytes(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
     logits = choice.micro_batch * workload.seq_len * sizes.vocabulary
+    if workload.method.distils:
+        return _DIVERGENCE_COPIES * _FP32 * min(logits / sizes.tp_size, DIVERGENCE_LOGITS)
     if not sizes.chunked_loss:
         return _FULL_LOGIT * logits
     return workload.value_bytes * min(logits / sizes.tp_size, KEPT_LOGITS + CHUNK_LOGITS)
+
+
+def _weight_bytes(workload: Workload, *models: ShardSizes) -> float:
+    return sum(workload.value_bytes * (each.weights - each.packed) + each.packed_bytes for each in models)
+
+
+def _without_gradients(sizes: ShardSizes, workload: Workload, rows: int) -> float:
+    """Returns the activations of a pass that keeps nothing for backward."""
+    return workload.value_bytes * rows * workload.seq_len * max(layer.kept for layer in sizes.layers)
+
+
+def _generating(sizes: ShardSizes, workload: Workload, rows: int) -> float:
+    """Returns the full cache, and the activations of the prompts, which are taken to be half of each row."""
+    cache = workload.value_bytes * rows * workload.seq_len * sum(layer.cached for layer in sizes.layers)
+    return max(cache, (cache + _without_gradients(sizes, workload, rows)) / 2)
 
 
 def _buffers(sizes: ShardSizes, workload: Workload, choice: Choice) -> tuple[float, float, float]:

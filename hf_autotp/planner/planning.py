@@ -1,11 +1,13 @@
 """Answers `plan_layouts`: builds a model's skeleton, estimates its layouts, and names remedies if none fits."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from math import ceil, inf
 from pathlib import Path
+from typing import TypeAlias
 
 import torch
 import transformers
@@ -13,19 +15,22 @@ from torch import nn
 
 from hf_autotp import _upstream
 from hf_autotp.errors import RefusalError
+from hf_autotp.parallel.layer import shardings_of
 from hf_autotp.planner.report import Report
 from hf_autotp.planner.search import best_of, divisors, estimates_of, sizes_by_tp
 from hf_autotp.planner.sizes import ShardSizes
-from hf_autotp.planner.terms import GIB, INTERCONNECTS, USUAL_LORA_RANK, Hardware, LowPrecision, Workload
+from hf_autotp.planner.terms import GIB, INTERCONNECTS, USUAL_LORA_RANK, Hardware, LowPrecision, Method, Workload
 from hf_autotp.sharding.model_configs import ModelSource, language_model_class
 from hf_autotp.sharding.peft import adapter_configs, without_adapters
 from hf_autotp.sharding.quantization import is_four_bit
+
+Source: TypeAlias = str | Path | transformers.PreTrainedConfig | nn.Module
 
 _DOUBLINGS = 10  # that a remedy may take
 
 
 def plan_layouts(
-    model: str | Path | transformers.PreTrainedConfig | nn.Module,
+    model: Source,
     *,
     gpus: int,
     gpu_memory: float,
@@ -40,6 +45,9 @@ def plan_layouts(
     trust_remote_code: bool = False,
     quantize: str | None = None,
     fp8: bool = False,
+    pairs: bool = False,
+    frozen: Sequence[Source] = (),
+    generation_batch: int | None = None,
 ) -> Report:
     """Estimates every layout of a bf16 job with AdamW, and recommends one. It needs no weights and no GPU.
 
@@ -56,23 +64,33 @@ def plan_layouts(
         host_memory: GiB of one node, which limits offload.
         quantize: "4bit" for QLoRA, which implies LoRA. A model is planned in 4 bits if it has been loaded so.
         fp8: For `autotp_fp8=True`.
+        pairs: For DPO and reward models, where each of the batch's rows is a chosen and a rejected one.
+        frozen: The models that run beside it, each given as `model` is: a reference, teachers, reward models.
+        generation_batch: The rows that the model itself generates at a time, over all replicas.
     """
     hosts = inf if host_memory is None else host_memory
     hardware = Hardware(gpus, gpu_memory, nodes, _bandwidth(interconnect), network, tflops, hosts)
-    workload = Workload(seq_len, gpus if global_batch is None else global_batch)
+    method = Method(frozen if isinstance(frozen, list | tuple) else [frozen], pairs, generation_batch)
+    method = method._replace(holds_cache=generation_batch is not None)
+    workload = Workload(seq_len, gpus if global_batch is None else global_batch, method=method)
     if isinstance(model, nn.Module) and lora_rank is not None:
         raise RefusalError("lora_rank needs a name or a config. A model is planned with the adapters that it has.")
     skeleton = model if isinstance(model, nn.Module) else _skeleton(model, trust_remote_code)
-    tp_sizes = divisors(hardware.gpus_per_node)
+    measure = partial(
+        sizes_by_tp, tp_sizes=divisors(hardware.gpus_per_node), frozen=frozen_models(method, trust_remote_code)
+    )
     low = _low_precision(skeleton, quantize, fp8)
     if low.four_bit and lora_rank is None and skeleton is not model:
         lora_rank = USUAL_LORA_RANK
     planned = skeleton if lora_rank is None else _with_lora(skeleton, lora_rank)
-    all_sizes = sizes_by_tp(planned, tp_sizes, low=low)
+    all_sizes = measure(planned, low=low)
     if not (layouts := estimates_of(all_sizes, workload, hardware)):
+        replicas = gpus // all_sizes[-1].tp_size
+        name, rows = "global_batch", workload.global_batch
+        if rows % replicas == 0:
+            name, rows = "generation_batch", workload.generated_rows
         raise RefusalError(
-            f"global_batch is {workload.global_batch}, which the replicas of no layout can share evenly. "
-            f"Give a multiple of {gpus // all_sizes[-1].tp_size}."
+            f"{name} is {rows}, which the replicas of no layout can share evenly. Give a multiple of {replicas}."
         )
     if (recommended := best_of(layouts)) is not None:
         return Report(workload, hardware, layouts, recommended, [], low)
@@ -80,12 +98,18 @@ def plan_layouts(
     with suppress(ImportError, RefusalError):  # PEFT is missing, or refuses the architecture
         if lora_rank is None and skeleton is not model:
             planned = _with_lora(skeleton, USUAL_LORA_RANK)
-            if _fits(sizes_by_tp(planned, tp_sizes, low=low), workload, hardware):
+            if _fits(measure(planned, low=low), workload, hardware):
                 return Report(workload, hardware, layouts, None, [*remedies, f"LoRA of rank {USUAL_LORA_RANK}"], low)
-        in_four_bits = sizes_by_tp(planned, tp_sizes, low=LowPrecision(four_bit=True))
+        in_four_bits = measure(planned, low=LowPrecision(four_bit=True))
         if adapter_configs(planned) and _fits(in_four_bits, workload, hardware):
             remedies.append("QLoRA (--quantize 4bit)")
     return Report(workload, hardware, layouts, None, remedies, low)
+
+
+def frozen_models(method: Method, trust_remote_code: bool) -> list[nn.Module]:
+    """Returns a method's frozen models, with a skeleton for each that is not loaded, or is sharded already."""
+    models = (each if isinstance(each, nn.Module) else _skeleton(each, trust_remote_code) for each in method.frozen)
+    return [skeleton_like(each) if shardings_of(each) else each for each in models]
 
 
 def skeleton_like(model: nn.Module) -> nn.Module:
@@ -168,7 +192,8 @@ def _remedies(all_sizes: list[ShardSizes], workload: Workload, hardware: Hardwar
     factors = [2**power for power in range(1, _DOUBLINGS + 1)]
     for factor in factors:
         larger = replace(hardware, gpus=factor * hardware.gpus, nodes=factor * hardware.nodes)
-        if _fits(all_sizes, replace(workload, global_batch=factor * workload.global_batch), larger):
+        method = workload.method._replace(generation_batch=factor * workload.generated_rows)
+        if _fits(all_sizes, replace(workload, global_batch=factor * workload.global_batch, method=method), larger):
             yield f"{larger.nodes} such nodes, at a global batch of {factor * workload.global_batch}"
             break
     lengths = (workload.seq_len // factor for factor in factors if factor <= workload.seq_len)

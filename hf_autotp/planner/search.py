@@ -1,7 +1,7 @@
 """Estimates each layout of a job, and picks one."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from deepspeed.module_inject.autotp_config import AutoTPConfig
@@ -14,6 +14,7 @@ from hf_autotp.planner.speed import step_seconds
 from hf_autotp.planner.terms import NO_LOW_PRECISION, Choice, Hardware, LowPrecision, Workload
 from hf_autotp.planner.wire import Traffic, traffic
 from hf_autotp.sharding.plan import build_plan
+from hf_autotp.sharding.quantization import is_four_bit
 
 ZEROS = (1, "none"), (2, "none"), (3, "none"), (3, "optimizer"), (3, "all")  # stages, and what they offload
 _AS_FAST = 0.97  # of the fastest layout's speed: the estimates cannot tell such layouts apart
@@ -32,13 +33,14 @@ class Estimate:
 
 
 def estimate(sizes: ShardSizes, workload: Workload, choice: Choice, hardware: Hardware) -> Estimate:
+    in_rows = replace(choice, micro_batch=2 * choice.micro_batch) if workload.method.pairs else choice
     memory, host = (
-        peak_memory(sizes, workload, choice),
-        hardware.gpus_per_node * host_bytes(sizes, workload, choice),
+        peak_memory(sizes, workload, in_rows),
+        hardware.gpus_per_node * host_bytes(sizes, workload, in_rows),
     )
-    sent = traffic(sizes, workload, choice)
-    compute, wire = step_seconds(sizes, workload, choice, hardware, sent)
-    tokens = choice.micro_batch * choice.accumulation * workload.seq_len / choice.tp_size
+    sent = traffic(sizes, workload, in_rows)
+    compute, wire = step_seconds(sizes, workload, in_rows, hardware, sent)
+    tokens = in_rows.micro_batch * choice.accumulation * workload.seq_len / choice.tp_size
     fits = memory.total <= hardware.usable_bytes and hardware.has_host_for(choice, host)
     return Estimate(choice, memory, host, sent, compute, wire, tokens / (compute + wire), fits)
 
@@ -48,17 +50,28 @@ def sizes_by_tp(
     tp_sizes: Iterable[int],
     tp_specs: AutoTPConfig | None = None,
     low: LowPrecision = NO_LOW_PRECISION,
+    frozen: Sequence[nn.Module] = (),
 ) -> list[ShardSizes]:
-    """Returns the shards' sizes at each TP size that the model allows. If there is none, it raises the reason."""
+    """Returns the shards' sizes at each TP size that all the models allow. If there is none, it raises the reason."""
     all_sizes, refusals = [], []
     for tp_size in tp_sizes:
         try:
-            all_sizes.append(measure_shards(model, build_plan(model, tp_size, tp_specs), low))
+            sizes = measure_shards(model, build_plan(model, tp_size, tp_specs), low)
+            all_sizes.append(with_frozen(sizes, frozen, tp_specs))
         except RefusalError as refusal:
             refusals.append(refusal)
     if not all_sizes:
         raise refusals[0]
     return all_sizes
+
+
+def with_frozen(sizes: ShardSizes, models: Sequence[nn.Module], tp_specs: AutoTPConfig | None) -> ShardSizes:
+    """Adds the shards of the models that run beside the trained one."""
+    frozen = (
+        measure_shards(each, build_plan(each, sizes.tp_size, tp_specs), LowPrecision(is_four_bit(each)))
+        for each in models
+    )
+    return replace(sizes, frozen=tuple(frozen))
 
 
 def estimates_of(
@@ -98,7 +111,9 @@ def _choices(
         return
     rows, checkpointings = workload.global_batch // dp_size, [False, True] if sizes.can_checkpoint else [False]
     for (stage, offload), checkpointing, micro_batch in product(zeros, checkpointings, divisors(rows)):
-        if sizes.packed and stage == 3:  # which cannot partition them
+        if stage == 3 and any(each.packed for each in (sizes, *sizes.frozen)):  # which cannot partition them
+            continue
+        if workload.generated_rows % (micro_batch * dp_size):
             continue
         if dp_size > 1 or stage == zeros[0][0] or offload != "none":  # one replica has nothing to partition
             yield Choice(sizes.tp_size, dp_size, stage, micro_batch, rows // micro_batch, checkpointing, offload)

@@ -35,6 +35,7 @@ class ShardSizes:
     packed: float  # the weights that are held in 4 bits
     packed_bytes: float  # that those take, with their scales
     in_fp8: float  # the weights that are multiplied in FP8
+    frozen: tuple["ShardSizes", ...] = ()  # of the models that run beside this one
 
     @property
     def fp8_share(self) -> float:

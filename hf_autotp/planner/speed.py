@@ -3,6 +3,8 @@
 The rates are those of the benchmarks on an H100, and scale with a GPU's peak.
 """
 
+from dataclasses import replace
+
 from hf_autotp.parallel.matmul.pieces import FP8_TIME, Sizes, gather_overlap, scatter_overlap
 from hf_autotp.planner.layers import Layer
 from hf_autotp.planner.memory import layer_bytes, logit_bytes
@@ -20,6 +22,7 @@ _BYTES_PER_UPDATE = 60  # moved for each weight that a rank steps
 _LAUNCH_SECONDS_PER_LAYER = {1: 0.0036, 2: 0.0043, 3: 0.025}  # for a micro-batch, by ZeRO stage
 _LAUNCH_FACTOR_OF_LORA, _LAUNCH_FACTOR_OF_FUSED_LORA, _LAUNCH_FACTOR_OF_REPLAY = 2.6, 1.4, 1.4
 # Assumed, not measured:
+_FORWARD_SHARE = 1 / 3  # of a training pass, which is all that a frozen model runs
 _PASSES_OF_EXPANSION = 3  # over a 4-bit weight in 16 bits: it is written, and joined with its neighbours
 _HOST_UPDATES_PER_SECOND, _TO_HOST_BYTES_PER_SECOND = 5e8, 2e10
 
@@ -29,8 +32,12 @@ def step_seconds(
 ) -> tuple[float, float]:
     """Returns a step's time without the wire, and the time that the wire adds to that."""
     in_group, between_replicas = sent.seconds(hardware)
-    kernels = choice.accumulation * _operations(sizes, workload, choice) / (1e12 * hardware.tflops)
-    launches = choice.accumulation * _launch_seconds(sizes, choice)
+    operations, launches = _operations(sizes, workload, choice), _launch_seconds(sizes, choice)
+    for frozen in sizes.frozen:
+        as_if_trained, plainly = replace(frozen, trained=frozen.weights), replace(choice, checkpointing=False)
+        operations += _FORWARD_SHARE * _operations(as_if_trained, workload, plainly)
+        launches += _FORWARD_SHARE * _launch_seconds(as_if_trained, plainly)
+    kernels, launches = choice.accumulation * operations / (1e12 * hardware.tflops), choice.accumulation * launches
     hidden = sum(_hidden_seconds(layer, sizes, workload, choice, hardware) for layer in sizes.layers)
     with_wire = max(launches, kernels + in_group - choice.accumulation * hidden)  # a slow host hides it too
     without_wire = max(launches, kernels)

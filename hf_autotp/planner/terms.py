@@ -1,5 +1,6 @@
 """Defines what the planner is asked about: a workload on some hardware, and a layout to run it in."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from math import inf, isfinite
 from typing import Any, NamedTuple
@@ -14,14 +15,34 @@ USUAL_LORA_RANK = 16
 _USABLE_PART, _SET_ASIDE_GIB = 0.9, 1.5  # the rest goes to the allocator's gaps, the CUDA context and NCCL
 
 
+class Method(NamedTuple):
+    """What a method of post-training adds to plain training."""
+
+    frozen: Sequence[Any] = ()  # models, or their names: a reference, teachers, reward models
+    pairs: bool = False  # whether each of the batch's rows is two, a chosen and a rejected one
+    generation_batch: int | None = None  # the rows that all replicas generate at a time, if not the global batch
+    holds_cache: bool = False  # whether the model itself generates them, and not a server
+    distils: bool = False  # whether the loss is a divergence from a teacher's logits
+
+
+PLAIN_TRAINING = Method()
+
+
 @dataclass(frozen=True)
 class Workload:
     seq_len: int  # also of an encoder-decoder's labels
     global_batch: int
     value_bytes: int = 2  # of a weight, a gradient and an activation
+    method: Method = PLAIN_TRAINING
 
     def __post_init__(self) -> None:
         _require_positive(self)
+        if not (isinstance(self.generated_rows, int) and self.generated_rows > 0):
+            raise RefusalError(f"generation_batch is {self.generated_rows!r}. Give a whole number above 0.")
+
+    @property
+    def generated_rows(self) -> int:
+        return self.global_batch if self.method.generation_batch is None else self.method.generation_batch
 
 
 class LowPrecision(NamedTuple):
@@ -113,6 +134,8 @@ class Choice:
 
 def _require_positive(settings: Workload | Hardware) -> None:
     for field in fields(settings):
+        if field.type is Method:
+            continue
         value, is_count = getattr(settings, field.name), field.type is int
         if isinstance(value, bool) or not isinstance(value, int if is_count else int | float) or not value > 0:
             kind = "whole number" if is_count else "number"

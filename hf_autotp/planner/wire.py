@@ -24,9 +24,12 @@ class Traffic(NamedTuple):
 
 def traffic(sizes: ShardSizes, workload: Workload, choice: Choice) -> Traffic:
     tokens = choice.micro_batch * choice.accumulation * workload.seq_len
-    by_token = _sent_for_a_token(sizes, workload, choice) * (1 - 1 / choice.tp_size)
-    by_step = _sent_to_replicas(sizes, choice) * (1 - 1 / choice.dp_size)
-    return Traffic(workload.value_bytes * tokens * by_token, workload.value_bytes * by_step)
+    by_token, by_step = _sent_for_a_token(sizes, workload, choice), _sent_to_replicas(sizes, choice)
+    for frozen in sizes.frozen:  # one forward pass each
+        by_token += _ALL_REDUCE * sum(layer.blocks * layer.width for layer in frozen.layers)
+        by_step += choice.accumulation * frozen.weights if choice.zero_stage == 3 else 0
+    in_group, between_replicas = tokens * by_token * (1 - 1 / choice.tp_size), by_step * (1 - 1 / choice.dp_size)
+    return Traffic(workload.value_bytes * in_group, workload.value_bytes * between_replicas)
 
 
 def _sent_for_a_token(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:

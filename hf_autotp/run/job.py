@@ -103,6 +103,10 @@ class Job(LeftOutOfCopies):
         serve_save_pretrained(model, self.mesh)
         return sharded
 
+    def distribute_frozen(self, model: nn.Module) -> None:
+        """Gives each rank its part of a second model, which is not trained, and so never multiplies in FP8."""
+        replace(self, is_fp8=False).distribute(model, self.plan(model))
+
     def prepare_for_engine(self, model: nn.Module) -> ShardedModel:
         """Readies a distributed model for a new engine.
 

@@ -33,9 +33,8 @@ def _wrap_initialize() -> None:
         (job,) = _latest
         if args or kwargs.keys() != {"model", "config"} or not _is_teacher(kwargs["model"], kwargs["config"], job):
             return initialize(*args, **kwargs)
-        teacher = kwargs["model"]
-        job.distribute(teacher, job.plan(teacher))
-        return teacher, None, None, None
+        job.distribute_frozen(kwargs["model"])
+        return kwargs["model"], None, None, None
 
     deepspeed.initialize = initialize_or_shard
 

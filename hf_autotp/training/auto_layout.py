@@ -1,7 +1,7 @@
 """Carries out `autotp_size="auto"`: puts a trainer's job in the planner's terms, and takes the recommended layout."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import gcd
 
 import psutil
@@ -19,8 +19,9 @@ from hf_autotp.errors import RefusalError
 from hf_autotp.hardware import device_bytes, has_nvlink, known_tflops
 from hf_autotp.log import logger
 from hf_autotp.mesh import Mesh, possible_tp_sizes
+from hf_autotp.planner.planning import frozen_models
 from hf_autotp.planner.search import ZEROS, best_of, divisors, estimates_of, sizes_by_tp, total_memory
-from hf_autotp.planner.terms import GIB, INTERCONNECTS, Choice, Hardware, LowPrecision, Workload
+from hf_autotp.planner.terms import GIB, INTERCONNECTS, Choice, Hardware, LowPrecision, Method, Workload
 from hf_autotp.run.arguments import put_in_force
 from hf_autotp.run.job import ACCUMULATION, MICRO_BATCH, Job
 from hf_autotp.sharding.quantization import is_four_bit, require_partitionable_quantization
@@ -28,7 +29,9 @@ from hf_autotp.sharding.quantization import is_four_bit, require_partitionable_q
 _OTHER_GPU_TFLOPS, _CPU_TFLOPS = 200, 0.1
 
 
-def choose_layout(undecided: Job, args: TrainingArguments, model: nn.Module | str | None, rows: object) -> None:
+def choose_layout(
+    undecided: Job, args: TrainingArguments, model: nn.Module | str | None, rows: object, method: Callable[[], Method]
+) -> None:
     """Writes the planner's layout into `args`, at the global batch that they have. All ranks must call it."""
     if model is None or isinstance(model, str):
         raise RefusalError('autotp_size="auto" needs a model to plan for, and not model_init. Give a number instead.')
@@ -36,7 +39,7 @@ def choose_layout(undecided: Job, args: TrainingArguments, model: nn.Module | st
 
     def choose() -> Choice | RefusalError:
         try:
-            return _best_choice(job, args, model, rows)
+            return _best_choice(job, args, model, rows, method())
         except RefusalError as refusal:
             return refusal
 
@@ -64,8 +67,12 @@ def hardware_at_hand(mesh: Mesh) -> Hardware:
     )
 
 
-def workload_of(job: Job, seq_len: int) -> Workload:
-    return Workload(seq_len, job.global_batch, job.dtype.itemsize)
+def workload_of(job: Job, seq_len: int, method: Method) -> Workload:
+    return Workload(seq_len, job.global_batch, job.dtype.itemsize, method)
+
+
+def frozen_models_of(method: Method, args: TrainingArguments) -> list[nn.Module]:
+    return frozen_models(method, getattr(args, "trust_remote_code", False))  # which is TRL's
 
 
 def low_precision_of(job: Job, model: nn.Module) -> LowPrecision:
@@ -88,17 +95,18 @@ def longest_row(args: TrainingArguments, rows: object) -> int | None:
     return None
 
 
-def _best_choice(job: Job, args: TrainingArguments, model: nn.Module, rows: object) -> Choice:
+def _best_choice(job: Job, args: TrainingArguments, model: nn.Module, rows: object, method: Method) -> Choice:
     """Returns the best layout that fits, or else the smallest, which the forecast then warns of."""
     if not (seq_len := longest_row(args, rows)):
         raise RefusalError('autotp_size="auto" cannot tell the length of the rows from this data. Set autotp_seq_len.')
     hardware = hardware_at_hand(job.mesh)
     tp_sizes = possible_tp_sizes(divisors(hardware.gpus_per_node))
     try:
-        all_sizes = sizes_by_tp(model, tp_sizes, users_tp_specs(job.config), low_precision_of(job, model))
+        tp_specs, low = users_tp_specs(job.config), low_precision_of(job, model)
+        all_sizes = sizes_by_tp(model, tp_sizes, tp_specs, low, frozen_models_of(method, args))
     except RefusalError as error:
         raise RefusalError(f'autotp_size="auto" cannot plan for this model, so give a number. {error}') from None
-    layouts = estimates_of(all_sizes, workload_of(job, seq_len), hardware, _open_zeros(args.deepspeed))
+    layouts = estimates_of(all_sizes, workload_of(job, seq_len, method), hardware, _open_zeros(args.deepspeed))
     if not layouts:
         require_partitionable_quantization(model)  # the config asks for ZeRO-3
     if getattr(args, CHECKPOINTING):

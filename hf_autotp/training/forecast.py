@@ -1,7 +1,7 @@
 """Warns of a run that is not expected to fit, and explains one that did not."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -13,12 +13,19 @@ from transformers import TrainingArguments
 from hf_autotp.config.tp_specs import users_tp_specs
 from hf_autotp.log import logger
 from hf_autotp.planner.planning import skeleton_like
-from hf_autotp.planner.search import Estimate, best_of, divisors, estimate, estimates_of, sizes_by_tp
+from hf_autotp.planner.search import Estimate, best_of, divisors, estimate, estimates_of, sizes_by_tp, with_frozen
 from hf_autotp.planner.sizes import ShardSizes, measure_shards
-from hf_autotp.planner.terms import GIB, Hardware
+from hf_autotp.planner.terms import GIB, Hardware, Method, Workload
 from hf_autotp.run.job import Job
 from hf_autotp.sharding.plan import Plan, build_plan
-from hf_autotp.training.auto_layout import choice_of, hardware_at_hand, longest_row, low_precision_of, workload_of
+from hf_autotp.training.auto_layout import (
+    choice_of,
+    frozen_models_of,
+    hardware_at_hand,
+    longest_row,
+    low_precision_of,
+    workload_of,
+)
 
 _SMALLER = 0.85  # than the estimate of a layout that has run out of memory, which was evidently too low
 
@@ -29,24 +36,36 @@ class Forecast:
     _job: Job
     _args: TrainingArguments
     _model: nn.Module
+    _method: Method
     _sizes: ShardSizes | None = None
     _seq_len = 1  # until more is known, only the weights and their states count
 
-    def study(self, job: Job, args: TrainingArguments, model: nn.Module, plan: Plan | None, rows: object) -> None:
+    def study(
+        self,
+        job: Job,
+        args: TrainingArguments,
+        model: nn.Module,
+        plan: Plan | None,
+        rows: object,
+        method: Callable[[], Method],
+    ) -> None:
         """Measures a model that is about to be distributed by `plan`, and warns if it is not expected to fit."""
         if plan is None:  # an earlier trainer has sharded it
             return
         self._job, self._args, self._model = job, args, model
         with _as_advice():
             with_stacks = plan if plan.tp_size > 1 else build_plan(model, 1)
-            self._sizes = self._with_liger(measure_shards(model, with_stacks, low_precision_of(job, model)))
+            self._method = method()
+            sizes = self._with_liger(measure_shards(model, with_stacks, low_precision_of(job, model)))
+            self._sizes = with_frozen(sizes, frozen_models_of(self._method, args), users_tp_specs(job.config))
             self._seq_len = longest_row(args, rows) or 1
         if job.mesh.rank == 0 and self._sizes is not None and not self._fits(self._sizes):
             warnings.warn(f"This run is not expected to fit. {self._advice(self._sizes)}", stacklevel=2)
 
     def note_batch(self, batch: Mapping[str, Any]) -> None:
         if self._sizes is not None and hasattr(batch, "get") and isinstance(tokens := batch.get("input_ids"), Tensor):
-            self._seq_len = max(self._seq_len, tokens.numel() // self._job.micro_batch)
+            rows = self._job.micro_batch * (2 if self._method.pairs else 1)
+            self._seq_len = max(self._seq_len, tokens.numel() // rows)
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
@@ -66,18 +85,22 @@ class Forecast:
     def _hardware(self) -> Hardware:
         return hardware_at_hand(self._job.mesh)
 
+    @property
+    def _workload(self) -> Workload:
+        return workload_of(self._job, self._seq_len, self._method)
+
     def _with_liger(self, sizes: ShardSizes) -> ShardSizes:
         return replace(sizes, chunked_loss=True) if self._args.use_liger_kernel and sizes.tp_size == 1 else sizes
 
     def _estimate(self, sizes: ShardSizes) -> Estimate:
-        return estimate(sizes, workload_of(self._job, self._seq_len), choice_of(self._job, self._args), self._hardware)
+        return estimate(sizes, self._workload, choice_of(self._job, self._args), self._hardware)
 
     def _fits(self, sizes: ShardSizes) -> bool:
         return self._estimate(sizes).memory.total <= self._hardware.usable_bytes
 
     def _advice(self, sizes: ShardSizes) -> str:
         present, hardware = self._estimate(sizes), self._hardware
-        layouts = estimates_of([sizes, *self._at_other_tp_sizes()], workload_of(self._job, self._seq_len), hardware)
+        layouts = estimates_of([sizes, *self._at_other_tp_sizes()], self._workload, hardware)
         smaller = best_of(each for each in layouts if each.memory.total <= _SMALLER * present.memory.total)
         rows = f" and rows of {self._seq_len:,} tokens" if self._seq_len > 1 else ""
         way_out = "No smaller layout fits: `hf-autotp plan` says what would."
@@ -95,7 +118,8 @@ class Forecast:
         if others:
             with _as_advice():
                 tp_specs, low = users_tp_specs(self._job.config), low_precision_of(self._job, self._model)
-                all_sizes = sizes_by_tp(skeleton_like(self._model), others, tp_specs, low)
+                frozen = frozen_models_of(self._method, self._args)
+                all_sizes = sizes_by_tp(skeleton_like(self._model), others, tp_specs, low, frozen)
         return list(map(self._with_liger, all_sizes))
 
 

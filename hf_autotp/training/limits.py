@@ -8,13 +8,15 @@ from hf_autotp.engine.updater import Updater
 from hf_autotp.errors import RefusalError
 from hf_autotp.training.loss_mean import overrides
 
+_TRLS = "SFTTrainer", "DPOTrainer", "KTOTrainer", "RewardTrainer", "GRPOTrainer", "RLOOTrainer", "DistillationTrainer"
+
 
 def check_trainer(kind: type) -> None:
     """Refuses TRL's trainers under the bare `AutoTPMixin`: they read the head's weight, and most run further models."""
     of_trl = (base for base in kind.__mro__ if base.__module__.startswith("trl.") and base.__name__.endswith("Trainer"))
     if (theirs := next(of_trl, None)) is None:
         return
-    if theirs.__module__ not in ("trl.trainer.sft_trainer", "trl.trainer.dpo_trainer"):
+    if theirs.__name__ not in _TRLS or not theirs.__module__.startswith("trl.trainer."):
         raise TypeError(unsupported_trl_trainer(theirs.__name__))
     if not any(base.__module__.startswith("hf_autotp.trl.") for base in kind.__mro__):
         raise TypeError(
@@ -25,7 +27,7 @@ def check_trainer(kind: type) -> None:
 
 def unsupported_trl_trainer(name: str) -> str:
     return (
-        f"TRL's {name} does not work with autotp_size above 1. hf_autotp.trl has SFTTrainer and DPOTrainer. Import "
+        f"TRL's {name} does not work with autotp_size above 1. hf_autotp.trl has {', '.join(_TRLS)}. Import "
         f"{name} and its config from trl, and train with ZeRO alone."
     )
 

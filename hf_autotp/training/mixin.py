@@ -81,11 +81,7 @@ class AutoTPMixin(Steps, Evaluation, Checkpointing, Resuming):
         """Makes the accelerator and shards the model, after a subclass could wrap it and before an optimizer exists."""
         run, job = self._autotp, _job_for(self, self.args)
         if job is not None and job.is_undecided:
-            if not run.is_plannable:
-                raise RefusalError(
-                    f'autotp_size="auto" cannot plan for {type(self).__name__}\'s models. Give a number.'
-                )
-            choose_layout(job, self.args, self.model, run.given_rows)
+            choose_layout(job, self.args, self.model, run.given_rows, run.method)
             job = _job_for(self, self.args)
         if job is None:
             super().create_accelerator_and_postprocess()
@@ -260,8 +256,7 @@ def _distribute(trainer: MeshTrainer, model: nn.Module) -> None:
         raise TypeError(f"model is the name {model!r}. Load it first, with hf_autotp.load_model(name, args).")
     run = trainer._autotp
     plan = run.job.plan(model)
-    if run.is_plannable:
-        run.forecast.study(run.job, trainer.args, model, plan, run.given_rows)
+    run.forecast.study(run.job, trainer.args, model, plan, run.given_rows, run.method)
     with run.forecast.explaining():
         run.sharded = run.job.distribute(model, plan)
     run.counts = count_parameters(model, run.mesh.tp.size)

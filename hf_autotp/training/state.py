@@ -1,6 +1,6 @@
 """The one object in which `AutoTPMixin` keeps its state, and the switch that turns its overrides on."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, wraps
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -13,6 +13,7 @@ from hf_autotp.checkpoint.integrity import Checkpoint
 from hf_autotp.data.loader import LoaderState
 from hf_autotp.engine.sharded_model import ShardedModel
 from hf_autotp.mesh import Mesh
+from hf_autotp.planner.terms import Method
 from hf_autotp.run.checkpointer import Batching, Checkpointer
 from hf_autotp.run.job import Job
 from hf_autotp.run.steps import MicroBatch, Stepper
@@ -20,18 +21,19 @@ from hf_autotp.training.forecast import Forecast
 from hf_autotp.training.loss_mean import LossMean
 from hf_autotp.weights.gathering import ParameterCounts
 
-Method = TypeVar("Method", bound=Callable[..., Any])
+Override = TypeVar("Override", bound=Callable[..., Any])
 
 
 class RunState:
     """The state in `trainer._autotp`. The mixin may stand before anyone's trainer, so it puts no other name on one."""
 
     # From the constructor:
-    is_plannable = True  # whether the planner can describe this trainer's models
+    method: Callable[[], Method] = Method  # tells the planner, once the trainer has its model and its arguments
     given_rows: object = None  # the training data, which transformers stores only after the model is sharded
     uses_engine = False
     has_plain_loss = False  # whether a front vouches that its bases return the model's own loss, and read no logits
     has_plain_save = False  # and that their `_save` only hands the weights to `save_pretrained`
+    weighs_its_own_loss = False  # whether the loss divides by the accumulation, and by all replicas' targets
 
     # From `start`, if DeepSpeed is asked for:
     job: Job
@@ -59,7 +61,8 @@ class RunState:
     being_pushed: tuple[Path, ...] = ()
 
     # Within a step or an evaluation:
-    upcoming: Iterator[MicroBatch] = iter(())
+    micro_batches: Sequence[MicroBatch] = ()
+    upcoming: Iterator[MicroBatch] = iter(())  # those of them that have not begun
     is_padding = False  # whether the last micro-batch was
     drops_logits = False
     hits: list[torch.Tensor] | None = None  # for a front that logs an accuracy; see `chunked_loss`
@@ -88,6 +91,13 @@ class MeshTrainer(transformers.Trainer):
         return RunState()
 
 
+def is_running_padding(trainer: MeshTrainer) -> bool:
+    """Tells whether the batch that is being trained on or evaluated is a padding batch."""
+    if trainer.model.training:
+        return trainer._autotp.is_padding
+    return getattr(trainer.accelerator.gradient_state.active_dataloader, "rows", None) == 0
+
+
 class _EngineOverride:
     def __init__(self, method: Callable[..., Any]) -> None:
         self.method = method
@@ -102,6 +112,6 @@ class _EngineOverride:
         setattr(owner, name, dispatch)
 
 
-def with_engine(method: Method) -> Method:
+def with_engine(method: Override) -> Override:
     """Marks an override that applies only when DeepSpeed was asked for. Otherwise the inherited method runs."""
-    return cast(Method, _EngineOverride(method))
+    return cast(Override, _EngineOverride(method))

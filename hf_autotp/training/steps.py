@@ -14,7 +14,7 @@ from hf_autotp.engine.sharded_model import updater_of
 from hf_autotp.engine.updater import Updater
 from hf_autotp.errors import RefusalError
 from hf_autotp.overrides import temporarily
-from hf_autotp.run.steps import weighted_term
+from hf_autotp.run.steps import MicroBatch, weighted_term
 from hf_autotp.training.state import MeshTrainer, with_engine
 
 Batch = Mapping[str, Any]
@@ -38,9 +38,8 @@ class Steps(MeshTrainer):
             missing = num_batches - len(batches)
             batches, rows = batches + [copy(batches[-1]) for _ in range(missing)], rows + [0] * missing
         if batches:
-            counts, sizes = run.loss_mean.counts(batches), run.loss_mean.sizes(batches, rows)
-            are_padding, is_summed = [count == 0 for count in rows], _upstream.has_summed_loss(self)
-            run.upcoming = iter(run.stepper.weigh(counts, are_padding, sizes, is_summed))
+            run.micro_batches = _weigh(self, batches, rows)
+            run.upcoming = iter(run.micro_batches)
         elif self.state.global_step == 0:
             raise RefusalError(
                 "train_dataset gave no batch. Check its filters, and dataloader_drop_last if it is short."
@@ -74,7 +73,8 @@ class Steps(MeshTrainer):
 
     @with_engine
     def floating_point_ops(self, inputs: Batch) -> int:
-        tokens = inputs.get(getattr(self.model, "main_input_name", "input_ids"))
+        name = getattr(self.model, "main_input_name", "input_ids")
+        tokens = None if isinstance(inputs, list) else inputs.get(name)  # a list holds prompts to generate from
         if tokens is None or self._autotp.is_padding:
             return 0
         return 6 * tokens.numel() * self._autotp.counts.outside_embeddings
@@ -95,6 +95,14 @@ class Steps(MeshTrainer):
         self.state.num_input_tokens_seen = before + added // self._autotp.mesh.tp.size
 
 
+def _weigh(trainer: MeshTrainer, batches: list[Batch], rows: list[int]) -> list[MicroBatch]:
+    run, are_padding = trainer._autotp, [count == 0 for count in rows]
+    if run.weighs_its_own_loss:
+        return run.stepper.weigh([1] * len(batches), are_padding, is_summed=True)  # which gives each the weight 1
+    counts, sizes = run.loss_mean.counts(batches), run.loss_mean.sizes(batches, rows)
+    return run.stepper.weigh(counts, are_padding, sizes, _upstream.has_summed_loss(trainer))
+
+
 def weighted_step(
     trainer: MeshTrainer,
     step: Callable[..., Tensor],
@@ -110,7 +118,8 @@ def weighted_step(
     # Within a step, replicas with short rows may run ahead of the others.
     (run.mesh if is_first else run.mesh.tp).barrier("train a step")
     run.is_padding = micro_batch.is_padding
-    trainer.current_gradient_accumulation_steps = 1  # or transformers divides by it, which the weight has done
+    if not run.weighs_its_own_loss:
+        trainer.current_gradient_accumulation_steps = 1  # or transformers divides by it, which the weight has done
     is_training = all(module.training for module in run.modules) if is_first else trainer.model.training
     with (
         # transformers would set every module's mode again for each micro-batch, which keeps the GPU waiting.

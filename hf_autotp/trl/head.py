@@ -14,7 +14,7 @@ from trl.trainer.utils import add_fused_lm_head
 from hf_autotp.errors import RefusalError
 from hf_autotp.kernels.variants import LogitTransform
 from hf_autotp.parallel.loss import Scoring
-from hf_autotp.parallel.vocabulary import deferring_logits, heads_in, score_deferred
+from hf_autotp.parallel.vocabulary import VocabParallelHead, deferring_logits, heads_in, score_deferred
 from hf_autotp.sharding.peft import layers_behind
 from hf_autotp.trl import _upstream
 
@@ -34,6 +34,16 @@ def add_scoring_head(model: PreTrainedModel, **options: Any) -> None:
         model.forward = _upstream.with_kernel(model.forward, partial(_score, slot), lambda *weights: nullcontext())
 
 
+def logit_transform(scale: float, cap: float | None, temperature: float) -> LogitTransform:
+    """Returns what TRL does to logits: it scales them, caps them, and divides them by the temperature."""
+    return LogitTransform(temperature / scale, None if cap is None else cap / temperature)
+
+
+def refuse_padded_vocabulary(vocab_size: int | None, head: VocabParallelHead) -> None:
+    if vocab_size not in (None, head.spec.total):
+        raise RefusalError("A split head cannot leave out the tokens above unpadded_vocab_size. Set autotp_size=1.")
+
+
 @torch.compiler.disable
 def _score(
     slot: nn.Module,
@@ -46,17 +56,18 @@ def _score(
     cap: float | None,
     scale: float,
     wanted: Collection[str],
-    *token_sets: Tensor | None,
+    support_ids: Tensor | None = None,
+    score_ids: Tensor | None = None,
+    vocab_size: int | None = None,
 ) -> tuple[Tensor | None, ...]:
     """Takes and gives what TRL's `ChunkedLogProbFunction` does. `slot` is the head, or PEFT's wrapper of it."""
-    if temperature != 1 or any(ids is not None for ids in token_sets):
-        raise RefusalError(
-            "A split head takes no temperature, support_ids or score_ids. Set autotp_size=1 to use them."
-        )
+    if support_ids is not None or score_ids is not None:
+        raise RefusalError("A split head takes no support_ids or score_ids. Set autotp_size=1 to use them.")
     heads = heads_in(slot)
+    refuse_padded_vocabulary(vocab_size, heads[0])
     with deferring_logits(heads):
         slot(hidden)
-    scoring = Scoring(targets, LogitTransform(1 / scale, cap), with_statistics=set(wanted) != {"log_probs"})
+    scoring = Scoring(targets, logit_transform(scale, cap, temperature), with_statistics=set(wanted) != {"log_probs"})
     losses, statistics = score_deferred(heads, scoring)
     if statistics is None:
         return -losses, None, None, None, None, None

@@ -6,7 +6,8 @@ means of. So the replicas need not wait for each other in every micro-batch, and
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,40 +17,61 @@ from torch import Tensor, nn
 from hf_autotp.checkpoint.manifest import files_of
 from hf_autotp.overrides import temporarily
 from hf_autotp.training.mixin import AutoTPMixin
-from hf_autotp.training.state import RunState, with_engine
+from hf_autotp.training.state import RunState, is_running_padding, with_engine
 
 TOKEN_COUNT_NAME = "token_count.json"
 
+Sizes = dict[str, int]  # what each metric is taken over; 1 if it is left out
 
-class _Measured(NamedTuple):
+_RATIOS = "sampling/importance_sampling_ratio", "sampling/raw_importance_sampling_ratio"
+_MINIMA = {"min_reward", "clip_ratio/low_min", *(f"{ratio}/min" for ratio in _RATIOS)}
+_MAXIMA = {"max_reward", "clip_ratio/high_max", "sampling/sampling_logp_difference/max"}
+_MAXIMA |= {f"{ratio}/max" for ratio in _RATIOS}
+
+
+class Measured(NamedTuple):
     """The metrics of one micro-batch."""
 
     means: dict[str, float]
-    sizes: dict[str, int]  # what each mean is taken over; 1 if it is left out
-    tokens: int
+    sizes: Sizes
 
 
 class TrlRunState(RunState):
     """Adds what TRL's trainers measure to the mixin's state."""
 
-    reference_digest: str | None = None  # of DPO's reference model
+    reference_digest: str | None = None  # of the model that precomputes log-probabilities
 
-    def __init__(self, trainer: "TrueMetrics", sizes_of: Callable[[Mapping[str, Tensor]], dict[str, int]]) -> None:
+    def __init__(self, trainer: "TrueMetrics", sizes_of: Callable[[Mapping[str, Any]], Sizes]) -> None:
         self.trainer, self.sizes_of = trainer, sizes_of
-        self.measured: dict[str, list[_Measured]] = {"train": [], "eval": []}  # those that are not joined yet
+        self.measured: dict[str, list[Measured]] = {"train": [], "eval": []}  # those that are not joined yet
 
-    def gather(self, mode: str) -> list[_Measured]:
+    @contextmanager
+    def measuring(self, sizes: Sizes) -> Iterator[None]:
+        """Takes what TRL logs in the block as the metrics of one micro-batch."""
+        mode, own = mode_of(self.trainer), defaultdict[str, list[float]](list)
+        with temporarily(self.trainer, _metrics={mode: own}, _total_train_tokens=0):
+            yield
+        if not is_running_padding(self.trainer):
+            means = {name: sum(values) / len(values) for name, values in own.items()}
+            self.measured[mode].append(Measured(means, sizes))
+
+    def gather(self, mode: str) -> list[Measured]:
         """Returns all replicas' micro-batches since the last call."""
         mine, self.measured[mode] = self.measured[mode], []
         return list(chain.from_iterable(self.mesh.dp.all_gather(mine)))
 
-    def record(self, mode: str, batch: list[_Measured]) -> None:
+    def record(self, mode: str, batch: list[Measured]) -> None:
         """Gives TRL the figures of one batch. It logs the mean of those that it gets between two logs."""
-        metrics = self.trainer._metrics[mode]
-        for name in dict.fromkeys(name for part in batch for name in part.means):
-            terms = [(part.means[name], part.sizes.get(name, 1)) for part in batch if name in part.means]
-            metrics[name].append(_weighted_mean(terms))
-        metrics["num_tokens"] = [self.trainer._total_train_tokens]
+        metrics, figures = self.trainer._metrics[mode], self.join(batch)
+        if figures.pop("num_tokens", None) is not None:  # a count so far, which began at 0 in each micro-batch
+            self.trainer._total_train_tokens += sum(int(part.means["num_tokens"]) for part in batch)
+            metrics["num_tokens"] = [self.trainer._total_train_tokens]
+        for name, figure in figures.items():
+            metrics[name].append(figure)
+
+    def join(self, batch: list[Measured]) -> dict[str, float]:
+        names = dict.fromkeys(name for part in batch for name in part.means)
+        return {name: _join(name, [part for part in batch if name in part.means]) for name in names}
 
     def write_files(self, checkpoint: Path) -> None:
         (checkpoint / TOKEN_COUNT_NAME).write_text(json.dumps({"num_tokens": self.trainer._total_train_tokens}))
@@ -68,26 +90,16 @@ class TrueMetrics(AutoTPMixin):
 
     @with_engine
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        run, mode = self._autotp, "train" if self.model.training else "eval"
-        own = defaultdict[str, list[float]](list)
-        with (
-            temporarily(self, _metrics={mode: own}, _total_train_tokens=0),
-            temporarily(self.accelerator, gather=_alone, gather_for_metrics=_alone),
-        ):
+        sizes: Sizes = {}
+        with self._autotp.measuring(sizes), temporarily(self.accelerator, gather=_alone, gather_for_metrics=_alone):
             result = super().compute_loss(model, inputs, *args, **kwargs)
-        tokens = int(own.pop("num_tokens")[0])
-        loader = self.accelerator.gradient_state.active_dataloader
-        if not (run.is_padding if mode == "train" else getattr(loader, "rows", None) == 0):
-            means = {name: sum(values) / len(values) for name, values in own.items()}
-            run.measured[mode].append(_Measured(means, run.sizes_of(inputs), tokens))
+            sizes.update(self._autotp.sizes_of(inputs))  # not earlier, since it waits for the GPU
         return result
 
     @with_engine
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         self._autotp.mesh.barrier("end a training step")
-        if step := self._autotp.gather("train"):
-            self._total_train_tokens += sum(each.tokens for each in step)
-            self._autotp.record("train", step)
+        self._autotp.record("train", self._autotp.gather("train"))
         super()._maybe_log_save_evaluate(*args, **kwargs)
 
     @with_engine
@@ -99,10 +111,21 @@ class TrueMetrics(AutoTPMixin):
         return output
 
 
+def mode_of(trainer: TrueMetrics) -> str:
+    """Returns the key under which TRL keeps the metrics of what is running."""
+    return "train" if trainer.model.training else "eval"
+
+
 def _alone(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _weighted_mean(terms: Iterable[tuple[float, int]]) -> float:
-    counted = [(mean, size) for mean, size in terms if size]
-    return sum(mean * size for mean, size in counted) / max(1, sum(size for _, size in counted))
+def _join(name: str, parts: list[Measured]) -> float:
+    counted = [(part.means[name], size) for part in parts if (size := part.sizes.get(name, 1))]
+    if not counted:
+        return parts[0].means[name]  # whatever TRL makes of no tokens
+    if name in _MINIMA:
+        return min(figure for figure, _ in counted)
+    if name in _MAXIMA:
+        return max(figure for figure, _ in counted)
+    return sum(mean * size for mean, size in counted) / sum(size for _, size in counted)

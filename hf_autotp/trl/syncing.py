@@ -1,4 +1,4 @@
-"""`sync_ref_model`: moves DPO's reference towards the policy, each rank its own shards."""
+"""`sync_ref_model`: moves the reference towards the policy, each rank its own shards."""
 
 import warnings
 from typing import Any

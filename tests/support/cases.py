@@ -178,12 +178,15 @@ def stored_weights(model):
     return revert_weight_conversion(model, model.state_dict())
 
 
-def assert_same_run(runs, reference, start, tolerance=TOLERANCE):
-    """Each rank's losses and gradient norms, and the update of each exported weight since `start`."""
+def assert_same_run(runs, reference, start, tolerance=TOLERANCE, zero_loss=1e-12):
+    """Each rank's losses and gradient norms, and the update of each exported weight since `start`.
+
+    `zero_loss` is what rounding may leave of a loss whose terms cancel.
+    """
     assert reference.series("loss")
     for run in runs:
         for key in ("loss", "grad_norm", "eval_loss"):
-            assert run.series(key) == pytest.approx(reference.series(key), rel=tolerance), key
+            assert run.series(key) == pytest.approx(reference.series(key), rel=tolerance, abs=zero_loss), key
     before = start if isinstance(start, dict) else stored_weights(start)
     ours, theirs = runs[0].weights, reference.weights
     assert ours.keys() == theirs.keys()

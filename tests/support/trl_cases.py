@@ -3,7 +3,7 @@
 import os
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import peft
 import pytest
@@ -62,6 +62,15 @@ def preferences(count=ROWS, seed=0):
     return make_data(count, seed, prompt="u", chosen="a", rejected="a")
 
 
+def unpaired(count=ROWS, seed=0):
+    draw = random.Random(seed)
+    return completions(count, seed).add_column("label", [draw.random() < 0.5 for _ in range(count)])
+
+
+def prompts(count=ROWS, seed=0):
+    return make_data(count, seed, prompt="u")
+
+
 def lora(**settings):
     """B is not zero, or A would get no gradient."""
     defaults = {"r": 3, "target_modules": "all-linear", "init_lora_weights": False, "task_type": "CAUSAL_LM"}
@@ -72,7 +81,7 @@ def lora(**settings):
 class Job:
     """`engine` holds the arguments that only the ranks get."""
 
-    method: str  # SFT or DPO
+    method: str  # such as SFT
     data: Callable
     family: str = "llama"
     arguments: dict = field(default_factory=dict)
@@ -80,9 +89,79 @@ class Job:
     options: Callable = dict  # more for the trainer's constructor
     micro_batch: int = 2
     trainer: Callable = lambda base: base
+    needs: Callable = dict  # the arguments of the constructor that the method cannot do without
+    figures: tuple = ("entropy", "mean_token_accuracy", "num_tokens", "eval_entropy")  # some that it must log
+    held_out: int = 5  # rows
+    zero_loss: float = 1e-12
+
+    def having(self, **arguments):
+        return replace(self, arguments=self.arguments | arguments)
 
 
-JOBS = {"SFT": Job("SFT", chats), "DPO": Job("DPO", preferences)}
+def scripted_completion(prompt, number, step):
+    """Some are cut off, and the others end."""
+    draw = random.Random(f"{prompt} {number} {step}")
+    return [*draw.choices(range(len(SPECIAL), VOCABULARY, 15), k=draw.randint(1, 9)), END][:COMPLETION_LENGTH]
+
+
+def scripted(base):
+    """A trainer whose completions depend on the prompt, its place in the batch and the step, and not on chance."""
+
+    class Scripted(base):
+        def _generate_single_turn(self, prompt_ids, *_, **__):
+            first = self.accelerator.process_index * len(prompt_ids)
+            ids = [scripted_completion(each, first + i, self.state.global_step) for i, each in enumerate(prompt_ids)]
+            return (ids, None, None) if isinstance(self, trl.GRPOTrainer) else ids
+
+    return Scripted
+
+
+def length(completion_ids, **_):
+    return [len(ids) / 4 for ids in completion_ids]
+
+
+def first_word(completion_ids, log_metric, **_):
+    log_metric("first_word", sum(ids[0] for ids in completion_ids) / len(completion_ids))
+    return [ids[0] % 7 / 7 for ids in completion_ids]
+
+
+def rewards():
+    return {"reward_funcs": [length, first_word]}
+
+
+def teacher():
+    """It is wider than its student, and of another family."""
+    return {"teacher_model": make_model("qwen2", seed=5, hidden_size=96)}
+
+
+END, COMPLETION_LENGTH = SPECIAL.index("</s>"), 8
+ONLINE = {"max_completion_length": COMPLETION_LENGTH, "temperature": 0.7}
+# A prompt's completions fill the global batch, and so span the replicas.
+RL = ONLINE | {"num_generations": GLOBAL_BATCH, "num_generations_eval": 2, "beta": 0.1}
+RL_FIGURES = "reward", "reward_std", "first_word", "kl", "entropy", "num_tokens", "eval_reward", "eval_entropy"
+
+
+def rl_prompts(count=3, seed=0):
+    return prompts(count, seed)
+
+
+# On-policy advantages add up to zero. One process weighs its last batch wrongly unless that size divides the prompts.
+GRPO = Job(
+    "GRPO", rl_prompts, arguments=RL, trainer=scripted, needs=rewards, figures=RL_FIGURES, held_out=4, zero_loss=1e-6
+)
+JOBS = {
+    "SFT": Job("SFT", chats),
+    "DPO": Job("DPO", preferences),
+    "KTO": Job("KTO", unpaired, figures=("kl", "rewards/margins", "logits/chosen", "num_tokens", "eval_kl")).having(
+        desirable_weight=4  # or the KL term would be negative, and count as 0
+    ),
+    "Reward": Job("Reward", preferences, figures=("min_reward", "accuracy", "num_tokens", "eval_margin")),
+    "GRPO": GRPO,
+    "RLOO": replace(GRPO, method="RLOO").having(num_iterations=2),  # in whose second the loss is not zero
+    "Distillation": Job(
+        "Distillation", prompts, arguments=ONLINE, trainer=scripted, needs=teacher, figures=("entropy", "eval_entropy")
+    ),
+}
 
 
 def make_trainer(job, model, folder, tp=None):
@@ -109,7 +188,8 @@ def make_trainer(job, model, folder, tp=None):
         arguments.update(per_device_train_batch_size=job.micro_batch, gradient_accumulation_steps=GLOBAL_BATCH // rows)
         arguments.update({"autotp_size": tp, **job.engine})
     args = getattr(library, f"{job.method}Config")(str(folder), **arguments)
-    options = {"model": model, "train_dataset": job.data(), "eval_dataset": job.data(5, seed=1), **job.options()}
+    options = {"model": model, "train_dataset": job.data(), "eval_dataset": job.data(job.held_out, seed=1)}
+    options |= job.needs() | job.options()
     trainer = job.trainer(getattr(library, f"{job.method}Trainer"))(args=args, **options)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
@@ -119,15 +199,17 @@ def train(job, model, folder, tp=None, **train_options):
     return finish(make_trainer(job, model, folder, tp), folder, **train_options)
 
 
-def assert_same_logs(runs, reference):
+def assert_same_logs(runs, reference, figures=Job.figures):
     keys = {key for entry in reference.logs for key in entry}
-    assert {"entropy", "mean_token_accuracy", "num_tokens", "eval_entropy"} <= keys
+    assert set(figures) <= keys
     for logs in zip(reference.logs, *(run.logs for run in runs), strict=True):
         if 0 < abs(logs[0].get("rewards/margins", 0)) < 1e-6:  # the policy is still its reference, and rounding decides
             for entry in logs:
                 entry.pop("rewards/accuracies", None)
     for key in sorted(keys):
-        if not key.endswith(("runtime", "per_second", "flos", "epoch")):  # the last two go by micro-batches
+        if not key.endswith(
+            ("runtime", "per_second", "step_time", "flos", "epoch")
+        ):  # the last two go by micro-batches
             exactly = key.endswith("num_tokens")
             expected = pytest.approx(reference.series(key), rel=0 if exactly else TOLERANCE, abs=1e-5)
             assert [run.series(key) for run in runs] == [expected] * len(runs), key
@@ -138,6 +220,6 @@ def assert_equals_trl(ranks, job, folder):
     model = store(folder / "model", job.family)
     runs = ranks.run(train, job, model, folder / "ranks", ranks.tp)
     reference = train(job, model, folder / "one")
-    assert_same_logs(runs, reference)
-    assert_same_run(runs, reference, make_trainer(job, model, folder / "start").model)
+    assert_same_logs(runs, reference, job.figures)
+    assert_same_run(runs, reference, make_trainer(job, model, folder / "start").model, zero_loss=job.zero_loss)
     return runs, reference

@@ -83,7 +83,7 @@ def is_private(name):
 
 
 def listed_names():
-    contracts = _contract.REQUIRED, *_contract.OPTIONAL.values(), OUR_TRL._upstream.REQUIRED
+    contracts = _contract.REQUIRED, *_contract.OPTIONAL.values(), OUR_TRL._upstream.REQUIRED, OUR_TRL._upstream.ONLINE
     contracts += tuple(framework.contract for framework in (AXOLOTL, SWIFT, LLAMA_FACTORY))
     entries = (entry for contract in contracts for entries in contract.values() for entry in entries)
     owners = (owner for contract in contracts for owner in contract)

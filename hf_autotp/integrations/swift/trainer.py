@@ -18,6 +18,7 @@ from hf_autotp.overrides import temporarily
 from hf_autotp.run.arguments import job_of
 from hf_autotp.training.arguments import TrainingArguments
 from hf_autotp.training.mixin import AutoTPMixin
+from hf_autotp.training.state import is_running_padding
 
 _DEFAULT_GLOBAL_BATCH = 16
 
@@ -60,7 +61,7 @@ class AutoTPTrainer(AutoTPMixin, Seq2SeqTrainer):
     def _compute_acc(self, outputs: Any, labels: Tensor, cu_seqlens: Tensor | None = None) -> None:
         """Takes the accuracy from the chunked loss, and leaves padding batches out."""
         run, mode = self._autotp, "train" if self.model.training else "eval"
-        if run.is_padding if mode == "train" else self.accelerator.gradient_state.active_dataloader.rows == 0:
+        if is_running_padding(self):
             return
         if not run.hits:
             super()._compute_acc(outputs, labels, cu_seqlens)
