@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: FORCE setup quick test test-all test-oldest test-newest test-frameworks lint sweep demo demo-lora demo-qlora demo-loop demo-chat benchmark benchmark-big benchmark-loading benchmark-saves
+.PHONY: FORCE setup quick test test-all test-oldest test-newest test-frameworks lint sweep demo demo-lora demo-qlora demo-loop demo-chat demo-grpo benchmark benchmark-big benchmark-loading benchmark-saves
 
 setup: $(READY)
 
@@ -93,6 +93,11 @@ demo-chat: $(READY)
 		--learning_rate 2e-4 $(CHAT_FLAGS)
 	$(BIN)/hf-autotp export --merge out/chat/dpo out/chat/merged --dtype float32
 	$(BIN)/python examples/chat.py out/chat/merged
+
+demo-grpo: $(READY)
+	$(LAUNCH) examples/grpo.py --autotp_size 2 --output_dir out/grpo --max_completion_length 4 --max_steps 16 \
+		--per_device_train_batch_size 32 --per_device_eval_batch_size 32 --num_generations_eval 4 --learning_rate 1e-5 \
+		--bf16 false --activation_checkpointing false --logging_steps 4 --save_strategy no --disable_tqdm true
 
 demo-loop: $(READY)
 	$(DEVICES) $(BIN)/torchrun --nproc_per_node 2 examples/own_loop.py

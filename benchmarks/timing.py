@@ -6,13 +6,14 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from copy import deepcopy
 from functools import partial
 from importlib import import_module
 from itertools import pairwise
 from typing import Any
 
 import peft
-import tokenizers
+import post_training
 import torch
 import transformers
 from datasets import Dataset
@@ -90,14 +91,21 @@ def quantize(model: Any) -> None:
     model.hf_quantizer.postprocess_model(model)
 
 
+def arguments_class(run: Run, library: Any) -> Any:
+    if run.method:
+        return partial(getattr(library, f"{run.method}Config"), **post_training.settings_of(run))
+    return partial(library.SFTConfig, max_length=None) if hasattr(library, "SFTConfig") else library.TrainingArguments
+
+
 def make_trainer(run: Run, folder: str, callbacks: Sequence[object]) -> Any:
-    library, is_sft = import_module(run.setup.library), run.setup.library == "hf_autotp.trl"
+    library = import_module(run.setup.library)
     config = transformers.AutoConfig.for_model(**MODELS[run.model], max_position_embeddings=run.length, use_cache=False)
     torch.manual_seed(0)  # all ranks need the same weights and rows
     kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     with torch.device(get_accelerator().device_name()):
         model = kind.from_config(config, dtype=torch.bfloat16)
-    args = (partial(library.SFTConfig, max_length=None) if is_sft else library.TrainingArguments)(
+        frozen = run.method and kind.from_config(deepcopy(config), dtype=torch.bfloat16)
+    args = arguments_class(run, library)(
         folder,
         per_device_train_batch_size=run.micro_batch,
         gradient_accumulation_steps=run.accumulation,
@@ -126,11 +134,12 @@ def make_trainer(run: Run, folder: str, callbacks: Sequence[object]) -> Any:
     ids = torch.randint(config.vocab_size, (run.length,))
     rows = [{"input_ids": ids, "labels": ids}] * 1024
     options = {"model": model, "args": args, "callbacks": list(callbacks)}
-    if not is_sft:
-        return library.Trainer(train_dataset=rows, **options)
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<end>": 0}, "<end>"))  # SFT asks it only how to pad
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
-    return library.SFTTrainer(train_dataset=Dataset.from_list(rows), processing_class=tokenizer, **options)
+    if run.method:
+        return post_training.make_trainer(run, library, frozen, **options)
+    if hasattr(library, "SFTTrainer"):
+        tokenizer = post_training.make_tokenizer()  # which it asks only how to pad
+        return library.SFTTrainer(train_dataset=Dataset.from_list(rows), processing_class=tokenizer, **options)
+    return library.Trainer(train_dataset=rows, **options)
 
 
 def time_run(run: Run, meter: Meter, *callbacks: object) -> dict[str, float]:
@@ -144,6 +153,6 @@ def time_run(run: Run, meter: Meter, *callbacks: object) -> dict[str, float]:
     return {
         "peak_gib": meter.peak_bytes / 2**30,
         "seconds": seconds,
-        "tokens_per_second": run.rows * run.length / run.ranks / seconds,
+        "tokens_per_second": run.tokens / run.ranks / seconds,
         **(meter.kernel_seconds() if meter.inspects else {}),
     }

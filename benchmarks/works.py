@@ -13,7 +13,7 @@ BATCH_KEYS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_acc
 @dataclass(frozen=True)
 class Setup:
     name: str
-    library: str  # transformers, hf_autotp, or hf_autotp.trl for its SFTTrainer
+    library: str  # transformers, hf_autotp, trl or hf_autotp.trl
     tp_size: int = 1
     zero_stage: int | None = None  # None: no DeepSpeed config
     fsdp: bool = False
@@ -23,7 +23,7 @@ class Setup:
 
     @property
     def is_ours(self) -> bool:
-        return self.library != "transformers"
+        return self.library.startswith("hf_autotp")
 
     @property
     def label(self) -> str:
@@ -37,7 +37,7 @@ class Setup:
         config = {
             **dict.fromkeys([*BATCH_KEYS, "gradient_clipping"], "auto"),
             "bf16": {"enabled": "auto"},
-            "zero_optimization": {"stage": self.zero_stage, "overlap_comm": False},
+            "zero_optimization": {"stage": self.zero_stage, "overlap_comm": self.zero_stage == 3},  # its defaults
         }
         if self.tp_size > 1:
             config["tensor_parallel"] = {"autotp_size": self.tp_size}
@@ -53,6 +53,8 @@ FSDP_COMPILED = Setup("FSDP2, compiled", "transformers", fsdp=True, compiles_lay
 ZERO_LIGER = Setup("ZeRO-1 + Liger", "transformers", zero_stage=1, liger=True)
 STOCK_AUTOTP = Setup("stock AutoTP {tp}", "transformers", 4, zero_stage=2)
 OUR_SFT = Setup("TP {tp}, SFTTrainer", "hf_autotp.trl", 4)
+OUR_TRL = Setup("TP {tp}", "hf_autotp.trl", 4)
+TRL_ZERO3 = Setup("TRL, ZeRO-3 + Liger", "trl", zero_stage=3, liger=True)
 
 
 @dataclass(frozen=True)
@@ -69,11 +71,17 @@ class Run:
     link: str | None = "NVLink"  # None: collectives take no time
     ranks: int = RANKS
     four_bit: bool = False  # the base under LoRA
+    method: str | None = None  # DPO, where a row is a pair, or Distillation. Each has a second model of the same shape.
+    generated: int = 0  # the tokens of each row that the model generates itself
 
     @property
     def rows(self) -> int:
         """Returns the rows of a step, over all ranks."""
         return self.micro_batch * self.accumulation * self.ranks // self.setup.tp_size
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.length * (2 if self.method == "DPO" else 1)
 
 
 @dataclass(frozen=True)
@@ -112,6 +120,7 @@ def in_fp8(work: Work, peers_scaling: str | None = None) -> Work:
 
 QWEN, LLAMA = "Qwen2.5-7B", "Llama-3-8B"
 LEAN, FAST = Run(QWEN, ours(4), 4096, 1, 4), Run(QWEN, ours(4), 4096, 4)
+DISTILLATION = Run(QWEN, OUR_TRL, 4096, 4, 2, method="Distillation")
 WORKS = {
     "lean": against(FSDP_LIGER, LEAN),
     "fast": against(FSDP_LIGER, FAST),
@@ -132,6 +141,9 @@ WORKS = {
     "row": Work(Run("Llama-3-8B, 2 layers", ours(8), 524288, 1, checkpointing=True), None),
     "lora-dropout": against(ZERO_LIGER, replace(FAST, lora_dropout=LORA["lora_dropout"])),
     "sft": against(FSDP_LIGER, replace(LEAN, setup=OUR_SFT)),
+    "dpo": against(TRL_ZERO3, Run(QWEN, OUR_TRL, 2048, 4, 2, method="DPO"), micro_batch=2),
+    "distillation": against(TRL_ZERO3, DISTILLATION, micro_batch=2),
+    "distillation-generating": against(TRL_ZERO3, replace(DISTILLATION, length=512, generated=128), micro_batch=2),
     "stock-tp": against(STOCK_AUTOTP, LEAN),
 }
 WORKS |= {f"{name}-fp8": in_fp8(WORKS[name]) for name in ("usual", "big")}

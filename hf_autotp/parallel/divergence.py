@@ -22,6 +22,7 @@ from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import all_gather, all_reduce, copy_to_tp_region
 from hf_autotp.parallel.loss import CHUNK_LOGITS, HeadGradients, token_chunks
 from hf_autotp.parallel.matmul.products import output_of
+from hf_autotp.sharding.spec import ShardSpec
 
 DIVERGENCE_LOGITS = CHUNK_LOGITS // 2  # of a chunk, which is held several times over in fp32
 
@@ -47,11 +48,12 @@ class Teaching(NamedTuple):
 
 
 def divergence_from(
-    teaching: Teaching, hidden: Tensor, weight: Tensor, bias: Tensor | None, group: Group
+    teaching: Teaching, hidden: Tensor, weight: Tensor, bias: Tensor | None, spec: ShardSpec, group: Group
 ) -> tuple[Tensor, Tensor]:
     """Returns each token's divergence, and the student's entropy, which has no gradient. Both are [T], in fp32."""
+    chunks = token_chunks(len(hidden), max(spec.sizes), DIVERGENCE_LOGITS)  # the same on all ranks
     with torch.autocast(hidden.device.type, enabled=False):
-        return _divergence(copy_to_tp_region(hidden.to(weight.dtype), group), weight, bias, teaching, group)
+        return _divergence(copy_to_tp_region(hidden.to(weight.dtype), group), weight, bias, teaching, chunks, group)
 
 
 class _Divergence(torch.autograd.Function):
@@ -59,11 +61,17 @@ class _Divergence(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, teaching: Teaching, group: Group
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        teaching: Teaching,
+        chunks: list[slice],
+        group: Group,
     ) -> tuple[Tensor, Tensor]:
         student = Projection(hidden, weight, bias, teaching.transform)
         log_sums, own_sums = (hidden.new_empty(rows, len(hidden), dtype=torch.float32) for rows in (2, 3))
-        for chunk in token_chunks(len(hidden), len(weight), DIVERGENCE_LOGITS):
+        for chunk in chunks:
             log_p, log_q = student.logits(chunk), teaching.teacher.logits(chunk)
             log_sums[:, chunk] = all_gather(torch.stack([log_p.logsumexp(1), log_q.logsumexp(1)]), group).logsumexp(0)
             log_p -= log_sums[0, chunk, None]
@@ -74,7 +82,7 @@ class _Divergence(torch.autograd.Function):
         divergence, total_pull, entropy = (each.clone() for each in all_reduce(own_sums, group))
         ctx.save_for_backward(hidden, weight, bias, log_sums, total_pull)
         ctx.mark_non_differentiable(entropy)
-        ctx.teaching = teaching
+        ctx.teaching, ctx.chunks = teaching, chunks
         return divergence, entropy
 
     @staticmethod
@@ -83,7 +91,7 @@ class _Divergence(torch.autograd.Function):
         teacher, transform, beta = ctx.teaching
         student = Projection(hidden, weight, bias, transform)
         gradients = HeadGradients(hidden, weight, bias, ctx.needs_input_grad)
-        for chunk in token_chunks(len(hidden), len(weight), DIVERGENCE_LOGITS):
+        for chunk in ctx.chunks:
             log_p, log_q = student.logits(chunk), teacher.logits(chunk)
             factor = gradient[chunk, None] * transform.slope(log_p)
             log_p -= log_sums[0, chunk, None]
@@ -91,7 +99,7 @@ class _Divergence(torch.autograd.Function):
             p = log_p.exp()
             pull = _terms(p, log_p, log_q, beta)[1]
             gradients.add(chunk, pull.addcmul_(p, -total_pull[chunk, None]).mul_(factor).to(weight.dtype))
-        return *gradients.results, None, None
+        return *gradients.results, None, None, None
 
 
 def _terms(p: Tensor, log_p: Tensor, log_q: Tensor, beta: float) -> tuple[Tensor, Tensor]:

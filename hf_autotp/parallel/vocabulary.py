@@ -138,7 +138,7 @@ class VocabParallelHead(VocabParallelLayer, GatheredLinear):
             if scoring is None:
                 return super().forward(hidden)
             if isinstance(scoring, Teaching):
-                return divergence_from(scoring, hidden.flatten(0, -2), self.weight, self.bias, self.group)
+                return divergence_from(scoring, hidden.flatten(0, -2), self.weight, self.bias, self.spec, self.group)
             offset = None if scoring.offset is None else scoring.offset[self.tokens.start : self.tokens.stop]
             own = scoring._replace(targets=scoring.targets - self.tokens.start, offset=offset)
             return score_tokens(hidden.flatten(0, -2), self.weight, self.bias, own, self.group)

@@ -69,7 +69,13 @@ _REWARDS = {
 _GATHERING = {"VLLMGeneration": "would send vLLM one rank's shards", "gather_object(object)": "would span all ranks"}
 
 ONLINE: Contract = {
-    "trl:GRPOTrainer": _GENERATING | _TOOLS | _REWARDS | {"self._last_world_entropy": "steers the entropy bonus"},
+    "trl:GRPOTrainer": {
+        **_GENERATING,
+        **_TOOLS,
+        **_REWARDS,
+        "self._entropy_window_stats": "is summed over the replicas, to steer the entropy bonus",
+        "self._last_world_entropy": "steers the entropy bonus",
+    },
     "trl:RLOOTrainer": _GENERATING | _REWARDS,
     "trl:DistillationTrainer": {
         **_GENERATING,

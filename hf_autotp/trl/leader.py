@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Group, Mesh
 from hf_autotp.rng import get_rng_states, set_rng_states
 
@@ -22,7 +23,7 @@ class _JointCall(NamedTuple):
 
 class _Outcome(NamedTuple):
     result: Any
-    failure: str | None
+    failure: Exception | None
 
 
 def run_on_leader(mesh: Mesh, task: str, action: Callable[..., T], joint: Sequence[Callable[..., Any]] = ()) -> T:
@@ -45,18 +46,21 @@ class _Link:
         try:
             result = action(*(partial(self._call_jointly, number) for number in range(len(self._joint))))
         except Exception as error:
-            if not self._is_in_joint_call:  # in which the others have raised too
-                self._finish(None, f"Rank {self._mesh.rank} failed with {type(error).__name__}: {error}")
+            if self._is_in_joint_call:  # in which the others have raised too
+                raise
+            failure = _as_told_by(self._mesh.rank, error)
+            if (cause := self._finish(None, failure)) and cause is not failure:
+                raise cause from None
             raise
-        if failure := self._finish(result, None):
-            raise RuntimeError(failure)
+        if cause := self._finish(result, None):
+            raise cause
         return result
 
     def follow(self) -> Any:
         while isinstance(message := self._pass_on(None), _JointCall):
             self._joint[message.number](*message.args, **message.kwargs)
         if message.failure:
-            raise RuntimeError(message.failure)
+            raise message.failure
         return message.result
 
     def _call_jointly(self, number: int, /, *args: Any, **kwargs: Any) -> Any:
@@ -66,14 +70,15 @@ class _Link:
         self._is_in_joint_call = False
         return result
 
-    def _finish(self, result: Any, failure: str | None) -> str | None:
-        """Tells the group of the result, or of any leader's failure, which it returns."""
+    def _finish(self, result: Any, failure: Exception | None) -> Exception | None:
+        """Tells the group of the result, or of the leaders' first failure, which it returns."""
         dp = self._mesh.dp
-        # A leader that fails leaves the others in a gather, where they then fail too. The cause is the one that waits.
-        has_waited = self._meet(dp)
-        failure = dp.first_reason(failure if has_waited else None) or dp.first_reason(failure)
-        self._pass_on(_Outcome(result, failure))
-        return failure
+        # A leader that fails leaves the others in a gather, where they then fail too. The first is one that has waited.
+        own = self._meet(dp), failure
+        reports = dp.all_gather(own)
+        reports[dp.rank] = own  # and not its copy
+        failures = [each for _, each in sorted(reports, key=lambda report: not report[0]) if each]
+        return self._pass_on(_Outcome(result, failures[0] if failures else None)).failure
 
     def _pass_on(self, message: Any) -> Any:
         """Returns the leader's message."""
@@ -89,3 +94,10 @@ class _Link:
         while len(set(group.announce(self._operation))) > 1:
             strays += 1
         return strays > 0
+
+
+def _as_told_by(rank: int, error: Exception) -> Exception:
+    """Returns an error for the other ranks. A script's own may not survive pickling."""
+    if isinstance(error, RefusalError):
+        return RefusalError(str(error))
+    return RuntimeError(f"Rank {rank} failed with {type(error).__name__}: {error}")

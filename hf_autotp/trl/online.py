@@ -76,6 +76,17 @@ class Online(TrueMetrics):
         return super(AutoTPMixin, self)._get_train_sampler(*args, **kwargs)
 
     @with_engine
+    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        reduce = self.accelerator.reduce
+
+        def reduce_for_the_loss(tensor: Tensor, reduction: str = "sum") -> Tensor:
+            # All other sums are for metrics, which stay in their replica until the step ends.
+            return reduce(tensor, reduction) if tensor is getattr(self, "_entropy_window_stats", None) else tensor
+
+        with temporarily(self.accelerator, reduce=reduce_for_the_loss):
+            return super().compute_loss(*args, **kwargs)
+
+    @with_engine
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         # Each batch stands alone, as in one process, so the last ones may be short or padding.
         with temporarily(self.accelerator, is_alone=True):

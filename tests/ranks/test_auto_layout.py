@@ -57,6 +57,25 @@ def test_auto_for_sft_by_name_equals_trl(tp2, tmp_path):
     assert_same_run(runs, trl_cases.train(trl_cases.JOBS["SFT"], model, tmp_path / "one"), make_model())
 
 
+def train_with_auto(job, model, folder):
+    """The batch is given as for no TP, and the ranks have TP groups already, which `auto` must keep."""
+    hf_autotp.TrainingArguments(folder, autotp_size=2)
+    trainer = trl_cases.make_trainer(job, model, folder, 1)
+    return finish(trainer, folder), len(trainer._autotp.forecast._sizes.frozen)
+
+
+@needs_our_trl
+@pytest.mark.parametrize("method", ["DPO", "KTO", "Reward", "GRPO", "RLOO", "Distillation"])
+@pytest.mark.covering("GRPO")
+def test_auto_for_post_training_counts_the_second_model_and_equals_trl(tp2xdp2, method, tmp_path):
+    job = replace(trl_cases.JOBS[method], engine=AUTO | {"autotp_seq_len": 20})
+    model = trl_cases.store(tmp_path / "model")
+    runs, frozen = zip(*tp2xdp2.run(train_with_auto, job, model, tmp_path / "ranks"), strict=True)
+    reference = trl_cases.train(job, model, tmp_path / "one")
+    assert frozen == (0 if method == "Reward" else 1,) * 4
+    trl_cases.assert_same_logs(runs, reference, job.figures)
+
+
 REFUSED = {
     "Set autotp_seq_len": Case(data=lambda: Stream(make_rows()), arguments={"max_steps": 2}, engine=AUTO),
     "not model_init": Case(engine=AUTO, options=lambda model: {"model": None, "model_init": make_model}),

@@ -6,10 +6,11 @@ from unittest.mock import patch
 import pytest
 import torch
 from seeded import RANKS, TP, WIDTH, loss_of, own, tokens_of, values
-from torch.nn.functional import cross_entropy, linear, rms_norm
+from torch.nn.functional import cross_entropy, kl_div, linear, rms_norm
 
 from hf_autotp.kernels.variants import IDENTITY, LogitTransform
 from hf_autotp.parallel import collectives
+from hf_autotp.parallel.divergence import Projection, Teaching, divergence_from
 from hf_autotp.parallel.loss import Scoring, score_tokens
 from hf_autotp.parallel.matmul.local import gathering_linear
 from hf_autotp.parallel.spread_norm import Spread, norm_across_ranks
@@ -129,6 +130,36 @@ def test_cross_entropy(on_ranks, transform, with_entropy):
             sum(loss_of(each, index) for index, each in enumerate(outputs)).backward()
 
         torch.testing.assert_close(outputs, expected)
+        torch.testing.assert_close([each.grad for each in inputs], [hidden.grad, weight.grad[rows], bias.grad[rows]])
+
+    on_ranks(check)
+
+
+@pytest.mark.parametrize("beta", [0, 0.3, 1])
+def test_divergence(on_ranks, beta):
+    def check(group):
+        shapes = (11, WIDTH), (13, WIDTH), (13,)
+        student, teacher = ([values(seed, *shape, dtype=torch.float32) for shape in shapes] for seed in (0, 1))
+        log_p = (2 * (linear(*student) / 3 / 2).tanh()).log_softmax(1)
+        log_q = (linear(*teacher) / 2).log_softmax(1).detach()
+
+        def kl(first, second):
+            return kl_div(second, first, log_target=True, reduction="none").sum(1)
+
+        log_m = (beta * log_q.exp() + (1 - beta) * log_p.exp()).log()
+        mixed = beta * kl(log_q, log_m) + (1 - beta) * kl(log_p, log_m)
+        expected = {0: kl(log_q, log_p), 1: kl(log_p, log_q)}.get(beta, mixed)
+        loss_of(expected, 0).backward()
+        spec = ShardSpec.even(13, TP)
+        rows = slice(spec.spans[group.rank].start, spec.spans[group.rank].stop)
+        inputs = own(student[0]), own(student[1][rows]), own(student[2][rows])
+        teachers = Projection(teacher[0].detach(), *(each[rows].detach() for each in teacher[1:]), LogitTransform(2))
+        with patch("hf_autotp.parallel.divergence.DIVERGENCE_LOGITS", 13):  # 2 tokens of 4 rows, or 4 tokens of 3
+            divergence, entropy = divergence_from(Teaching(teachers, LogitTransform(3, 2), beta), *inputs, spec, group)
+            loss_of(divergence, 0).backward()
+
+        torch.testing.assert_close([divergence, entropy], [expected, -(log_p.exp() * log_p).sum(1)])
+        hidden, weight, bias = student
         torch.testing.assert_close([each.grad for each in inputs], [hidden.grad, weight.grad[rows], bias.grad[rows]])
 
     on_ranks(check)

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -14,7 +15,7 @@ from predictions import MEASURED, predict
 from shapes import MODELS as SHAPES
 from wire_counter import WireCounter
 
-from hf_autotp import plan_layouts
+from hf_autotp import RefusalError, plan_layouts
 from hf_autotp.planner.search import best_of, total_memory
 from hf_autotp.planner.sizes import measure_shards
 from hf_autotp.planner.terms import GIB, Choice, Workload
@@ -41,6 +42,41 @@ def test_memory_traffic_and_speed_are_close_to_a_gpu_run(record):
         assert sum(predicted.traffic) / GIB == pytest.approx(record["sent_gib"], rel=0.1)
     if "tokens_per_second" in record:
         assert predicted.tokens_per_second == pytest.approx(record["tokens_per_second"], rel=0.2)
+
+
+def test_pairs_count_as_two_rows():
+    pairs, rows = plan_layouts(QWEN, **NODE, pairs=True), plan_layouts(QWEN, **NODE, global_batch=16)
+    by_choice = {each.choice: each for each in rows.layouts}
+    for each in pairs.layouts:
+        doubled = by_choice[replace(each.choice, micro_batch=2 * each.choice.micro_batch)]
+        assert each == replace(doubled, choice=each.choice)
+
+
+def test_a_frozen_model_adds_its_shard_of_the_weights_and_a_forward_pass(qwen):
+    alone, taught = (plan_layouts(QWEN, **NODE, frozen=frozen).layouts for frozen in ([], [qwen]))
+    for without, beside in zip(alone, taught, strict=True):
+        assert beside.memory.weights == 2 * without.memory.weights
+        assert beside.memory.optimizer == without.memory.optimizer
+        assert 1 < beside.compute_seconds / without.compute_seconds <= 4 / 3
+
+
+def test_generation_holds_its_share_of_the_cache():
+    cache = 2 * 28 * 2 * 4 * 128 * 4096 * 2048  # bytes x layers x (keys, values) x heads x width x tokens x rows
+    layouts = plan_layouts(QWEN, **NODE, generation_batch=2048).layouts
+    for each in layouts:
+        assert each.memory.activations >= cache / each.choice.dp_size / min(each.choice.tp_size, 4)
+    rounds = {
+        each.choice.micro_batch * each.choice.dp_size for each in plan_layouts(QWEN, **NODE, generation_batch=4).layouts
+    }
+    assert rounds == {1, 2, 4}  # which can share a generation batch
+    with pytest.raises(RefusalError, match="generation_batch is 0"):
+        plan_layouts(QWEN, **NODE, generation_batch=0)
+
+
+def test_the_command_takes_the_method(qwen):
+    flags = "--pairs", "--frozen", qwen, "--frozen", qwen, "--generation-batch", 64
+    expected = plan_layouts(qwen, **NODE, pairs=True, frozen=[qwen, qwen], generation_batch=64)
+    assert json.loads(plan(qwen, *FLAGS, *flags, "--json")) == expected.as_dict()
 
 
 def test_of_one_jobs_measured_layouts_the_fastest_is_picked():

@@ -32,6 +32,7 @@ from trl.models.utils import prepare_deepspeed
 
 import hf_autotp
 from hf_autotp.config.resolve import resolve_config
+from hf_autotp.engine.zero3 import held_values
 from hf_autotp.launch import rank_count
 
 CASE = Case(micro_batch=2)
@@ -253,6 +254,43 @@ def distilling(self, inherited, model, inputs, **options):
 def test_a_teacher_through_trls_prepare_deepspeed(tp2xdp2, engine, tmp_path):
     case = replace(CASE, engine=engine | {"loss_mean_over": "rows"}, trainer=subclass(compute_loss=distilling))
     assert_equals_one_process(tp2xdp2, case, tmp_path)
+
+
+def taught(library):
+    class Taught(library.Trainer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.teacher = make_model("gpt_neox", seed=5)
+            if library is hf_autotp:
+                whole = self.teacher.num_parameters()
+                assert hf_autotp.shard_frozen_model(self.teacher, self) is self.teacher
+                assert sum(held_values(each).numel() for each in self.teacher.parameters()) < 0.6 * whole
+
+        def compute_loss(self, model, inputs, **options):
+            target = self.teacher(input_ids=inputs["input_ids"]).logits.softmax(-1)
+            assert library is not hf_autotp or not (target.requires_grad or self.teacher.training)
+            return kl_div(model(**inputs).logits.log_softmax(-1), target, reduction="batchmean")
+
+    return Taught
+
+
+@pytest.mark.parametrize("engine", [zero(1), zero3()], ids=["1", "3"])
+@pytest.mark.covering("3")
+def test_a_subclass_shards_its_own_teacher(tp2xdp2, engine, tmp_path):
+    case = replace(CASE, engine=engine | {"loss_mean_over": "rows"}, trainer=taught)
+    assert_equals_one_process(tp2xdp2, case, tmp_path)
+
+
+def test_without_the_engine_a_frozen_model_stays_whole_and_a_misuse_is_named(tmp_path):
+    trainer = hf_autotp.Trainer(make_model(), hf_autotp.TrainingArguments(tmp_path))
+    frozen = hf_autotp.shard_frozen_model(make_model(), trainer)
+    assert (frozen.training, frozen.num_parameters(only_trainable=True)) == (False, 0)
+    with pytest.raises(hf_autotp.RefusalError, match="Load a second copy"):
+        hf_autotp.shard_frozen_model(trainer.model, trainer)
+    with pytest.raises(TypeError, match="load_model"):
+        hf_autotp.shard_frozen_model("a/name", trainer)
+    with pytest.raises(TypeError, match="needs a trainer of hf_autotp's"):
+        hf_autotp.shard_frozen_model(frozen, trainer.args)
 
 
 def test_patterns_that_match_nothing_are_warned_of(tp2, tmp_path):

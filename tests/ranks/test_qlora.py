@@ -96,7 +96,7 @@ def test_variants(tp2, tp4, variant, tmp_path):
 
 @pytest.mark.parametrize("is_stored_in_4_bits", [False, True])
 @pytest.mark.parametrize("method", trl_cases.JOBS)
-@pytest.mark.covering
+@pytest.mark.covering("SFT-False", "DPO-True", "GRPO-False")
 @needs_our_trl
 def test_trls_trainers_take_it_by_name(tp2, method, is_stored_in_4_bits, tmp_path):
     folder = store(tmp_path / "model", **WIDE)
@@ -104,15 +104,17 @@ def test_trls_trainers_take_it_by_name(tp2, method, is_stored_in_4_bits, tmp_pat
         load(folder).save_pretrained(folder)
 
     def options():
-        return trl_cases.lora()() | ({} if is_stored_in_4_bits else {"quantization_config": four_bit.config()})
+        return trl_cases.lora_for(method)() | (
+            {} if is_stored_in_4_bits else {"quantization_config": four_bit.config()}
+        )
 
-    job = replace(trl_cases.JOBS[method], options=options, arguments={"activation_checkpointing": True})
+    job = replace(trl_cases.JOBS[method], options=options).having(activation_checkpointing=True)
     runs = tp2.run(trl_cases.train, job, folder, tmp_path / "ranks", 2)
     trainer, start = (trl_cases.make_trainer(job, folder, tmp_path / name) for name in ("one", "start"))
     four_bit.without_repacking(trainer.model)
     reference = finish(trainer, tmp_path / "one")
-    trl_cases.assert_same_logs(runs, reference)
-    assert_same_run(runs, reference, start.model)
+    trl_cases.assert_same_logs(runs, reference, job.figures)
+    assert_same_run(runs, reference, start.model, zero_loss=job.zero_loss)
 
 
 @pytest.mark.parametrize(("first", "second"), [("tp2", "tp4"), ("tp2xdp2", "dp2"), ("dp2", "tp2")])

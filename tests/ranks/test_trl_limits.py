@@ -5,8 +5,9 @@ from dataclasses import fields, replace
 
 import pytest
 import trl
-from cases import assert_same_run, finish, make_model
+from cases import assert_same_run, finish
 from commands import ROOT, output_of, start, torchrun
+from scripts import assert_refused
 from trl_cases import JOBS, assert_equals_trl, make_trainer, store, train
 
 import hf_autotp.trl
@@ -14,8 +15,9 @@ from hf_autotp import AutoTPMixin
 from hf_autotp.trl import _upstream
 
 
-@pytest.mark.parametrize("name", ["SFTConfig", "DPOConfig"])
-def test_the_configs_have_trls_defaults(name):
+@pytest.mark.parametrize("method", JOBS)
+def test_the_configs_have_trls_defaults(method):
+    name = f"{method}Config"
     ours, theirs = ({f.name: f.default for f in fields(getattr(library, name))} for library in (hf_autotp.trl, trl))
     assert theirs.items() < ours.items()
     assert "autotp_size" in ours
@@ -29,23 +31,24 @@ def test_the_checked_version_is_the_declared_one():
 @pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
 def test_without_autotp_size_the_trainers_are_trls(job, tmp_path):
     model = store(tmp_path / "model")
-    ours = make_trainer(replace(job, trainer=lambda base: getattr(hf_autotp.trl, base.__name__)), model, tmp_path)
-    run, reference = finish(ours, tmp_path), train(job, model, tmp_path / "one")
+    as_ours = replace(job, trainer=lambda base: job.trainer(getattr(hf_autotp.trl, base.__name__)))
+    run = finish(ours := make_trainer(as_ours, model, tmp_path), tmp_path)
+    reference = train(job, model, tmp_path / "one")
     assert ours.deepspeed is None
-    assert_same_run([run], reference, make_model(), tolerance=0)
-    assert run.series("entropy") == reference.series("entropy")
+    assert_same_run([run], reference, make_trainer(job, model, tmp_path).model, tolerance=0)
+    assert [run.series(name) for name in job.figures] == [reference.series(name) for name in job.figures]
 
 
-@pytest.mark.parametrize("name", ["GRPOTrainer", "KTOConfig", "RewardTrainer"])
+@pytest.mark.parametrize("name", ["AsyncGRPOTrainer", "AsyncGRPOConfig"])
 def test_importing_another_trainer_names_it(name):
-    with pytest.raises(ImportError, match=f"TRL's {name[:3]}.*Trainer does not work.*ZeRO alone"):
+    with pytest.raises(ImportError, match=r"TRL's AsyncGRPOTrainer does not work.*ZeRO alone"):
         getattr(hf_autotp.trl, name)
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("RewardTrainer", "TRL's RewardTrainer does not work"),
+        ("RewardTrainer", "put hf_autotp.trl.RewardTrainer in its place"),
         ("SFTTrainer", "put hf_autotp.trl.SFTTrainer in its place"),
     ],
 )
@@ -55,6 +58,31 @@ def test_the_bare_mixin_is_refused_before_the_model_loads(tp2, name, message, tm
         trainer("no/such-model", hf_autotp.TrainingArguments(tmp_path, autotp_size=2))
 
     assert all(message in error for error in tp2.errors(script))
+
+
+def test_an_experimental_subclass_of_a_supported_trainer_is_refused(tp2, tmp_path):
+    def script():
+        from trl.experimental.gmpo import GMPOTrainer
+
+        trainer = type("Mixed", (hf_autotp.trl.GRPOTrainer, GMPOTrainer), {})
+        trainer("no/such-model", None, hf_autotp.trl.GRPOConfig(tmp_path, autotp_size=2))
+
+    assert all("TRL's GMPOTrainer does not work" in error for error in tp2.errors(script))
+
+
+@pytest.mark.parametrize(
+    ("method", "option"),
+    [
+        ("GRPO", "cast_lm_head_to_fp32"),
+        ("GRPO", "use_transformers_continuous_batching"),
+        ("RLOO", "use_transformers_continuous_batching"),
+        ("KTO", "activation_offloading"),
+        ("Reward", "activation_offloading"),
+    ],
+)
+def test_an_unsupported_option_is_refused_before_the_model_loads(tp2, method, option, tmp_path):
+    job = JOBS[method].having(**{option: True})
+    assert_refused(tp2, f"{option} does not work", make_trainer, job, "no/such-model", tmp_path, 2)
 
 
 def test_a_frameworks_subclass_gains_tp_from_one_more_base(tp2, tmp_path):

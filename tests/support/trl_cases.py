@@ -77,6 +77,10 @@ def lora(**settings):
     return lambda: {"peft_config": peft.LoraConfig(**defaults | settings)}
 
 
+def lora_for(method):
+    return lora(task_type="SEQ_CLS" if method == "Reward" else "CAUSAL_LM")
+
+
 @dataclass(frozen=True)
 class Job:
     """`engine` holds the arguments that only the ranks get."""
@@ -199,8 +203,10 @@ def train(job, model, folder, tp=None, **train_options):
     return finish(make_trainer(job, model, folder, tp), folder, **train_options)
 
 
-def assert_same_logs(runs, reference, figures=Job.figures):
+def assert_same_logs(runs, reference, figures=Job.figures, are_resumed=False):
     keys = {key for entry in reference.logs for key in entry}
+    if are_resumed:
+        keys.remove("train_loss")  # the mean of a run's own steps
     assert set(figures) <= keys
     for logs in zip(reference.logs, *(run.logs for run in runs), strict=True):
         if 0 < abs(logs[0].get("rewards/margins", 0)) < 1e-6:  # the policy is still its reference, and rounding decides
