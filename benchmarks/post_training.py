@@ -8,7 +8,7 @@ import transformers
 from datasets import Dataset
 from works import Run
 
-WORDS = [f"w{number}" for number in range(10_000)]
+WORDS = [f"w{number}" for number in range(500)]
 
 
 def make_tokenizer() -> Any:

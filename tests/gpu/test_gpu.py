@@ -7,7 +7,6 @@ from functools import partial
 import kernel_checks
 import pytest
 import torch
-import trl_cases
 from cases import (
     OFFLOAD_BOTH,
     Case,
@@ -37,7 +36,6 @@ from scripts import (
     two_heads_case,
     with_callback,
 )
-from trl_cases import JOBS
 
 from hf_autotp import full_gradients, full_weights, load_model
 from hf_autotp.kernels import plain
@@ -127,19 +125,6 @@ def test_a_model_from_files_equals_one_process(two, replicas, one, tmp_path):
     (reference,) = one.run(train, case, tmp_path / "one")
     assert_same_run(two.run(train, case, tmp_path / "split", 2), reference, case.model())
     assert_same_run(replicas.run(train, replace(case, engine=zero3()), tmp_path / "dp", 1), reference, case.model())
-
-
-@pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
-def test_trls_trainers_equal_one_process(two, one, job, tmp_path):
-    model = trl_cases.store(tmp_path / "model")
-    job = replace(job, arguments={"model_init_kwargs": {"use_kernels": False}})  # which would come from the Hub
-    runs = two.run(trl_cases.train, job, model, tmp_path / "ranks", 2)
-    (reference,) = one.run(trl_cases.train, job, model, tmp_path / "one")
-    # DPO's first margins are zero but for rounding, which on a GPU varies with a weight's place in ZeRO's buffer.
-    for run in (*runs, reference):
-        run.logs[0].pop("rewards/accuracies", None)
-    trl_cases.assert_same_logs(runs, reference)
-    assert_same_run(runs, reference, make_model())
 
 
 def sample(folder, tp=None):

@@ -4,7 +4,15 @@ from dataclasses import replace
 
 import pytest
 from cases import assert_same_run, zero, zero3
-from trl_cases import JOBS, assert_equals_trl, assert_same_logs, lora_for, make_trainer, train
+from trl_cases import (
+    JOBS,
+    assert_equals_trl,
+    assert_follows_trl_in_bf16,
+    assert_same_logs,
+    lora_for,
+    make_trainer,
+    train,
+)
 
 LAYOUTS = {"tp2": ("tp2", zero(1)), "tp2xdp2": ("tp2xdp2", zero(2)), "zero3": ("tp2xdp2", zero3())}
 
@@ -49,3 +57,9 @@ def test_a_run_resumes_on_another_layout(tp2xdp2, tp4, method, tmp_path):
     resumed = tp4.run(train, job, model, tmp_path / "second", 4, resume_from_checkpoint=checkpoint)
     assert_same_logs(resumed, reference, job.figures, are_resumed=True)
     assert_same_run(resumed, reference, make_trainer(job, model, tmp_path / "start").model)
+
+
+@pytest.mark.parametrize("method", JOBS)
+@pytest.mark.covering("Distillation")
+def test_bf16_follows_trl(tp2xdp2, method, tmp_path):
+    assert_follows_trl_in_bf16(tp2xdp2, lambda function, *args: function(*args), JOBS[method], tmp_path)

@@ -6,19 +6,20 @@ from unittest.mock import patch
 
 import pytest
 import torch
-import transformers
 from cases import GLOBAL_BATCH, assert_same_run, make_model, zero, zero3
 from scripts import assert_refused
 from trl.trainer.utils import permute_sequence_dict
 from trl_cases import (
     JOBS,
     assert_equals_trl,
+    assert_groups_agree_and_replicas_differ,
     assert_same_logs,
     length,
     lora,
     make_tokenizer,
     make_trainer,
     prompts,
+    sampled,
     store,
     train,
 )
@@ -133,45 +134,13 @@ def test_a_resume_within_a_generation_batch_equals_an_unbroken_run(tp2, tp2xdp2,
     assert_refused(tp2, "checkpoint has generation_batch_size=16", other, model, tmp_path / "third", 2)
 
 
-def sampled(job, model, folder, **train_options):
-    """What each rank has drawn from the model, and what it has then trained on."""
-    drawn, trained = [], []
-
-    def watching(base):
-        class Watching(base):
-            def _generate_single_turn(self, *args):
-                drawn.append(super()._generate_single_turn(*args))
-                return drawn[-1]
-
-            def compute_loss(self, model, inputs, *args, **kwargs):
-                trained.append([inputs[name].tolist() for name in ("completion_ids", "advantages")])
-                return super().compute_loss(model, inputs, *args, **kwargs)
-
-        return Watching
-
-    def drawing(completion_ids, **_):  # on one rank of each group
-        return (torch.tensor(length(completion_ids)) + torch.rand(len(completion_ids))).tolist()
-
-    job = replace(job, trainer=watching, needs=lambda: {"reward_funcs": drawing})
-    job = replace(job, data=lambda count=3, seed=0: prompts(1).select([0] * count))
-    trainer = make_trainer(job, model, folder, 2)
-    transformers.set_seed(0)  # as a script may, on all ranks
-    trainer.train(**train_options)
-    return drawn, trained
-
-
 @pytest.mark.parametrize(
     "engine", [zero(1), zero3(), zero3() | {"ds3_gather_for_generation": False}], ids=["1", "3", "3, partitioned"]
 )
 @pytest.mark.parametrize("method", ["GRPO", "RLOO"])
 @pytest.mark.covering("GRPO-1", "RLOO-3")
 def test_a_group_samples_alike_and_replicas_differ(tp2xdp2, method, engine, tmp_path):
-    job = replace(JOBS[method], engine=engine).having(eval_on_start=True, activation_checkpointing=True)
-    first, peer, second, seconds_peer = tp2xdp2.run(sampled, job, store(tmp_path / "model"), tmp_path)
-    assert (first, second) == (peer, seconds_peer)
-    assert len(first[0]) == 2 + 3 + 2  # an evaluation, the steps, and another
-    assert all(ours != theirs for ours, theirs in zip(first[0], second[0], strict=True))  # of one prompt
-    assert len(set(map(str, first[0]))) == len(first[0])
+    assert_groups_agree_and_replicas_differ(tp2xdp2, replace(JOBS[method], engine=engine), tmp_path)
 
 
 @pytest.mark.full

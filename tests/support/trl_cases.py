@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import peft
 import pytest
 import tokenizers
+import torch
 import transformers
 import trl
 from cases import GLOBAL_BATCH, TOLERANCE, assert_same_run, finish, make_model
@@ -229,3 +230,55 @@ def assert_equals_trl(ranks, job, folder):
     assert_same_logs(runs, reference, job.figures)
     assert_same_run(runs, reference, make_trainer(job, model, folder / "start").model, zero_loss=job.zero_loss)
     return runs, reference
+
+
+def assert_follows_trl_in_bf16(ranks, run_alone, job, folder):
+    """Beside one process in fp32, from weights that bf16 can hold. `run_alone` calls a function in that process."""
+    make_model(job.family).bfloat16().float().save_pretrained(model := str(folder / "model"))
+    make_tokenizer().save_pretrained(model)
+    job = job.having(learning_rate=0.05, model_init_kwargs={"use_kernels": False})  # which would come from the Hub
+    if "num_iterations" in job.arguments:  # a second pass's ratios would enlarge the rounding of the step before it
+        job = job.having(num_iterations=1)
+    runs = ranks.run(train, replace(job, engine=job.engine | {"bf16": True}), model, folder / "ranks", ranks.tp)
+    reference, rounding = run_alone(train, job, model, folder / "one"), 4 * torch.finfo(torch.bfloat16).eps
+    assert {weight.dtype for weight in runs[0].weights.values()} == {torch.bfloat16}
+    for run in runs:
+        assert run.series("grad_norm") == pytest.approx(reference.series("grad_norm"), rel=rounding)
+        # Some losses are differences of terms near 1.
+        assert run.series("loss") == pytest.approx(reference.series("loss"), rel=rounding, abs=rounding / 4)
+
+
+def sampled(job, model, folder, **train_options):
+    """What each rank has drawn from the model, and what it has then trained on."""
+    drawn, trained = [], []
+
+    def watching(base):
+        class Watching(base):
+            def _generate_single_turn(self, *args):
+                drawn.append(super()._generate_single_turn(*args))
+                return drawn[-1]
+
+            def compute_loss(self, model, inputs, *args, **kwargs):
+                trained.append([inputs[name].tolist() for name in ("completion_ids", "advantages")])
+                return super().compute_loss(model, inputs, *args, **kwargs)
+
+        return Watching
+
+    def drawing(completion_ids, **_):  # on one rank of each group
+        return (torch.tensor(length(completion_ids)) + torch.rand(len(completion_ids))).tolist()
+
+    job = replace(job, trainer=watching, needs=lambda: {"reward_funcs": drawing})
+    job = replace(job, data=lambda count=3, seed=0: prompts(1).select([0] * count))
+    trainer = make_trainer(job, model, folder, 2)
+    transformers.set_seed(0)  # as a script may, on all ranks
+    trainer.train(**train_options)
+    return drawn, trained
+
+
+def assert_groups_agree_and_replicas_differ(tp2xdp2, job, folder):
+    job = job.having(eval_on_start=True, activation_checkpointing=True, model_init_kwargs={"use_kernels": False})
+    first, peer, second, seconds_peer = tp2xdp2.run(sampled, job, store(folder / "model"), folder)
+    assert (first, second) == (peer, seconds_peer)
+    assert len(first[0]) == 2 + 3 + 2  # an evaluation, the steps, and another
+    assert all(ours != theirs for ours, theirs in zip(first[0], second[0], strict=True))  # of one prompt
+    assert len(set(map(str, first[0]))) == len(first[0])

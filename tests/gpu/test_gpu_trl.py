@@ -1,0 +1,46 @@
+"""TRL's trainers on CUDA and NCCL."""
+
+from dataclasses import replace
+
+import pytest
+from cases import assert_same_run, zero3
+from gpus import needs_gpu
+from trl_cases import (
+    JOBS,
+    assert_follows_trl_in_bf16,
+    assert_groups_agree_and_replicas_differ,
+    assert_same_logs,
+    make_trainer,
+    store,
+    train,
+)
+
+pytestmark = needs_gpu
+
+
+@pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
+def test_fp32_equals_one_process(two_by_two, one, job, tmp_path):
+    model = store(tmp_path / "model")
+    job = job.having(model_init_kwargs={"use_kernels": False})  # which would come from the Hub
+    runs = two_by_two.run(train, job, model, tmp_path / "ranks", 2)
+    (reference,) = one.run(train, job, model, tmp_path / "one")
+    # DPO's first margins are zero but for rounding, which on a GPU varies with a weight's place in ZeRO's buffer.
+    for run in (*runs, reference):
+        run.logs[0].pop("rewards/accuracies", None)
+    assert_same_logs(runs, reference, job.figures)
+    assert_same_run(runs, reference, make_trainer(job, model, tmp_path / "start").model, zero_loss=job.zero_loss)
+
+
+@pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
+def test_bf16_follows_one_process(two_by_two, one, job, tmp_path):
+    assert_follows_trl_in_bf16(two_by_two, lambda *call: one.run(*call)[0], job, tmp_path)
+
+
+def test_distillation_in_bf16_under_zero_3(two_by_two, one, tmp_path):
+    job = replace(JOBS["Distillation"], engine=zero3())
+    assert_follows_trl_in_bf16(two_by_two, lambda *call: one.run(*call)[0], job, tmp_path)
+
+
+@pytest.mark.parametrize("engine", [{}, zero3()], ids=["1", "3"])
+def test_in_bf16_a_group_samples_alike_and_replicas_differ(two_by_two, engine, tmp_path):
+    assert_groups_agree_and_replicas_differ(two_by_two, replace(JOBS["GRPO"], engine=engine | {"bf16": True}), tmp_path)
