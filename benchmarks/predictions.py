@@ -16,10 +16,8 @@ from peft import LoraConfig, get_peft_model
 from shapes import LORA, MODELS
 from wire import NVLINK
 
-from hf_autotp.planner.search import Estimate, estimate
-from hf_autotp.planner.sizes import measure_shards
-from hf_autotp.planner.terms import GIB, Choice, Hardware, LowPrecision, Workload
-from hf_autotp.sharding.plan import build_plan
+from hf_autotp.planner.search import Estimate, estimate, sizes_by_tp
+from hf_autotp.planner.terms import GIB, Choice, Hardware, LowPrecision, Method, Workload
 
 MEASURED = [json.loads(line) for line in Path(__file__).with_name("measured.jsonl").read_text().splitlines()]
 
@@ -31,14 +29,18 @@ def predict(record: dict[str, Any]) -> Estimate:
         model = model_class_of(config)._from_config(config)
         model = get_peft_model(model, LoraConfig(**LORA | {"lora_dropout": dropout})) if record["lora"] else model
     low = LowPrecision(record.get("four_bit", False), record.get("fp8", False))
-    workload = Workload(record["seq_len"], choice.micro_batch * choice.accumulation * choice.dp_size)
+    method = {"DPO": Method([model], pairs=True), "distillation": Method([model], distils=True)}.get(
+        record.get("method"), Method()
+    )
+    workload = Workload(record["seq_len"], choice.micro_batch * choice.accumulation * choice.dp_size, method=method)
     hardware = Hardware(choice.tp_size * choice.dp_size, gpu_memory=80, interconnect=NVLINK.rate / 1e9)
-    return estimate(measure_shards(model, build_plan(model, choice.tp_size), low), workload, choice, hardware)
+    (sizes,) = sizes_by_tp(model, [choice.tp_size], low=low, frozen=method.frozen)
+    return estimate(sizes, workload, choice, hardware)
 
 
 def comparison(record: dict[str, Any]) -> list[object]:
     predicted, measured, speed = predict(record), record["peak_gib"], record.get("tokens_per_second")
-    words = {"lora": "LoRA", "four_bit": "4 bits", "fp8": "FP8"}
+    words = {"lora": "LoRA", "four_bit": "4 bits", "fp8": "FP8", "method": record.get("method")}
     name = ", ".join([record["model"], *(word for key, word in words.items() if record.get(key))])
     peak = predicted.memory.total / GIB
     memory = measured, f"{peak:.2f}", f"{peak / measured - 1:+.1%}", "yes" if record["held_out"] else ""

@@ -99,7 +99,8 @@ def arguments_class(run: Run, library: Any) -> Any:
 
 def make_trainer(run: Run, folder: str, callbacks: Sequence[object]) -> Any:
     library = import_module(run.setup.library)
-    config = transformers.AutoConfig.for_model(**MODELS[run.model], max_position_embeddings=run.length, use_cache=False)
+    sizes = MODELS[run.model] | {"max_position_embeddings": run.length}
+    config = transformers.AutoConfig.for_model(**sizes, use_cache=run.generated > 0)
     torch.manual_seed(0)  # all ranks need the same weights and rows
     kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     with torch.device(get_accelerator().device_name()):

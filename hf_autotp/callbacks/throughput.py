@@ -86,7 +86,10 @@ class ThroughputCallback(TrainerCallback):
 
     @torch.compiler.disable
     def _count(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        ids = args[0] if args else kwargs.get("input_ids")
+        self.count_pass(model, args[0] if args else kwargs.get("input_ids"))
+
+    def count_pass(self, model: nn.Module, ids: object) -> None:
+        """Counts a training pass. A trainer that goes around the model's own forward calls this itself."""
         if model.training and torch.is_grad_enabled() and isinstance(ids, Tensor):
             self._tokens += ids.numel()
             self._flops += 6 * ids.numel() * (self._weights + self._attention_width * ids.size(-1))

@@ -81,7 +81,7 @@ ONLINE: Contract = {
         **_GENERATING,
         **_TOOLS,
         "_compute_loss(unwrapped_student, ...)": "hands the heads' weights to the divergence",
-        "_get_last_hidden_state(unwrapped_model, ...)": "runs a model without its head",
+        "_get_last_hidden_state(unwrapped_model, input_ids, ...)": "runs a model without its head",
     },
     "trl.trainer.grpo_trainer": _REFERENCE | _GATHERING,
     "trl.trainer.rloo_trainer": _REFERENCE | _GATHERING,

@@ -8,6 +8,7 @@ import torch
 import trl
 from torch import Tensor, nn
 
+from hf_autotp.callbacks import ThroughputCallback
 from hf_autotp.errors import RefusalError
 from hf_autotp.parallel.divergence import Projection, Teaching
 from hf_autotp.parallel.vocabulary import VocabParallelHead, call_deferred, deferring_logits, heads_in
@@ -37,10 +38,13 @@ class DistillationTrainer(Online, trl.DistillationTrainer):
             super().__init__(model, teacher_model, args, *others, **options)
 
     @with_engine
-    def _get_last_hidden_state(self, model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+    def _get_last_hidden_state(self, model: nn.Module, input_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, ThroughputCallback):
+                callback.count_pass(model, input_ids)
         for head in _heads_of(model):
             head.was_called = True  # in this pass or after it, by `_diverge`, which knows that it has a shard
-        return super()._get_last_hidden_state(model, *args, **kwargs)
+        return super()._get_last_hidden_state(model, input_ids, *args, **kwargs)
 
     @with_engine
     def _compute_loss(self, student: Any, *args: Any, **kwargs: Any) -> Any:

@@ -7,6 +7,7 @@ from cases import assert_same_run, zero3
 from gpus import needs_gpu
 from trl_cases import (
     JOBS,
+    ON_ANY_DEVICE,
     assert_follows_trl_in_bf16,
     assert_groups_agree_and_replicas_differ,
     assert_same_logs,
@@ -21,7 +22,7 @@ pytestmark = needs_gpu
 @pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
 def test_fp32_equals_one_process(two_by_two, one, job, tmp_path):
     model = store(tmp_path / "model")
-    job = job.having(model_init_kwargs={"use_kernels": False})  # which would come from the Hub
+    job = job.having(**ON_ANY_DEVICE)
     runs = two_by_two.run(train, job, model, tmp_path / "ranks", 2)
     (reference,) = one.run(train, job, model, tmp_path / "one")
     # DPO's first margins are zero but for rounding, which on a GPU varies with a weight's place in ZeRO's buffer.

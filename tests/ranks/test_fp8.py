@@ -4,6 +4,7 @@ A last bit of fp32 can tip a value to FP8's next, 6% away. So runs are compared 
 """
 
 from contextlib import ExitStack
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
@@ -20,6 +21,7 @@ from cases import (
     make_trainer,
     on,
     pad_rows,
+    stored_weights,
     train,
     with_lora,
     zero,
@@ -148,17 +150,20 @@ def test_a_resume_may_switch_it(tp2, tp4, starts_in_fp8, tmp_path):
 
 
 @needs_our_trl
-def test_sft_trains_in_fp8_and_evaluates_the_weights_as_they_are(tp2, tmp_path):
+@pytest.mark.parametrize("method", trl_cases.JOBS)
+@pytest.mark.covering("SFT")
+def test_trls_trainers_train_in_fp8_and_evaluate_the_weights_as_they_are(tp2, method, tmp_path):
     folder = trl_cases.store(tmp_path / "model", "qwen2", num_hidden_layers=1)
-    job = replace(trl_cases.JOBS["SFT"], engine=FP8, arguments={"max_steps": 1})
+    job = replace(trl_cases.JOBS[method], engine=FP8).having(max_steps=1)
 
     def run():
         with at_any_width():
             return trl_cases.train(job, folder, tmp_path / "ranks", 2)
 
     trainer = trl_cases.make_trainer(job, folder, tmp_path / "one")
+    start = deepcopy(stored_weights(trainer.model))
     emulating(trainer.model)
-    assert_same_run(tp2.run(run), finish(trainer, tmp_path / "one"), one_layer())
+    assert_same_run(tp2.run(run), finish(trainer, tmp_path / "one"), start, zero_loss=job.zero_loss)
 
 
 @needs_fp8_on_cpu

@@ -4,7 +4,7 @@ from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
-from cases import lora_model, make_model, zero3
+from cases import OFFLOAD_BOTH, lora_model, make_model, zero3
 from scripts import assert_refused
 from trl_cases import JOBS, assert_equals_trl, lora, make_trainer, prompts, store
 
@@ -45,6 +45,8 @@ VARIANTS = {
     "a stream": replace(JOB, data=streamed, held_out=4).having(max_steps=2),
     "its own completions": GREEDY.having(activation_checkpointing=True),
     "its own completions under ZeRO-3": replace(GREEDY, engine=zero3()),
+    "its own completions, offloaded": replace(GREEDY, engine=zero3(**OFFLOAD_BOTH)).having(eval_on_start=True),
+    "its own completions from mixers": replace(GREEDY, family="qwen3_next"),
     "its own completions with LoRA": replace(GREEDY, options=lora()),
 }
 

@@ -36,6 +36,7 @@ def test_equals_trl(layouts, method, layout, family, tuning, tmp_path):
     job = replace(JOBS[method], family=family, engine=engine, options=lora_for(method) if tuning == "lora" else dict)
     runs, reference = assert_equals_trl(layouts[name], job, tmp_path)
     assert runs[0].held < (0.35 if layout == "zero3" else 0.65) * reference.held
+    assert min(runs[0].series("tokens_per_second_per_gpu")) > 0
     assert all(any(reference.series(figure)) for figure in job.figures)
 
 

@@ -4,9 +4,10 @@ from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
+import pandas as pd
 import pytest
 import torch
-from cases import GLOBAL_BATCH, assert_same_run, make_model, zero, zero3
+from cases import GLOBAL_BATCH, OFFLOAD_BOTH, assert_same_run, lora_model, make_model, zero, zero3
 from scripts import assert_refused
 from trl.trainer.utils import permute_sequence_dict
 from trl_cases import (
@@ -38,6 +39,10 @@ def with_reward_model():
     return {"reward_funcs": [length, model], "reward_processing_classes": [None, make_tokenizer()]}
 
 
+def trained_adapter():
+    return {"model": lora_model(), "processing_class": make_tokenizer()}
+
+
 def streamed(count=3, seed=0):
     return prompts(count, seed).to_iterable_dataset()
 
@@ -60,6 +65,9 @@ VARIANTS = {
     "a capped head": replace(GRPO, family="gemma2"),
     "a scaled head": replace(GRPO, family="granite"),
     "checkpointed": replace(TWICE, options=lora(), engine=zero3()).having(activation_checkpointing=True),
+    "offloaded": replace(GRPO, engine=zero3(**OFFLOAD_BOTH)),
+    "a trained adapter as its own reference": replace(GRPO, options=trained_adapter),
+    "experts": replace(GRPO, family="qwen3_moe").having(router_aux_loss_coef=0),
     "normalised RLOO": RLOO.having(normalize_advantages=True, epsilon=0.02),
 }
 
@@ -179,6 +187,16 @@ def test_the_other_models_are_split_and_no_logits_are_whole(tp2, tmp_path):
 
     for policy, reference, judge in tp2.run(script, store(tmp_path / "model")):
         assert policy == reference == judge != [each.shape for each in make_model().model.parameters()]
+
+
+@pytest.mark.full
+def test_the_logged_completions_are_those_of_all_replicas(tp2xdp2, tmp_path):
+    assert_equals_trl(tp2xdp2, replace(GRPO, figures=()).having(log_completions=True, eval_strategy="no"), tmp_path)
+    ours, theirs = (
+        pd.read_parquet(tmp_path / each / "completions/completions_00002.parquet") for each in ("ranks", "one")
+    )
+    assert len(ours) == GLOBAL_BATCH
+    pd.testing.assert_frame_equal(ours, theirs)
 
 
 def test_the_config_counts_replicas(tp2xdp2, tmp_path):

@@ -7,7 +7,7 @@ import four_bit
 import pytest
 import tool_chats
 import torch
-from cases import assert_same_run, finish, zero, zero3
+from cases import OFFLOAD_BOTH, assert_same_run, finish, zero, zero3
 from scripts import assert_refused
 from stand_in_vllm import Server, installed
 from trl_cases import JOBS, assert_same_logs, length, lora, make_trainer, store
@@ -50,6 +50,9 @@ VARIANTS = {
     "full under ZeRO-3, tied": replace(GRPO, engine=zero3(), family="smol"),
     "LoRA on fused layers": replace(GRPO, options=lora(), family="phi3"),
     "experts": replace(GRPO, family="qwen3_moe").having(router_aux_loss_coef=0),
+    "LoRA on experts": replace(GRPO, family="qwen3_moe", options=lora()).having(router_aux_loss_coef=0),
+    "LoRA on mixers": replace(GRPO, family="qwen3_next", options=lora()).having(router_aux_loss_coef=0),
+    "before training, offloaded": replace(GRPO, engine=zero3(**OFFLOAD_BOTH)).having(eval_on_start=True),
     "QLoRA": replace(GRPO, options=qlora),
     "ratios by token": GRPO.having(vllm_importance_sampling_mode="token_mask", vllm_importance_sampling_clip_max=1.07),
     "RLOO": replace(JOBS["RLOO"], options=lora(), engine=zero(2)),
@@ -65,6 +68,11 @@ def test_it_gets_whole_merged_weights_and_each_prompt_once(tp2xdp2, variant, ver
     model = store(tmp_path / "model", job.family, **four_bit.WIDE if variant == "QLoRA" else {})
     ours, theirs, _ = assert_served_as_by_trl(tp2xdp2, job, model, tmp_path, version)
     assert ours.prompts == theirs.prompts
+
+
+@pytest.mark.full
+def test_heads_that_several_ranks_hold_are_sent_once(tp4, tmp_path):
+    assert_served_as_by_trl(tp4, replace(GRPO, options=lora()), store(tmp_path / "model"), tmp_path)
 
 
 @pytest.mark.full

@@ -23,6 +23,8 @@ TEMPLATE = (
     "{% generation %}{{ message.content }} {{ eos_token }}{% endgeneration %} {% endif %}{% endfor %}"
     "{% if add_generation_prompt %}<assistant> {% endif %}"
 )
+# On a GPU, kernels would come from the Hub, and one process would draw a new head there and not on the host.
+ON_ANY_DEVICE = {"model_init_kwargs": {"use_kernels": False, "device_map": None}}
 ROWS = 2 * GLOBAL_BATCH + 3  # the last step is short, so one replica gets a filler
 
 
@@ -236,7 +238,7 @@ def assert_follows_trl_in_bf16(ranks, run_alone, job, folder):
     """Beside one process in fp32, from weights that bf16 can hold. `run_alone` calls a function in that process."""
     make_model(job.family).bfloat16().float().save_pretrained(model := str(folder / "model"))
     make_tokenizer().save_pretrained(model)
-    job = job.having(learning_rate=0.05, model_init_kwargs={"use_kernels": False})  # which would come from the Hub
+    job = job.having(learning_rate=0.05, **ON_ANY_DEVICE)
     if "num_iterations" in job.arguments:  # a second pass's ratios would enlarge the rounding of the step before it
         job = job.having(num_iterations=1)
     runs = ranks.run(train, replace(job, engine=job.engine | {"bf16": True}), model, folder / "ranks", ranks.tp)
@@ -276,7 +278,7 @@ def sampled(job, model, folder, **train_options):
 
 
 def assert_groups_agree_and_replicas_differ(tp2xdp2, job, folder):
-    job = job.having(eval_on_start=True, activation_checkpointing=True, model_init_kwargs={"use_kernels": False})
+    job = job.having(eval_on_start=True, activation_checkpointing=True, **ON_ANY_DEVICE)
     first, peer, second, seconds_peer = tp2xdp2.run(sampled, job, store(folder / "model"), folder)
     assert (first, second) == (peer, seconds_peer)
     assert len(first[0]) == 2 + 3 + 2  # an evaluation, the steps, and another
