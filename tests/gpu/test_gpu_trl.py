@@ -42,6 +42,6 @@ def test_distillation_in_bf16_under_zero_3(two_by_two, one, tmp_path):
     assert_follows_trl_in_bf16(two_by_two, lambda *call: one.run(*call)[0], job, tmp_path)
 
 
-@pytest.mark.parametrize("engine", [{}, zero3()], ids=["1", "3"])
+@pytest.mark.parametrize("engine", [{}, zero3(), {"autotp_fp8": True}], ids=["1", "3", "fp8"])
 def test_in_bf16_a_group_samples_alike_and_replicas_differ(two_by_two, engine, tmp_path):
     assert_groups_agree_and_replicas_differ(two_by_two, replace(JOBS["GRPO"], engine=engine | {"bf16": True}), tmp_path)

@@ -155,6 +155,7 @@ def test_a_resume_may_switch_it(tp2, tp4, starts_in_fp8, tmp_path):
 def test_trls_trainers_train_in_fp8_and_evaluate_the_weights_as_they_are(tp2, method, tmp_path):
     folder = trl_cases.store(tmp_path / "model", "qwen2", num_hidden_layers=1)
     job = replace(trl_cases.JOBS[method], engine=FP8).having(max_steps=1)
+    job = replace(job, options=lambda: {"processing_class": trl_cases.make_tokenizer()})  # and not Qwen2's class
 
     def run():
         with at_any_width():

@@ -13,6 +13,7 @@ import transformers
 import trl
 from cases import GLOBAL_BATCH, TOLERANCE, assert_same_run, finish, make_model
 from datasets import Dataset
+from emulated_fp8 import at_any_width
 from models import VOCABULARY
 from releases import OUR_TRL
 
@@ -273,7 +274,8 @@ def sampled(job, model, folder, **train_options):
     job = replace(job, data=lambda count=3, seed=0: prompts(1).select([0] * count))
     trainer = make_trainer(job, model, folder, 2)
     transformers.set_seed(0)  # as a script may, on all ranks
-    trainer.train(**train_options)
+    with at_any_width():
+        trainer.train(**train_options)
     return drawn, trained
 
 
