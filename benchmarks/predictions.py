@@ -29,9 +29,7 @@ def predict(record: dict[str, Any]) -> Estimate:
         model = model_class_of(config)._from_config(config)
         model = get_peft_model(model, LoraConfig(**LORA | {"lora_dropout": dropout})) if record["lora"] else model
     low = LowPrecision(record.get("four_bit", False), record.get("fp8", False))
-    method = {"DPO": Method([model], pairs=True), "distillation": Method([model], distils=True)}.get(
-        record.get("method"), Method()
-    )
+    method = Method([model], pairs=record["method"] == "DPO") if "method" in record else Method()
     workload = Workload(record["seq_len"], choice.micro_batch * choice.accumulation * choice.dp_size, method=method)
     hardware = Hardware(choice.tp_size * choice.dp_size, gpu_memory=80, interconnect=NVLINK.rate / 1e9)
     (sizes,) = sizes_by_tp(model, [choice.tp_size], low=low, frozen=method.frozen)

@@ -54,7 +54,8 @@ ZERO_LIGER = Setup("ZeRO-1 + Liger", "transformers", zero_stage=1, liger=True)
 STOCK_AUTOTP = Setup("stock AutoTP {tp}", "transformers", 4, zero_stage=2)
 OUR_SFT = Setup("TP {tp}, SFTTrainer", "hf_autotp.trl", 4)
 OUR_TRL = Setup("TP {tp}", "hf_autotp.trl", 4)
-TRL_ZERO3 = Setup("TRL, ZeRO-3 + Liger", "trl", zero_stage=3, liger=True)
+TRL_ZERO3 = Setup("TRL, ZeRO-3", "trl", zero_stage=3)
+TRL_LIGER = replace(TRL_ZERO3, name="TRL, ZeRO-3 + Liger", liger=True)
 
 
 @dataclass(frozen=True)
@@ -141,9 +142,9 @@ WORKS = {
     "row": Work(Run("Llama-3-8B, 2 layers", ours(8), 524288, 1, checkpointing=True), None),
     "lora-dropout": against(ZERO_LIGER, replace(FAST, lora_dropout=LORA["lora_dropout"])),
     "sft": against(FSDP_LIGER, replace(LEAN, setup=OUR_SFT)),
-    "dpo": against(TRL_ZERO3, Run(QWEN, OUR_TRL, 2048, 4, 2, method="DPO"), micro_batch=2),
-    "distillation": against(TRL_ZERO3, DISTILLATION, micro_batch=2),
-    "distillation-generating": against(TRL_ZERO3, replace(DISTILLATION, length=512, generated=128), micro_batch=2),
+    "dpo": against(TRL_LIGER, Run(QWEN, OUR_TRL, 2048, 4, 2, method="DPO"), micro_batch=2),
+    "distillation": against(TRL_LIGER, DISTILLATION, micro_batch=2),
+    "distillation-generating": against(TRL_LIGER, replace(DISTILLATION, length=512, generated=128), micro_batch=2),
     "stock-tp": against(STOCK_AUTOTP, LEAN),
 }
 WORKS |= {f"{name}-fp8": in_fp8(WORKS[name]) for name in ("usual", "big")}
@@ -151,4 +152,8 @@ WORKS |= {
     f"{name}-{each}": in_fp8(WORKS[name], each) for name in ("usual", "big") for each in ("rowwise", "tensorwise")
 }
 WORKS |= {f"{name}-pcie": WORKS[name].over("PCIe") for name in ("lean", "fast", "usual", "lora-fast")}
+WORKS |= {
+    f"{name}-plain": against(TRL_ZERO3, WORKS[name].ours, micro_batch=2)
+    for name in ("dpo", "distillation", "distillation-generating")
+}
 CHECK = against(Setup("ZeRO-1", "transformers", zero_stage=1), Run("Qwen2.5, 2 small layers", ours(2), 128, 2, 2))

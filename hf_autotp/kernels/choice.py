@@ -24,6 +24,8 @@ class Kernels(Protocol):
     norm_backward: Callable[..., tuple[Tensor, Tensor]]
     summary: Callable[..., Tensor]
     logit_gradient: Callable[..., Tensor]
+    divergence_sums: Callable[..., Tensor]
+    divergence_gradient: Callable[..., Tensor]
     to_fp8: Callable[..., Tensor]
     norm_with_fp8: Callable[..., tuple[Tensor, Tensor, Tensor]]
     glu_in_fp8: Callable[..., Tensor]

@@ -1,11 +1,13 @@
 """Computes in plain PyTorch what the kernels in fused/ do. None of these is differentiated."""
 
+from math import log
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from hf_autotp.kernels.fp8_rows import E4M3, LARGEST, SMALLEST_PEAK, aligned, new_rows, scales_in, values_in
-from hf_autotp.kernels.variants import IDENTITY, Activation, LogitTransform, Rope
+from hf_autotp.kernels.variants import IDENTITY, Activation, Divergence, LogitTransform, Rope
 
 
 def rotate(features: Tensor, heads: int, rope: Rope, backwards: bool) -> Tensor:
@@ -98,6 +100,39 @@ def logit_gradient(
         log_softmax.exp_().mul_(scale).scatter_add_(1, (targets * is_mine)[:, None], -(gradient * is_mine)[:, None])
     )
     return (result if transform == IDENTITY else result.mul_(transform.slope(transformed))).to(logits.dtype)
+
+
+def divergence_sums(student: Tensor, teacher: Tensor, kind: Divergence, log_sums: Tensor) -> Tensor:
+    """Returns this rank's part of the divergence, the pull and the student's entropy, [3, T].
+
+    The logits are [T, V/n], and `log_sums` [2, T] has their log-sum-exps over all ranks.
+    """
+    log_p = kind.student.apply(student.float()) - log_sums[0, :, None]
+    log_q = kind.teacher.apply(teacher.float()) - log_sums[1, :, None]
+    divergence, pull = _divergence_terms(log_p, log_q, kind.beta)
+    return torch.stack([divergence.sum(1), pull.sum(1), -(log_p.exp() * log_p).sum(1)])
+
+
+def divergence_gradient(
+    student: Tensor, teacher: Tensor, kind: Divergence, log_sums: Tensor, total_pull: Tensor, gradient: Tensor
+) -> Tensor:
+    """Returns the gradient of the student's logits, which it may overwrite. The last two are [T]."""
+    transformed = kind.student.apply(student.float())
+    log_p = transformed - log_sums[0, :, None]
+    _, pull = _divergence_terms(log_p, kind.teacher.apply(teacher.float()) - log_sums[1, :, None], kind.beta)
+    result = (pull - log_p.exp() * total_pull[:, None]) * gradient[:, None]
+    return (result * kind.student.slope(transformed)).to(student.dtype)
+
+
+def _divergence_terms(log_p: Tensor, log_q: Tensor, beta: float) -> tuple[Tensor, Tensor]:
+    if beta == 1:
+        pull = log_p.exp() * (log_p - log_q)
+        return pull, pull
+    if beta == 0:
+        return log_q.exp() * (log_q - log_p), -log_q.exp()
+    log_m = torch.logaddexp(log_q + log(beta), log_p + log(1 - beta))
+    pull = (1 - beta) * log_p.exp() * (log_p - log_m)
+    return pull + beta * log_q.exp() * (log_q - log_m), pull
 
 
 def to_fp8(matrix: Tensor) -> Tensor:

@@ -51,3 +51,21 @@ class LogitTransform(NamedTuple):
 
 
 IDENTITY = LogitTransform()
+
+
+class Divergence(NamedTuple):
+    """The divergence of a student's probabilities p from a teacher's, q.
+
+    It is a sum over the vocabulary. So is the total of the pull u, which gives the gradient of the student's
+    transformed logits as u - p * sum(u). With m = beta * q + (1 - beta) * p, their terms are:
+
+    | beta    | Divergence                                      | Pull                    |
+    |---------|-------------------------------------------------|-------------------------|
+    | 0       | q log(q / p)                                    | -q                      |
+    | 1       | p log(p / q)                                    | p log(p / q)            |
+    | between | beta q log(q / m) + (1 - beta) p log(p / m)     | (1 - beta) p log(p / m) |
+    """
+
+    beta: float
+    student: LogitTransform
+    teacher: LogitTransform

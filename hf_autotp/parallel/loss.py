@@ -71,8 +71,8 @@ def score_tokens(
     return losses, Statistics(*statistics) if statistics else None
 
 
-def token_chunks(tokens: int, vocabulary: int, most_logits: int) -> list[slice]:
-    rows = 2 ** (max(1, most_logits // vocabulary).bit_length() - 1)  # a power of two fills the GPU's tiles
+def token_chunks(tokens: int, vocabulary: int) -> list[slice]:
+    rows = 2 ** (max(1, CHUNK_LOGITS // vocabulary).bit_length() - 1)  # a power of two fills the GPU's tiles
     return [slice(start, start + rows) for start in range(0, tokens, rows)]
 
 
@@ -105,7 +105,7 @@ class _CrossEntropy(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         targets, transform, with_statistics, _ = scoring
         mine, ctx.kept = hidden.new_empty(7 if with_statistics else 2, len(hidden), dtype=torch.float32), {}
-        for chunk in token_chunks(len(hidden), len(weight), CHUNK_LOGITS):
+        for chunk in token_chunks(len(hidden), len(weight)):
             logits = output_of(hidden[chunk], weight, bias)
             mine[:, chunk] = kernels_for(hidden.device).summary(logits, targets[chunk], transform, with_statistics)
             if keeps and (chunk.stop * len(weight) <= KEPT_LOGITS or chunk.stop >= len(hidden)):
@@ -133,7 +133,7 @@ class _CrossEntropy(torch.autograd.Function):
             by_token += [*entropy, entropy_gradient]
         differentiate = kernels_for(hidden.device).logit_gradient
         gradients = HeadGradients(hidden, weight, bias, ctx.needs_input_grad)
-        for chunk in token_chunks(len(hidden), len(weight), CHUNK_LOGITS):
+        for chunk in token_chunks(len(hidden), len(weight)):
             logits = ctx.kept.pop(chunk.start) if chunk.start in ctx.kept else output_of(hidden[chunk], weight, bias)
             logit_gradient = differentiate(
                 logits, targets[chunk], ctx.transform, *(values[chunk] for values in by_token)

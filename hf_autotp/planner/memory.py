@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from hf_autotp.config.resolve import DEFAULTS, ZERO3_DEFAULTS
 from hf_autotp.engine.slices import SLICE_ELEMENTS
-from hf_autotp.parallel.divergence import DIVERGENCE_LOGITS
 from hf_autotp.parallel.loss import CHUNK_LOGITS, KEPT_LOGITS
 from hf_autotp.parallel.matmul.pieces import REMADE_ABOVE
 from hf_autotp.planner.layers import Layer
@@ -14,7 +13,6 @@ from hf_autotp.planner.terms import GIB, Choice, Workload
 _FP32 = 4
 _SUB_GROUP = 10**9  # the weights that ZeRO-3 steps at a time
 _FULL_LOGIT = 3 * _FP32  # the log-softmax, its gradient, and the logits' gradient
-_DIVERGENCE_COPIES = 5  # of a chunk of logits
 _PROCESS = 3 * GIB  # on the host
 
 
@@ -95,8 +93,6 @@ def _spared(layer: Layer, tokens: int, choice: Choice) -> float:
 
 def logit_bytes(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
     logits = choice.micro_batch * workload.seq_len * sizes.vocabulary
-    if workload.method.distils:
-        return _DIVERGENCE_COPIES * _FP32 * min(logits / sizes.tp_size, DIVERGENCE_LOGITS)
     if not sizes.chunked_loss:
         return _FULL_LOGIT * logits
     return workload.value_bytes * min(logits / sizes.tp_size, KEPT_LOGITS + CHUNK_LOGITS)

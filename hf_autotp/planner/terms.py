@@ -22,7 +22,6 @@ class Method(NamedTuple):
     pairs: bool = False  # whether each of the batch's rows is two, a chosen and a rejected one
     generation_batch: int | None = None  # the rows that all replicas generate at a time, if not the global batch
     holds_cache: bool = False  # whether the model itself generates them, and not a server
-    distils: bool = False  # whether the loss is a divergence from a teacher's logits
 
 
 PLAIN_TRAINING = Method()

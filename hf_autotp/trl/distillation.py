@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from hf_autotp.callbacks import ThroughputCallback
 from hf_autotp.errors import RefusalError
-from hf_autotp.parallel.divergence import Projection, Teaching
+from hf_autotp.kernels.variants import Divergence
+from hf_autotp.parallel.divergence import Teaching
 from hf_autotp.parallel.vocabulary import VocabParallelHead, call_deferred, deferring_logits, heads_in
 from hf_autotp.planner.terms import Method
 from hf_autotp.training.state import with_engine
@@ -33,7 +34,7 @@ class DistillationTrainer(Online, trl.DistillationTrainer):
         run = self._autotp = OnlineRunState(self, partial(_sizes_of, self), "distillation_trainer")
         teachers = teacher_model.values() if isinstance(teacher_model, dict) else [teacher_model]
         distinct = [each for each in dict.fromkeys(teachers) if each is not None]
-        run.method = lambda: Method(distinct, holds_cache=not self.args.use_vllm, distils=True)
+        run.method = lambda: Method(distinct, holds_cache=not self.args.use_vllm)
         with run.building(args, {"prepare_deepspeed": partial(_prepare_teacher, self)}):
             super().__init__(model, teacher_model, args, *others, **options)
 
@@ -87,15 +88,16 @@ def _diverge(
     """Takes and gives what TRL's `ChunkedDivergenceFunction` does. `slot` is the student's head, or PEFT's wrapper."""
     heads = heads_in(slot)
     refuse_padded_vocabulary(vocab_size, heads[0])
-    teacher = Projection(
+    transforms = logit_transform(scale, cap, temperature), logit_transform(teachers_scale, teachers_cap, temperature)
+    teaching = Teaching(
+        Divergence(beta, *transforms),
         teachers_hidden.to(teachers_weight.dtype),
-        own_shard(teachers_weight).as_subclass(Tensor),
+        own_shard(teachers_weight).as_subclass(Tensor),  # without the guard against a product with a shard
         None if teachers_bias is None else own_shard(teachers_bias),
-        logit_transform(teachers_scale, teachers_cap, temperature),
     )
     with deferring_logits(heads):
         slot(hidden)
-    return call_deferred(heads, Teaching(teacher, logit_transform(scale, cap, temperature), beta))
+    return call_deferred(heads, teaching)
 
 
 def _sizes_of(trainer: DistillationTrainer, inputs: Mapping[str, Any]) -> Sizes:

@@ -12,14 +12,23 @@ from trl_cases import (
     assert_groups_agree_and_replicas_differ,
     assert_same_logs,
     make_trainer,
+    routed,
     store,
     train,
+    two_teachers,
 )
 
 pytestmark = needs_gpu
 
 
-@pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
+# On a GPU TRL hands the head only the tokens that count, which in some of these micro-batches are none.
+WITHOUT_TOKENS = {
+    "two teachers": replace(JOBS["Distillation"], needs=two_teachers, data=routed, engine=zero3()),
+    "truncated": replace(JOBS["GRPO"], micro_batch=1).having(mask_truncated_completions=True),
+}
+
+
+@pytest.mark.parametrize("job", (JOBS | WITHOUT_TOKENS).values(), ids=JOBS | WITHOUT_TOKENS)
 def test_fp32_equals_one_process(two_by_two, one, job, tmp_path):
     model = store(tmp_path / "model")
     job = job.having(**ON_ANY_DEVICE)

@@ -8,9 +8,9 @@ import torch
 from seeded import RANKS, TP, WIDTH, loss_of, own, tokens_of, values
 from torch.nn.functional import cross_entropy, kl_div, linear, rms_norm
 
-from hf_autotp.kernels.variants import IDENTITY, LogitTransform
+from hf_autotp.kernels.variants import IDENTITY, Divergence, LogitTransform
 from hf_autotp.parallel import collectives
-from hf_autotp.parallel.divergence import Projection, Teaching, divergence_from
+from hf_autotp.parallel.divergence import Teaching, divergence_from
 from hf_autotp.parallel.loss import Scoring, score_tokens
 from hf_autotp.parallel.matmul.local import gathering_linear
 from hf_autotp.parallel.spread_norm import Spread, norm_across_ranks
@@ -153,9 +153,10 @@ def test_divergence(on_ranks, beta):
         spec = ShardSpec.even(13, TP)
         rows = slice(spec.spans[group.rank].start, spec.spans[group.rank].stop)
         inputs = own(student[0]), own(student[1][rows]), own(student[2][rows])
-        teachers = Projection(teacher[0].detach(), *(each[rows].detach() for each in teacher[1:]), LogitTransform(2))
-        with patch("hf_autotp.parallel.divergence.DIVERGENCE_LOGITS", 13):  # 2 tokens of 4 rows, or 4 tokens of 3
-            divergence, entropy = divergence_from(Teaching(teachers, LogitTransform(3, 2), beta), *inputs, spec, group)
+        kind = Divergence(beta, LogitTransform(3, 2), LogitTransform(2))
+        teaching = Teaching(kind, teacher[0].detach(), *(each[rows].detach() for each in teacher[1:]))
+        with patch("hf_autotp.parallel.loss.CHUNK_LOGITS", 13):  # 2 tokens of 4 rows, or 4 tokens of 3
+            divergence, entropy = divergence_from(teaching, *inputs, spec, group)
             loss_of(divergence, 0).backward()
 
         torch.testing.assert_close([divergence, entropy], [expected, -(log_p.exp() * log_p).sum(1)])

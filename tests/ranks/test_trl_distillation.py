@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 from cases import OFFLOAD_BOTH, lora_model, make_model, zero3
 from scripts import assert_refused
-from trl_cases import JOBS, assert_equals_trl, lora, make_trainer, prompts, store
+from trl_cases import JOBS, assert_equals_trl, lora, make_trainer, prompts, routed, store, two_teachers
 
 from hf_autotp.deferred import Values
 from hf_autotp.engine.zero3 import held_values
@@ -18,14 +18,6 @@ GREEDY = replace(JOB, trainer=lambda base: base).having(top_k=1)  # the model it
 
 def taught_by(name):
     return lambda: {"teacher_model": make_model(name, seed=5)}
-
-
-def two_teachers():
-    return {"teacher_model": {"first": make_model(seed=5), "second": make_model("qwen2", seed=6)}}
-
-
-def routed(count=19, seed=0):
-    return prompts(count, seed).add_column("teacher_id", ["second" if row % 4 else "first" for row in range(count)])
 
 
 def streamed(count=19, seed=0):

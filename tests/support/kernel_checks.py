@@ -6,7 +6,7 @@ import torch
 
 from hf_autotp.kernels import plain
 from hf_autotp.kernels.fp8_rows import scales_in, values_in
-from hf_autotp.kernels.variants import Activation, LogitTransform, Rope
+from hf_autotp.kernels.variants import Activation, Divergence, LogitTransform, Rope
 
 
 def calls(dtype, device):
@@ -44,6 +44,11 @@ def calls(dtype, device):
         for entropy in ((), drawn(2, 6).float()):
             yield "summary", logits, targets, transform, len(entropy) > 0
             yield "logit_gradient", logits.clone(), targets, transform, log_sum, gradient, *entropy
+        teacher, capped = 4 * drawn(6, width), LogitTransform(2.0, 9.0)
+        log_sums = torch.stack([log_sum, plain.summary(teacher, targets, capped, False)[0]])
+        for kind in (Divergence(beta, transform, capped) for beta in (0.0, 0.3, 1.0)):
+            yield "divergence_sums", logits, teacher, kind, log_sums
+            yield "divergence_gradient", logits.clone(), teacher, kind, log_sums, drawn(6).float(), gradient
 
 
 def fp8_calls(dtype, device):
@@ -84,7 +89,7 @@ def assert_equal_plain(kernels, dtype, device):
     for name, *args in chain(calls(dtype, device), calls(dtype, device)):  # a second launch takes another way
         exact = [arg.to(torch.float32, copy=True) if getattr(arg, "dtype", None) == dtype else arg for arg in args]
         expected, given = getattr(plain, name)(*exact), getattr(kernels, name)(*args)
-        rounding = 1e-4 if name == "summary" else max(1e-4, torch.finfo(dtype).eps)
+        rounding = 1e-4 if name in ("summary", "divergence_sums") else max(1e-4, torch.finfo(dtype).eps)
         torch.testing.assert_close(
             given, expected, rtol=rounding, atol=1e-4, check_dtype=False, msg=lambda text, name=name: f"{name}: {text}"
         )

@@ -142,6 +142,14 @@ def teacher():
     return {"teacher_model": make_model("qwen2", seed=5, hidden_size=96)}
 
 
+def two_teachers():
+    return {"teacher_model": {"first": make_model(seed=5), "second": make_model("qwen2", seed=6)}}
+
+
+def routed(count=19, seed=0):
+    return prompts(count, seed).add_column("teacher_id", ["second" if row % 4 else "first" for row in range(count)])
+
+
 END, COMPLETION_LENGTH = SPECIAL.index("</s>"), 8
 ONLINE = {"max_completion_length": COMPLETION_LENGTH, "temperature": 0.7}
 # A prompt's completions fill the global batch, and so span the replicas.

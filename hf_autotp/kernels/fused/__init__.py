@@ -4,6 +4,7 @@ torch.compile's guards and wrappers would take the host longer than these take t
 of tokens, so a new length compiles nothing.
 """
 
+from hf_autotp.kernels.fused.divergence import divergence_gradient, divergence_sums
 from hf_autotp.kernels.fused.fp8 import glu_backward_in_fp8, glu_in_fp8, norm_with_fp8, to_fp8, transposed_fp8
 from hf_autotp.kernels.fused.glu import glu, glu_backward
 from hf_autotp.kernels.fused.logits import logit_gradient, summary
@@ -11,6 +12,8 @@ from hf_autotp.kernels.fused.norm import norm, norm_backward, norm_dot
 from hf_autotp.kernels.fused.rope import rotate
 
 __all__ = [
+    "divergence_gradient",
+    "divergence_sums",
     "glu",
     "glu_backward",
     "glu_backward_in_fp8",

@@ -28,7 +28,7 @@ def logit_gradient(
 
 
 @triton.jit
-def _load_transformed(logits: tl.tensor, inside: tl.tensor, divisor: tl.constexpr, cap: tl.constexpr) -> tl.tensor:
+def load_transformed(logits: tl.tensor, inside: tl.tensor, divisor: tl.constexpr, cap: tl.constexpr) -> tl.tensor:
     transformed = tl.load(logits, inside, other=0).to(tl.float32) / divisor
     if cap is not None:
         transformed = cap * (2 * tl.sigmoid(2 * transformed / cap) - 1)  # tanh
@@ -56,7 +56,7 @@ def _summarise(
     peaks, places = tl.full([block], float("-inf"), tl.float32), lane
     for start in range(0, width, block):
         inside = start + lane < width
-        logit = _load_transformed(row + start + lane, inside, divisor, cap)
+        logit = load_transformed(row + start + lane, inside, divisor, cap)
         is_higher = inside & (logit > peaks)
         peaks, places = tl.where(is_higher, logit, peaks), tl.where(is_higher, start + lane, places)
     largest = tl.max(peaks)
@@ -65,7 +65,7 @@ def _summarise(
     odds_sum, square_sum, weighted_sum, logit_sum = zeros, zeros, zeros, zeros
     for start in range(0, width, block):
         inside = start + lane < width
-        logit = _load_transformed(row + start + lane, inside, divisor, cap)
+        logit = load_transformed(row + start + lane, inside, divisor, cap)
         odds = tl.where(inside, tl.exp(logit - largest), 0)
         odds_sum += odds
         if with_statistics:
@@ -74,7 +74,7 @@ def _summarise(
             logit_sum += logit
     total = tl.sum(odds_sum)
     tl.store(result, tl.log(total) + largest)
-    tl.store(result + 1, _load_transformed(row + target, (target >= 0) & (target < width), divisor, cap))
+    tl.store(result + 1, load_transformed(row + target, (target >= 0) & (target < width), divisor, cap))
     if with_statistics:
         tl.store(result + 2, tl.log(total) - tl.sum(weighted_sum) / total)
         tl.store(result + 3, tl.sqrt(tl.sum(square_sum)) / total)
@@ -98,7 +98,7 @@ def _differentiate(
 ) -> None:
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     place, inside = logits + token * width + column, column < width
-    transformed = _load_transformed(place, inside, divisor, cap)
+    transformed = load_transformed(place, inside, divisor, cap)
     log_softmax, gradient = transformed - tl.load(log_sums + token), tl.load(gradients + token)
     scale = gradient
     if entropies is not None:
