@@ -159,6 +159,15 @@ def test_the_chat_examples_tune_an_adapter_and_then_align_it(tmp_path):
     export("--merge", tmp_path / "dpo", tmp_path / "merged")
 
 
+@pytest.mark.downloads
+def test_grpo_raises_the_held_out_reward_of_a_real_model(tmp_path):
+    sizes = "--max_completion_length", 4, "--per_device_train_batch_size", 32, "--per_device_eval_batch_size", 32
+    flags = "--autotp_size", 2, "--bf16", "false", "--max_steps", 10, "--learning_rate", 1e-5, "--held_out_rows", 16
+    output = example("grpo.py", *sizes, *flags, "--activation_checkpointing", "false", "--output_dir", tmp_path)
+    before, after = map(float, re.search(r"Held-out reward: (\S+) -> (\S+)\. ", output).groups())
+    assert after > before + 0.2
+
+
 @needs_compiler
 @pytest.mark.full
 def test_the_hand_written_loop_trains_and_goes_on_from_its_checkpoint(tmp_path):

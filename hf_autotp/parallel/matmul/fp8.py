@@ -21,7 +21,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from hf_autotp import _upstream
 from hf_autotp.compressed import Compressed
 from hf_autotp.kernels.choice import kernels_for
-from hf_autotp.kernels.fp8_rows import aligned, is_fp8, scales_in, values_in
+from hf_autotp.kernels.fp8_rows import ALIGNMENT, aligned, is_fp8, scales_in, values_in
 
 
 class _Operand(NamedTuple):
@@ -96,6 +96,8 @@ def fp8_product(inputs: Tensor, matrix: Fp8Matrix, bias: Tensor | None = None, o
     # The tensor cores' short accumulator is off by up to 0.3% at a layer's widths, where the cast is by 3%.
     options = {"out_dtype": matrix.dtype, "use_fast_accum": True}
     if outputs == values.size(1):
+        if bias is not None and bias.data_ptr() % ALIGNMENT:  # as it may lie in ZeRO's buffer, and cuBLAS would refuse
+            bias = bias.clone()
         return _upstream.scaled_mm(*operands, bias=bias, out=out, **options)
     product = _upstream.scaled_mm(*operands, **options)[:, :outputs]
     product = product.contiguous() if bias is None else product + bias
