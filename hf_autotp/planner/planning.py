@@ -153,7 +153,7 @@ def _skeleton(
     else:
         model_class, config = ModelSource(str(model), trust_remote_code).load()
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), _upstream.without_zero_init():
             return _upstream.from_config(model_class, config)
     except (AttributeError, KeyError, TypeError, ValueError) as error:  # its own code, on a config that lacks a part
         raise RefusalError(

@@ -54,6 +54,7 @@ _GENERATING = _METRICS | {
     "_generate(prompts)": "calls the tools, and so runs once for each TP group",
     "_generate_and_score_completions(inputs)": "gathers, and so must find the replicas",
     "_generate_single_turn(prompt_ids, images, ...)": "runs the model, and so needs all ranks of a TP group",
+    "_get_image_inputs(images, input_ids)": "gives the model images, which are refused",
     "_get_train_sampler(dataset)": "repeats the prompts",
     "_tokenize_prompts(prompts)": "finds the images in the prompts",
 }

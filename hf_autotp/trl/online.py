@@ -79,9 +79,10 @@ class Online(TrueMetrics):
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
         reduce = self.accelerator.reduce
 
-        def reduce_for_the_loss(tensor: Tensor, reduction: str = "sum") -> Tensor:
+        def reduce_for_the_loss(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             # All other sums are for metrics, which stay in their replica until the step ends.
-            return reduce(tensor, reduction) if tensor is getattr(self, "_entropy_window_stats", None) else tensor
+            steers_entropy = tensor is getattr(self, "_entropy_window_stats", None)
+            return reduce(tensor, *args, **kwargs) if steers_entropy else tensor
 
         with temporarily(self.accelerator, reduce=reduce_for_the_loss):
             return super().compute_loss(*args, **kwargs)
@@ -120,6 +121,10 @@ class Online(TrueMetrics):
         if images is not None:
             refuse_pictures(self)
         return prompt_ids, images
+
+    @with_engine
+    def _get_image_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        refuse_pictures(self)  # which a tool has returned, or `rollout_func` has taken
 
     @with_engine
     def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:

@@ -22,9 +22,9 @@ def reference_stand_ins(trainer: TrueMetrics) -> dict[str, Any]:
 
 
 def prepare_frozen(trainer: TrueMetrics, model: nn.Module, accelerator: object) -> nn.Module:
-    """Stands in for `prepare_deepspeed`."""
+    """Stands in for `prepare_deepspeed`. That leaves `requires_grad` alone, and a script may train the model later."""
     is_sharded = model is getattr(trainer, "ref_model", None) and record_of(model) is not None
-    return model if is_sharded else shard_frozen_model(model, trainer)
+    return model if is_sharded else shard_frozen_model(model, trainer, freeze=False)
 
 
 def planned_reference(trainer: TrueMetrics, given: nn.Module | None, is_needed: bool) -> list[nn.Module]:
@@ -37,5 +37,5 @@ def planned_reference(trainer: TrueMetrics, given: nn.Module | None, is_needed: 
 def _shard_and_add_head(trainer: TrueMetrics, model: nn.Module, **options: Any) -> None:
     """Stands in for `add_fused_lm_head`, which TRL calls for the policy, sharded by then, and for the reference."""
     if model is trainer.ref_model:
-        shard_frozen_model(model, trainer)
+        shard_frozen_model(model, trainer, freeze=False)
     add_scoring_head(model, **options)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial, wraps
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -151,9 +152,8 @@ def _fit_batches(args: Any, replicas: int, is_planned: bool) -> None:
             "hf_autotp.trl, and give the batch sizes to its constructor."
         )
     # A replica evaluates its batch alone, so that must hold all completions of its prompts.
-    args.per_device_eval_batch_size += -args.per_device_eval_batch_size % (
-        args.num_generations_eval or args.num_generations
-    )
+    completions = args.num_generations_eval or args.num_generations
+    args.per_device_eval_batch_size = ceil(args.per_device_eval_batch_size / completions) * completions
 
 
 def _sizes_in_grpo(trainer: GRPOTrainer, inputs: Mapping[str, Tensor]) -> Sizes:

@@ -49,6 +49,12 @@ def test_variants(tp2xdp2, variant, tmp_path):
     assert_equals_trl(tp2xdp2, VARIANTS[variant], tmp_path)
 
 
+@pytest.mark.full
+def test_a_named_teacher_under_zero_3(tp2xdp2, tmp_path):
+    teacher = store(tmp_path / "teacher", seed=5)
+    assert_equals_trl(tp2xdp2, replace(JOB, needs=lambda: {"teacher_model": teacher}, engine=zero3()), tmp_path)
+
+
 def test_a_named_teacher_is_split_and_no_logits_are_whole(tp2, tmp_path):
     def script(model):
         with patch.object(linear, "gather_from_tp_region", None), patch.object(Values, "load", None):

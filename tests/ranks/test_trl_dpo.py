@@ -84,6 +84,7 @@ def test_the_reference_is_split_and_never_whole(tp2, tmp_path):
             patch.setattr(Values, "load", None)
             trainer = make_trainer(JOB, model, tmp_path, 2)
             trainer.train()
+        assert all(weight.requires_grad for weight in trainer.ref_model.parameters())  # as TRL leaves them
         return [[held_values(p).shape for p in each.parameters()] for each in (trainer.model, trainer.ref_model)]
 
     for policy, reference in tp2.run(script, store(tmp_path / "model")):

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pandas as pd
 import pytest
 import torch
-from cases import GLOBAL_BATCH, OFFLOAD_BOTH, assert_same_run, lora_model, make_model, zero, zero3
+from cases import GLOBAL_BATCH, OFFLOAD_BOTH, assert_same_run, lora_model, make_model, rank, zero, zero3
 from scripts import assert_refused
 from trl.trainer.utils import permute_sequence_dict
 from trl_cases import (
@@ -197,6 +197,21 @@ def test_the_logged_completions_are_those_of_all_replicas(tp2xdp2, tmp_path):
     )
     assert len(ours) == GLOBAL_BATCH
     pd.testing.assert_frame_equal(ours, theirs)
+
+
+def test_the_accelerator_takes_a_replica_for_a_process(tp2xdp2, tmp_path):
+    def script(model):
+        job = GRPO.having(num_generations_eval=4, per_device_eval_batch_size=2)  # whose groups span the replicas
+        trainer = make_trainer(job, model, tmp_path, 2)
+        view, index = trainer.accelerator, trainer.accelerator.process_index
+        assert (view.num_processes, index, view.is_main_process) == (2, rank() // 2, rank() == 0)
+        assert view.gather({"index": torch.tensor(index)})["index"].tolist() == view.gather_object([index]) == [0, 1]
+        assert view.reduce(torch.tensor(index + 1.0), "mean", scale=2) == 3
+        padded = view.pad_across_processes(torch.ones(1, index + 1), dim=1, pad_index=7, pad_first=True)
+        assert view.gather(padded).tolist() == [[7, 1], [1, 1]]
+        return trainer.args.per_device_eval_batch_size, trainer.evaluate()["eval_reward_std"] > 0
+
+    assert tp2xdp2.run(script, store(tmp_path / "model")) == [(4, True)] * 4
 
 
 def test_the_config_counts_replicas(tp2xdp2, tmp_path):

@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 import tool_chats
 import torch
+import transformers
 from cases import assert_same_run, finish, rank, zero3
 from datasets import Dataset
 from scripts import assert_refused
-from trl_cases import JOBS, assert_same_logs, length, make_trainer, scripted_completion, store, train
+from trl_cases import JOBS, assert_equals_trl, assert_same_logs, length, make_trainer, scripted_completion, store, train
 
 GRPO = JOBS["GRPO"].having(eval_strategy="no")
 WITH_TOOLS = {"data": tool_chats.questions, "trainer": tool_chats.calling_tools, "figures": ("tools/call_frequency",)}
@@ -115,6 +116,18 @@ def test_rollout_func_runs_once_for_each_group(tp2xdp2, tmp_path):
     reference, expected = counted(GRPO, script, model, tmp_path / "one")
     assert (calls[1], calls[3], sorted(calls[0] + calls[2])) == ([], [], expected)
     assert_same_logs(runs, reference, ("reward",))
+
+
+@pytest.mark.full
+def test_a_reward_function_loads_a_whole_judge_of_its_own_under_zero_3(tp2xdp2, tmp_path):
+    folder = store(tmp_path / "judge", seed=5)
+
+    def judged(completion_ids, **_):
+        judge, options = transformers.AutoModelForCausalLM.from_pretrained(folder), {"synced_gpus": False}
+        return [judge.generate(torch.tensor([ids]), max_new_tokens=2, **options)[0, -1] / 50 for ids in completion_ids]
+
+    job = replace(GRPO, needs=lambda: {"reward_funcs": judged}, engine=zero3(), figures=("reward",))
+    assert_equals_trl(tp2xdp2, job, tmp_path)
 
 
 def error_of(job, model, folder):

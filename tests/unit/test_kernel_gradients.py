@@ -126,5 +126,6 @@ def test_no_autograd_function_is_left_out():
         "_GatheringLinear",
         "_SpreadNorm",
         "_CrossEntropy",
+        "_Divergence",
     }
     assert set(re.findall(r"class (\w+)\(.*autograd\.Function", sources)) == here | on_ranks | without_gradient
