@@ -79,12 +79,12 @@ def token_chunks(tokens: int, vocabulary: int) -> list[slice]:
 class HeadGradients:
     """The gradients of a head's input, weight and bias, which grow by a chunk of tokens at a time."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Any, are_needed: Sequence[bool]) -> None:
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, are_needed: Sequence[bool]) -> None:
         self._hidden, self._weight = hidden, weight
         self.results = (
             torch.empty_like(hidden),
             torch.zeros_like(weight) if are_needed[1] else None,
-            torch.zeros_like(bias) if are_needed[2] else None,
+            torch.zeros_like(bias) if bias is not None and are_needed[2] else None,
         )
 
     def add(self, chunk: slice, logit_gradient: Tensor) -> None:

@@ -70,8 +70,8 @@ def plan_layouts(
     """
     hosts = inf if host_memory is None else host_memory
     hardware = Hardware(gpus, gpu_memory, nodes, _bandwidth(interconnect), network, tflops, hosts)
-    method = Method(frozen if isinstance(frozen, list | tuple) else [frozen], pairs, generation_batch)
-    method = method._replace(holds_cache=generation_batch is not None)
+    frozen_sources = frozen if isinstance(frozen, list | tuple) else [frozen]
+    method = Method(frozen_sources, pairs, generation_batch, holds_cache=generation_batch is not None)
     workload = Workload(seq_len, gpus if global_batch is None else global_batch, method=method)
     if isinstance(model, nn.Module) and lora_rank is not None:
         raise RefusalError("lora_rank needs a name or a config. A model is planned with the adapters that it has.")
