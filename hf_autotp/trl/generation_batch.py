@@ -19,14 +19,14 @@ from hf_autotp.mesh import Mesh
 
 GENERATION_BATCH_NAME = "generation_batch.safetensors"
 
-MicroBatch = dict[str, Tensor]
+Inputs = dict[str, Tensor]  # of one micro-batch
 
 
 class GenerationBatch(NamedTuple):
     size: int  # generation_batch_size
     iterations: int  # num_iterations
     rows_done: int  # by all replicas, since training began
-    micro_batches: list[MicroBatch]  # none if it is used up
+    micro_batches: list[Inputs]  # none if it is used up
 
     @classmethod
     def gather(cls, trainer: Any, mesh: Mesh) -> "GenerationBatch":
@@ -64,7 +64,7 @@ class GenerationBatch(NamedTuple):
 
     @classmethod
     def read(cls, checkpoint: Path) -> "GenerationBatch":
-        batches = defaultdict[int, MicroBatch](dict)
+        batches = defaultdict[int, Inputs](dict)
         with safe_open(checkpoint / GENERATION_BATCH_NAME, "pt") as file:
             size, iterations, rows_done = (int(file.metadata()[name]) for name in cls._fields[:-1])
             for key in file.keys():  # noqa: SIM118  It is no mapping.
@@ -73,13 +73,13 @@ class GenerationBatch(NamedTuple):
         return cls(size, iterations, rows_done, [batches[number] for number in sorted(batches)])
 
 
-def _rows_of(batch: MicroBatch) -> list[MicroBatch]:
+def _rows_of(batch: Inputs) -> list[Inputs]:
     """Returns each row as a micro-batch of its own. A number, such as the count of tokens, belongs to all."""
     rows = range(len(batch["completion_ids"]))
     return [{name: value[row : row + 1] if value.ndim else value for name, value in batch.items()} for row in rows]
 
 
-def _collate(rows: list[MicroBatch], device: torch.device) -> MicroBatch:
+def _collate(rows: list[Inputs], device: torch.device) -> Inputs:
     batch = {}
     for name, first in rows[0].items():
         values = [row[name] for row in rows]

@@ -8,6 +8,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,14 +47,14 @@ class TrlRunState(RunState):
         self.measured: dict[str, list[Measured]] = {"train": [], "eval": []}  # those that are not joined yet
 
     @contextmanager
-    def measuring(self, sizes: Sizes) -> Iterator[None]:
-        """Takes what TRL logs in the block as the metrics of one micro-batch."""
+    def measuring(self, count: Callable[[], Sizes] = dict) -> Iterator[None]:
+        """Takes what TRL logs in the block as one micro-batch's metrics. `count` comes last: it waits for the GPU."""
         mode, own = mode_of(self.trainer), defaultdict[str, list[float]](list)
         with temporarily(self.trainer, _metrics={mode: own}, _total_train_tokens=0):
             yield
         if not is_running_padding(self.trainer):
             means = {name: sum(values) / len(values) for name, values in own.items()}
-            self.measured[mode].append(Measured(means, sizes))
+            self.measured[mode].append(Measured(means, count()))
 
     def gather(self, mode: str) -> list[Measured]:
         """Returns all replicas' micro-batches since the last call."""
@@ -90,11 +91,11 @@ class TrueMetrics(AutoTPMixin):
 
     @with_engine
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        sizes: Sizes = {}
-        with self._autotp.measuring(sizes), temporarily(self.accelerator, gather=_alone, gather_for_metrics=_alone):
-            result = super().compute_loss(model, inputs, *args, **kwargs)
-            sizes.update(self._autotp.sizes_of(inputs))  # not earlier, since it waits for the GPU
-        return result
+        with (
+            self._autotp.measuring(partial(self._autotp.sizes_of, inputs)),
+            temporarily(self.accelerator, gather=_alone, gather_for_metrics=_alone),
+        ):
+            return super().compute_loss(model, inputs, *args, **kwargs)
 
     @with_engine
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:

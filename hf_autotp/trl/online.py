@@ -136,7 +136,7 @@ class Online(TrueMetrics):
 def _logging_as_the_leader(trainer: Online) -> Iterator[None]:
     """Gives all ranks the figures that their leader logs in the block."""
     run, mode = trainer._autotp, mode_of(trainer)
-    with run.measuring({}) if mode == "eval" else nullcontext():  # in training they span the replicas already
+    with run.measuring() if mode == "eval" else nullcontext():  # in training they span the replicas already
         yield
         metrics = trainer._metrics[mode]
         own = dict(metrics), trainer.state.num_input_tokens_seen

@@ -1,11 +1,10 @@
 """Generation on a vLLM server, which gets whole, merged weights and each prompt once."""
 
 from collections.abc import Iterator
-from importlib import import_module
 from typing import Any
 
 from torch import Tensor
-from trl.generation.vllm_generation import VLLMGeneration
+from trl.generation import vllm_generation
 
 from hf_autotp.deferred import values_of
 from hf_autotp.engine.sharded_model import records_in
@@ -14,25 +13,21 @@ from hf_autotp.overrides import temporarily
 from hf_autotp.parallel.layer import shardings_of
 from hf_autotp.trl.replicas import ReplicaAccelerator
 
-_TRLS = import_module(VLLMGeneration.__module__)
 
-
-class ShardedVLLMGeneration(VLLMGeneration):
+class ShardedVLLMGeneration(vllm_generation.VLLMGeneration):
     """All ranks must make it and call `sync_weights`. Only the first rank of each TP group calls `generate`."""
 
     accelerator: ReplicaAccelerator
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # TRL would save an adapter's shards, for a server that can load adapters.
-        with temporarily(_TRLS, select_adapter_sync=lambda *args, **kwargs: False):
+        with temporarily(vllm_generation, select_adapter_sync=lambda *args, **kwargs: False):
             super().__init__(*args, **kwargs)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         view = self.accelerator
-        with (
-            view.among_replicas(),
-            temporarily(_TRLS, gather_object=view.gather_object, broadcast_object_list=view.broadcast_object_list),
-        ):
+        collectives = {"gather_object": view.gather_object, "broadcast_object_list": view.broadcast_object_list}
+        with view.among_replicas(), temporarily(vllm_generation, **collectives):
             return super().generate(*args, **kwargs)
 
     def sync_weights(self) -> None:

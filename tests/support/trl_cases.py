@@ -225,9 +225,8 @@ def assert_same_logs(runs, reference, figures=Job.figures, are_resumed=False):
             for entry in logs:
                 entry.pop("rewards/accuracies", None)
     for key in sorted(keys):
-        if not key.endswith(
-            ("runtime", "per_second", "step_time", "flos", "epoch")
-        ):  # the last two go by micro-batches
+        # The last two go by micro-batches.
+        if not key.endswith(("runtime", "per_second", "step_time", "flos", "epoch")):
             exactly = key.endswith("num_tokens")
             expected = pytest.approx(reference.series(key), rel=0 if exactly else TOLERANCE, abs=1e-5)
             assert [run.series(key) for run in runs] == [expected] * len(runs), key
