@@ -12,7 +12,7 @@ from hf_autotp.planner.terms import Method
 from hf_autotp.training.state import with_engine
 from hf_autotp.trl.building import building
 from hf_autotp.trl.metrics import Sizes, TrlRunState, TrueMetrics
-from hf_autotp.trl.precomputing import with_reference_columns
+from hf_autotp.trl.precomputing import WITHOUT_HASHING, with_reference_columns
 from hf_autotp.trl.reference import planned_reference, reference_stand_ins
 
 _REWARDS = "rewards/chosen", "rewards/rejected", "rewards/accuracies", "rewards/margins"
@@ -30,7 +30,7 @@ class DPOTrainer(TrueMetrics, trl.DPOTrainer):
         self._autotp.method = lambda: Method(
             planned_reference(self, ref_model, is_needed=not self.args.precompute_ref_log_probs), pairs=True
         )
-        with building("dpo_trainer", args, reference_stand_ins(self) | {"hash_module": lambda module: None}):
+        with building("dpo_trainer", args, reference_stand_ins(self) | WITHOUT_HASHING):
             super().__init__(model, ref_model, args, *others, **options)
 
     @with_engine

@@ -19,7 +19,7 @@ from hf_autotp.run.arguments import job_of
 from hf_autotp.training.state import with_engine
 from hf_autotp.trl.building import building, refuse_pictures, refuse_unsupported
 from hf_autotp.trl.metrics import Measured, Sizes, TrlRunState, TrueMetrics
-from hf_autotp.trl.precomputing import with_reference_columns
+from hf_autotp.trl.precomputing import WITHOUT_HASHING, with_reference_columns
 from hf_autotp.trl.reference import planned_reference, reference_stand_ins
 
 _COLUMNS = "ref_logps", "ref_KL_logps"
@@ -52,7 +52,7 @@ class KTOTrainer(TrueMetrics, trl.KTOTrainer):
         self._autotp.method = lambda: Method(
             planned_reference(self, ref_model, is_needed=not self.args.precompute_ref_log_probs)
         )
-        with building("kto_trainer", args, reference_stand_ins(self) | {"hash_module": lambda module: None}):
+        with building("kto_trainer", args, reference_stand_ins(self) | WITHOUT_HASHING):
             super().__init__(model, ref_model, args, *others, **options)
         if self._autotp.uses_engine and self._is_vision_dataset:  # whose collator pairs within a micro-batch
             refuse_pictures(self)

@@ -26,6 +26,9 @@ from hf_autotp.trl.metrics import TrueMetrics
 
 Columns = dict[str, Tensor]
 
+# TRL's digest of the reference would load all of it on each rank. `_weights_digest` takes its place.
+WITHOUT_HASHING = {"hash_module": lambda module: None}
+
 
 def with_reference_columns(
     trainer: TrueMetrics, dataset: Any, name: str, batch_size: int, columns: Sequence[str], setting: object
