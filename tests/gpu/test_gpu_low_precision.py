@@ -14,7 +14,7 @@ from emulated_fp8 import at_any_width
 from gpus import BF16, assert_same_curve, needs_gpu, real_text
 from overlapping import overlapping
 from scripts import ADAMW, assert_refused
-from trl_cases import store
+from trl_data import store
 
 from hf_autotp import load_model
 from hf_autotp.engine import sliced_zero

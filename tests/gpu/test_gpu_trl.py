@@ -6,17 +6,15 @@ import pytest
 from cases import assert_same_run, zero3
 from gpus import needs_gpu
 from trl_cases import (
-    JOBS,
     ON_ANY_DEVICE,
     assert_follows_trl_in_bf16,
     assert_groups_agree_and_replicas_differ,
     assert_same_logs,
     make_trainer,
-    routed,
-    store,
     train,
-    two_teachers,
 )
+from trl_data import routed, store
+from trl_jobs import JOBS, two_teachers
 
 pytestmark = needs_gpu
 

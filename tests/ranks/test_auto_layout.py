@@ -8,6 +8,8 @@ from unittest.mock import patch
 import pytest
 import torch
 import trl_cases
+import trl_data
+import trl_jobs
 from cases import Case, Stream, assert_same_run, finish, make_model, make_rows, make_trainer, on, train, zero
 from datasets import Dataset
 from processes import Ranks
@@ -46,15 +48,15 @@ def test_auto_splits_only_when_it_must_and_equals_one_process(tmp_path):
 
 
 def auto_sft(model, folder):
-    job = replace(trl_cases.JOBS["SFT"], engine=AUTO)
+    job = replace(trl_jobs.JOBS["SFT"], engine=AUTO)
     return trl_cases.train(job, model, folder, 1)
 
 
 @needs_our_trl
 def test_auto_for_sft_by_name_equals_trl(tp2, tmp_path):
-    model = trl_cases.store(tmp_path / "model")
+    model = trl_data.store(tmp_path / "model")
     runs = tp2.run(auto_sft, model, tmp_path / "ranks")
-    assert_same_run(runs, trl_cases.train(trl_cases.JOBS["SFT"], model, tmp_path / "one"), make_model())
+    assert_same_run(runs, trl_cases.train(trl_jobs.JOBS["SFT"], model, tmp_path / "one"), make_model())
 
 
 def train_with_auto(job, model, folder):
@@ -68,8 +70,8 @@ def train_with_auto(job, model, folder):
 @pytest.mark.parametrize("method", ["DPO", "KTO", "Reward", "GRPO", "RLOO", "Distillation"])
 @pytest.mark.covering("GRPO")
 def test_auto_for_post_training_counts_the_second_model_and_equals_trl(tp2xdp2, method, tmp_path):
-    job = replace(trl_cases.JOBS[method], engine=AUTO | {"autotp_seq_len": 20})
-    model = trl_cases.store(tmp_path / "model")
+    job = replace(trl_jobs.JOBS[method], engine=AUTO | {"autotp_seq_len": 20})
+    model = trl_data.store(tmp_path / "model")
     runs, frozen = zip(*tp2xdp2.run(train_with_auto, job, model, tmp_path / "ranks"), strict=True)
     reference = trl_cases.train(job, model, tmp_path / "one")
     assert frozen == (0 if method == "Reward" else 1,) * 4

@@ -12,6 +12,8 @@ from unittest.mock import patch
 import pytest
 import torch
 import trl_cases
+import trl_data
+import trl_jobs
 from cases import (
     Case,
     assert_same_run,
@@ -150,12 +152,12 @@ def test_a_resume_may_switch_it(tp2, tp4, starts_in_fp8, tmp_path):
 
 
 @needs_our_trl
-@pytest.mark.parametrize("method", trl_cases.JOBS)
+@pytest.mark.parametrize("method", trl_jobs.JOBS)
 @pytest.mark.covering("SFT")
 def test_trls_trainers_train_in_fp8_and_evaluate_the_weights_as_they_are(tp2, method, tmp_path):
-    folder = trl_cases.store(tmp_path / "model", "qwen2", num_hidden_layers=1)
-    job = replace(trl_cases.JOBS[method], engine=FP8).having(max_steps=1)
-    job = replace(job, options=lambda: {"processing_class": trl_cases.make_tokenizer()})  # and not Qwen2's class
+    folder = trl_data.store(tmp_path / "model", "qwen2", num_hidden_layers=1)
+    job = replace(trl_jobs.JOBS[method], engine=FP8).having(max_steps=1)
+    job = replace(job, options=lambda: {"processing_class": trl_data.make_tokenizer()})  # and not Qwen2's class
 
     def run():
         with at_any_width():

@@ -4,10 +4,13 @@ from dataclasses import replace
 from functools import partial
 from math import log
 
+import peft
 import pytest
 import torch
 import transformers
 import trl_cases
+import trl_data
+import trl_jobs
 from cases import (
     OFFLOAD_BOTH,
     Case,
@@ -46,8 +49,8 @@ BF16 = {"bf16": True}
 @needs_our_trl
 def test_dpo_reads_precomputed_references_with_all_their_digits(tp2, tmp_path):
     arguments = {"precompute_ref_log_probs": True, "learning_rate": 0.0, "eval_strategy": "no", "bf16": True}
-    job = replace(trl_cases.JOBS["DPO"], arguments=arguments | {"precompute_ref_batch_size": 1}, micro_batch=1)
-    run = tp2.run(trl_cases.train, job, trl_cases.store(tmp_path / "model"), tmp_path, 2)[0]
+    job = replace(trl_jobs.JOBS["DPO"], arguments=arguments | {"precompute_ref_batch_size": 1}, micro_batch=1)
+    run = tp2.run(trl_cases.train, job, trl_data.store(tmp_path / "model"), tmp_path, 2)[0]
     assert run.series("loss") == pytest.approx([log(2)] * 3, abs=1e-4)
 
 
@@ -214,13 +217,13 @@ def test_a_4_bit_model_from_load_model_trains_as_from_pretrained_does(dp2, tmp_p
     def case(load):
         def model():
             options = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True), "device_map": "cpu"}
-            return trl_cases.peft.get_peft_model(load(tmp_path / "model", **options), lora())
+            return peft.get_peft_model(load(tmp_path / "model", **options), lora())
 
         return Case(model, partial(make_rows, 16), micro_batch=4)
 
     def lora():
         torch.manual_seed(0)
-        return trl_cases.lora()()["peft_config"]
+        return trl_jobs.lora()()["peft_config"]
 
     run = dp2.run(train, case(load_model), tmp_path / "ranks", 1)[0]
     reference = train(case(transformers.AutoModelForCausalLM.from_pretrained), tmp_path / "one")

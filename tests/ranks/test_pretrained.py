@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 import trl_cases
+import trl_jobs
 from cases import TOLERANCE, Case, assert_same_run, train
 from datasets import Dataset
 from processes import Ranks
@@ -75,7 +76,7 @@ def test_smollm2_under_sft_equals_trl(tmp_path):
     download_tokenizer(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
     question = {"role": "user", "content": "Where is Poseidonia?"}
     chats = [{"messages": [question, {"role": "assistant", "content": answer}]} for answer in SENTENCES * 8]
-    job = trl_cases.Job("SFT", lambda count=16, seed=0: Dataset.from_list(chats[:count]), micro_batch=4)
+    job = trl_jobs.Job("SFT", lambda count=16, seed=0: Dataset.from_list(chats[:count]), micro_batch=4)
     job = replace(job, arguments={"learning_rate": 0.05})
     reference = trl_cases.train(job, name, tmp_path / "one")
 

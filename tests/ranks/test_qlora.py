@@ -10,12 +10,13 @@ import pytest
 import torch
 import transformers
 import trl_cases
+import trl_jobs
 from cases import Case, assert_same_run, finish, make_rows, make_trainer, pad_rows, train, with_lora, zero, zero3
 from commands import export
 from four_bit import SETTINGS, WIDE, load, store_in_4_bits, with_the_rest_rounded
 from releases import needs, needs_narrow_4_bit_rows, needs_our_trl
 from scripts import ADAMW, assert_refused, warnings_of
-from trl_cases import store
+from trl_data import store
 
 from hf_autotp import full_weights, initialize, load_model
 from hf_autotp.compressed import Compressed
@@ -95,7 +96,7 @@ def test_variants(tp2, tp4, variant, tmp_path):
 
 
 @pytest.mark.parametrize("is_stored_in_4_bits", [False, True])
-@pytest.mark.parametrize("method", trl_cases.JOBS)
+@pytest.mark.parametrize("method", trl_jobs.JOBS)
 @pytest.mark.covering("SFT-False", "DPO-True", "GRPO-False")
 @needs_our_trl
 def test_trls_trainers_take_it_by_name(tp2, method, is_stored_in_4_bits, tmp_path):
@@ -104,11 +105,9 @@ def test_trls_trainers_take_it_by_name(tp2, method, is_stored_in_4_bits, tmp_pat
         load(folder).save_pretrained(folder)
 
     def options():
-        return trl_cases.lora_for(method)() | (
-            {} if is_stored_in_4_bits else {"quantization_config": four_bit.config()}
-        )
+        return trl_jobs.lora_for(method)() | ({} if is_stored_in_4_bits else {"quantization_config": four_bit.config()})
 
-    job = replace(trl_cases.JOBS[method], options=options).having(activation_checkpointing=True)
+    job = replace(trl_jobs.JOBS[method], options=options).having(activation_checkpointing=True)
     runs = tp2.run(trl_cases.train, job, folder, tmp_path / "ranks", 2)
     trainer, start = (trl_cases.make_trainer(job, folder, tmp_path / name) for name in ("one", "start"))
     four_bit.without_repacking(trainer.model)

@@ -17,7 +17,7 @@ from models import MODELS
 from quantized_files import quantize_files
 from releases import marking, needs, needs_narrow_4_bit_rows
 from scripts import assert_refused, warnings_of
-from trl_cases import store
+from trl_data import store
 
 import hf_autotp
 from hf_autotp import load_model

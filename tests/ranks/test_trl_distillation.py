@@ -6,7 +6,9 @@ from unittest.mock import patch
 import pytest
 from cases import OFFLOAD_BOTH, lora_model, make_model, zero3
 from scripts import assert_refused
-from trl_cases import JOBS, assert_equals_trl, lora, make_trainer, prompts, routed, store, two_teachers
+from trl_cases import assert_equals_trl, make_trainer
+from trl_data import prompts, routed, store
+from trl_jobs import JOBS, lora, two_teachers
 
 from hf_autotp.deferred import Values
 from hf_autotp.engine.zero3 import held_values

@@ -6,17 +6,9 @@ import pytest
 import torch
 from cases import assert_same_run, lora_model, make_model, zero, zero3
 from datasets import load_from_disk
-from trl_cases import (
-    JOBS,
-    assert_equals_trl,
-    assert_same_logs,
-    lora,
-    make_tokenizer,
-    make_trainer,
-    preferences,
-    store,
-    train,
-)
+from trl_cases import assert_equals_trl, assert_same_logs, make_trainer, train
+from trl_data import make_tokenizer, preferences, store
+from trl_jobs import JOBS, lora
 
 from hf_autotp.deferred import Values
 from hf_autotp.engine.zero3 import held_values

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 import pytest
 from cases import make_model, zero, zero3
-from trl_cases import JOBS, assert_equals_trl, lora, preferences
+from trl_cases import assert_equals_trl
+from trl_data import preferences
+from trl_jobs import JOBS, lora
 
 JOB = JOBS["KTO"]
 PRECOMPUTED = JOB.having(precompute_ref_log_probs=True, precompute_ref_batch_size=3)

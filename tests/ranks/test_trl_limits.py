@@ -8,7 +8,9 @@ import trl
 from cases import assert_same_run, finish
 from commands import ROOT, output_of, start, torchrun
 from scripts import assert_refused
-from trl_cases import JOBS, assert_equals_trl, make_trainer, store, train
+from trl_cases import assert_equals_trl, make_trainer, train
+from trl_data import store
+from trl_jobs import JOBS
 
 import hf_autotp.trl
 from hf_autotp import AutoTPMixin

@@ -4,15 +4,8 @@ from dataclasses import replace
 
 import pytest
 from cases import assert_same_run, zero, zero3
-from trl_cases import (
-    JOBS,
-    assert_equals_trl,
-    assert_follows_trl_in_bf16,
-    assert_same_logs,
-    lora_for,
-    make_trainer,
-    train,
-)
+from trl_cases import assert_equals_trl, assert_follows_trl_in_bf16, assert_same_logs, make_trainer, train
+from trl_jobs import JOBS, lora_for
 
 LAYOUTS = {"tp2": ("tp2", zero(1)), "tp2xdp2": ("tp2xdp2", zero(2)), "zero3": ("tp2xdp2", zero3())}
 

@@ -11,19 +11,15 @@ from cases import GLOBAL_BATCH, OFFLOAD_BOTH, assert_same_run, lora_model, make_
 from scripts import assert_refused
 from trl.trainer.utils import permute_sequence_dict
 from trl_cases import (
-    JOBS,
     assert_equals_trl,
     assert_groups_agree_and_replicas_differ,
     assert_same_logs,
-    length,
-    lora,
-    make_tokenizer,
     make_trainer,
-    prompts,
     sampled,
-    store,
     train,
 )
+from trl_data import make_tokenizer, prompts, store
+from trl_jobs import JOBS, length, lora
 
 import hf_autotp.trl
 from hf_autotp.deferred import Values

@@ -9,7 +9,9 @@ import transformers
 from cases import assert_same_run, finish, rank, zero3
 from datasets import Dataset
 from scripts import assert_refused
-from trl_cases import JOBS, assert_equals_trl, assert_same_logs, length, make_trainer, scripted_completion, store, train
+from trl_cases import assert_equals_trl, assert_same_logs, make_trainer, train
+from trl_data import store
+from trl_jobs import JOBS, length, scripted_completion
 
 GRPO = JOBS["GRPO"].having(eval_strategy="no")
 WITH_TOOLS = {"data": tool_chats.questions, "trainer": tool_chats.calling_tools, "figures": ("tools/call_frequency",)}

@@ -10,18 +10,9 @@ import transformers
 import trl
 from cases import assert_follows, assert_same_run, finish, make_model, zero, zero3
 from commands import export
-from trl_cases import (
-    JOBS,
-    assert_equals_trl,
-    assert_same_logs,
-    chats,
-    completions,
-    lora,
-    make_tokenizer,
-    make_trainer,
-    store,
-    train,
-)
+from trl_cases import assert_equals_trl, assert_same_logs, make_trainer, train
+from trl_data import chats, completions, make_tokenizer, store
+from trl_jobs import JOBS, lora
 
 import hf_autotp.trl
 from hf_autotp.deferred import Values

@@ -10,7 +10,9 @@ import torch
 from cases import OFFLOAD_BOTH, assert_same_run, finish, zero, zero3
 from scripts import assert_refused
 from stand_in_vllm import Server, installed
-from trl_cases import JOBS, assert_same_logs, length, lora, make_trainer, store
+from trl_cases import assert_same_logs, make_trainer
+from trl_data import store
+from trl_jobs import JOBS, length, lora
 
 
 def served(job, url):

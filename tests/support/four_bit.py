@@ -4,7 +4,7 @@ import bitsandbytes
 import torch
 import transformers
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-from trl_cases import store
+from trl_data import store
 
 SETTINGS = {
     "nf4, twice": {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},

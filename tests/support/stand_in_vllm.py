@@ -18,7 +18,7 @@ from packaging.version import Version
 from safetensors.torch import load, save
 from trl.generation import vllm_client, vllm_generation
 from trl.trainer import distillation_trainer, grpo_trainer
-from trl_cases import scripted_completion
+from trl_jobs import scripted_completion
 
 
 class Server(HTTPServer):
