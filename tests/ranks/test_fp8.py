@@ -166,7 +166,7 @@ def test_trls_trainers_train_in_fp8_and_evaluate_the_weights_as_they_are(tp2, me
     trainer = trl_cases.make_trainer(job, folder, tmp_path / "one")
     start = deepcopy(stored_weights(trainer.model))
     emulating(trainer.model)
-    assert_same_run(tp2.run(run), finish(trainer, tmp_path / "one"), start, zero_loss=job.zero_loss)
+    trl_cases.assert_same_training(job, tp2.run(run), finish(trainer, tmp_path / "one"), start)
 
 
 @needs_fp8_on_cpu

@@ -113,7 +113,7 @@ def test_trls_trainers_take_it_by_name(tp2, method, is_stored_in_4_bits, tmp_pat
     four_bit.without_repacking(trainer.model)
     reference = finish(trainer, tmp_path / "one")
     trl_cases.assert_same_logs(runs, reference, job.figures)
-    assert_same_run(runs, reference, start.model, zero_loss=job.zero_loss)
+    trl_cases.assert_same_training(job, runs, reference, start.model)
 
 
 @pytest.mark.parametrize(("first", "second"), [("tp2", "tp4"), ("tp2xdp2", "dp2"), ("dp2", "tp2")])

@@ -7,13 +7,14 @@ from unittest.mock import patch
 import pandas as pd
 import pytest
 import torch
-from cases import GLOBAL_BATCH, OFFLOAD_BOTH, assert_same_run, lora_model, make_model, rank, zero, zero3
+from cases import GLOBAL_BATCH, OFFLOAD_BOTH, lora_model, make_model, rank, zero, zero3
 from scripts import assert_refused
 from trl.trainer.utils import permute_sequence_dict
 from trl_cases import (
     assert_equals_trl,
     assert_groups_agree_and_replicas_differ,
     assert_same_logs,
+    assert_same_training,
     make_trainer,
     sampled,
     train,
@@ -132,7 +133,7 @@ def test_a_resume_within_a_generation_batch_equals_an_unbroken_run(tp2, tp2xdp2,
     resume = partial(train, replace(job, micro_batch=4, engine=zero(2)), model, resume_from_checkpoint=checkpoint)
     resumed = tp2.run(resume, tmp_path / "second", 2)
     assert_same_logs(resumed, reference, job.figures, are_resumed=True)
-    assert_same_run(resumed, reference, make_model(), zero_loss=job.zero_loss)
+    assert_same_training(job, resumed, reference, make_model())
 
     other = partial(train, job.having(generation_batch_size=4 * GLOBAL_BATCH), resume_from_checkpoint=checkpoint)
     assert_refused(tp2, "checkpoint has generation_batch_size=16", other, model, tmp_path / "third", 2)

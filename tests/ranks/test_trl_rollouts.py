@@ -6,10 +6,10 @@ import pytest
 import tool_chats
 import torch
 import transformers
-from cases import assert_same_run, finish, rank, zero3
+from cases import finish, rank, zero3
 from datasets import Dataset
 from scripts import assert_refused
-from trl_cases import assert_equals_trl, assert_same_logs, make_trainer, train
+from trl_cases import assert_equals_trl, assert_same_logs, assert_same_training, make_trainer, train
 from trl_data import store
 from trl_jobs import JOBS, length, scripted_completion
 
@@ -99,7 +99,7 @@ def test_a_group_runs_them_once_and_equals_trl(tp2xdp2, script, tmp_path):
     assert sorted(calls[0] + calls[2]) == expected
     assert reference.series("tools/failure_frequency") == [0.25] * 2
     assert_same_logs(runs, reference, job.figures)
-    assert_same_run(runs, reference, tool_chats.make_byte_model(), zero_loss=job.zero_loss)
+    assert_same_training(job, runs, reference, tool_chats.make_byte_model())
 
 
 @pytest.mark.full

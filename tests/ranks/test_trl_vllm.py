@@ -7,10 +7,10 @@ import four_bit
 import pytest
 import tool_chats
 import torch
-from cases import OFFLOAD_BOTH, assert_same_run, finish, zero, zero3
+from cases import OFFLOAD_BOTH, finish, zero, zero3
 from scripts import assert_refused
 from stand_in_vllm import Server, installed
-from trl_cases import assert_same_logs, make_trainer
+from trl_cases import assert_same_logs, assert_same_training, make_trainer
 from trl_data import store
 from trl_jobs import JOBS, length, lora
 
@@ -33,7 +33,7 @@ def assert_served_as_by_trl(ranks, job, model, folder, version="0.35", **server)
         reference = train_with(version, theirs.url, job, model, folder / "one")
     assert_same_logs(runs, reference, job.figures)
     start = make_trainer(job, model, folder / "start").model
-    assert_same_run(runs, reference, start, zero_loss=job.zero_loss)
+    assert_same_training(job, runs, reference, start)
     assert len(ours.syncs) == len(theirs.syncs) > 1
     for sent, expected in zip(ours.syncs, theirs.syncs, strict=True):
         assert [name for name, _ in sent] == [name for name, _ in expected]

@@ -69,13 +69,31 @@ def assert_same_logs(runs, reference, figures=Job.figures, are_resumed=False):
             assert [run.series(key) for run in runs] == [expected] * len(runs), key
 
 
+def with_exact_zeros(reference):
+    """RLOO's loss is exactly 0 while its ratios are 1 and a step holds all completions of its prompts.
+
+    TRL's two passes over a row can differ in the last bit of its log-probability, which is near -32. What that leaves
+    of the loss is the reference's own error.
+    """
+    last_bit, logs = 32 * torch.finfo(torch.float32).eps, []
+    for entry in reference.logs:
+        zeros = {key: 0 for key in ("loss", "eval_loss") if key in entry and abs(entry[key]) < last_bit}
+        logs.append(entry | zeros)
+    return replace(reference, logs=logs)
+
+
+def assert_same_training(job, runs, reference, start):
+    expected = with_exact_zeros(reference) if job.method == "RLOO" else reference
+    assert_same_run(runs, expected, start, zero_loss=job.zero_loss)
+
+
 def assert_equals_trl(ranks, job, folder):
     """Every logged figure, and each exported weight's update."""
     model = store(folder / "model", job.family)
     runs = ranks.run(train, job, model, folder / "ranks", ranks.tp)
     reference = train(job, model, folder / "one")
     assert_same_logs(runs, reference, job.figures)
-    assert_same_run(runs, reference, make_trainer(job, model, folder / "start").model, zero_loss=job.zero_loss)
+    assert_same_training(job, runs, reference, make_trainer(job, model, folder / "start").model)
     return runs, reference
 
 
