@@ -27,6 +27,7 @@ def _t5(width: int, mlp: int, heads: int) -> dict[str, Any]:
 
 
 _QWEN3_EXPERTS = {"head_dim": 128, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
+_GPT_OSS_EXPERTS = {"head_dim": 64, "num_local_experts": 32, "num_experts_per_tok": 4}
 _GEMMA3 = {"head_dim": 256, "sliding_window": 1024, "tie_word_embeddings": False}
 
 MODELS = {
@@ -35,6 +36,8 @@ MODELS = {
     "Llama-3-8B": _decoder("llama", 4096, 14336, 32, (32, 8), 128256),
     "Llama-2-70B": _decoder("llama", 8192, 28672, 80, (64, 8), 32000),
     "Mixtral, 2 layers": _decoder("mixtral", 4096, 14336, 2, (32, 8), 32000),
+    "Mixtral, 4 layers": _decoder("mixtral", 4096, 14336, 4, (32, 8), 32000),
+    "GPT-OSS-20B, 6 layers": _decoder("gpt_oss", 2880, 2880, 6, (64, 8), 201088) | _GPT_OSS_EXPERTS,
     "Llama-3-8B, 2 layers": _decoder("llama", 4096, 14336, 2, (32, 8), 128256),
     "Qwen3-32B, 16 layers": _decoder("qwen3", 5120, 25600, 16, (64, 8), 151936) | {"head_dim": 128},
     "Qwen3-30B-A3B, 4 layers": _decoder("qwen3_moe", 2048, 6144, 4, (32, 4), 151936) | _QWEN3_EXPERTS,

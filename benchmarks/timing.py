@@ -19,6 +19,7 @@ import transformers
 from datasets import Dataset
 from deepspeed.accelerator import get_accelerator
 from fake_job import require_steps
+from routing import force_routing
 from shapes import LORA, MODELS, NF4
 from transformers.quantizers import AutoHfQuantizer
 from wire_counter import WireCounter
@@ -146,6 +147,8 @@ def make_trainer(run: Run, folder: str, callbacks: Sequence[object]) -> Any:
 def time_run(run: Run, meter: Meter, *callbacks: object) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         trainer = make_trainer(run, folder, [meter, *callbacks])
+        if run.first_ranks_share is not None:
+            force_routing(trainer.model, run.first_ranks_share)
         trainer.train()
     if not run.setup.fsdp:  # which never skips a step in bf16
         require_steps(trainer.model_wrapped, trainer.state.global_step)

@@ -113,8 +113,13 @@ def _reduce_scatter(shard: Tensor, full: Tensor) -> Transfer:
 
 
 def _all_to_all(received: Tensor, sent: Tensor, *sizes: list[int]) -> Transfer:
-    common = min(received.numel(), sent.numel())
-    return Transfer(sent, fill=lambda: received.view(-1)[:common].copy_(sent.view(-1)[:common]), tensors=[received])
+    """Takes the time of the longer direction. A rank that receives more than it sends gets its own rows again."""
+
+    def fill() -> None:
+        for part in received.split(len(sent)):
+            part.copy_(sent[: len(part)])
+
+    return Transfer(max(received, sent, key=len), fill=fill, tensors=[received, sent])
 
 
 def _all_reduce(tensors: list[Tensor]) -> Transfer:

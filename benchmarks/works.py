@@ -20,6 +20,7 @@ class Setup:
     liger: bool = False
     compiles_layers: bool = False
     fp8: str | None = None  # the scaling of its FP8 matmuls, which for a peer are torchao's
+    switches: tuple[tuple[str, bool], ...] = ()  # further arguments of ours
 
     @property
     def is_ours(self) -> bool:
@@ -33,7 +34,7 @@ class Setup:
         if self.fsdp:
             return {"fsdp": True, "fsdp_config": {"reshard_after_forward": True}, "use_liger_kernel": self.liger}
         if self.zero_stage is None:
-            return {"autotp_size": self.tp_size, "autotp_fp8": self.fp8 is not None}
+            return {"autotp_size": self.tp_size, "autotp_fp8": self.fp8 is not None, **dict(self.switches)}
         config = {
             **dict.fromkeys([*BATCH_KEYS, "gradient_clipping"], "auto"),
             "bf16": {"enabled": "auto"},
@@ -44,8 +45,8 @@ class Setup:
         return {"deepspeed": config, "use_liger_kernel": self.liger}
 
 
-def ours(tp_size: int, zero_stage: int | None = None) -> Setup:
-    return Setup("TP {tp}", "hf_autotp", tp_size, zero_stage)
+def ours(tp_size: int, zero_stage: int | None = None, **switches: bool) -> Setup:
+    return Setup("TP {tp}", "hf_autotp", tp_size, zero_stage, switches=tuple(switches.items()))
 
 
 FSDP_LIGER = Setup("FSDP2 + Liger", "transformers", fsdp=True, liger=True)
@@ -74,6 +75,7 @@ class Run:
     four_bit: bool = False  # the base under LoRA
     method: str | None = None  # DPO, where a row is a pair, or Distillation. Each has a second model of the same shape.
     generated: int = 0  # the tokens of each row that the model generates itself
+    first_ranks_share: float | None = None  # of the routed rows, over an even one. None: as the random routers choose.
 
     @property
     def rows(self) -> int:
@@ -122,6 +124,10 @@ def in_fp8(work: Work, peers_scaling: str | None = None) -> Work:
 QWEN, LLAMA = "Qwen2.5-7B", "Llama-3-8B"
 LEAN, FAST = Run(QWEN, ours(4), 4096, 1, 4), Run(QWEN, ours(4), 4096, 4)
 DISTILLATION = Run(QWEN, OUR_TRL, 4096, 4, 2, method="Distillation")
+EXPERTS = Run("Qwen3-30B-A3B, 12 layers", ours(4), 4096, 4, 4)
+GPT_OSS = Run("GPT-OSS-20B, 6 layers", ours(4), 1024, 16, 2, first_ranks_share=1)  # whose attention is eager
+ROW = Run("Llama-3-8B, 2 layers", ours(8), 524288, 1, checkpointing=True)
+LONG_ROWS = ours(8, autotp_offload_activations=True, autotp_keep_attention=True)
 WORKS = {
     "lean": against(FSDP_LIGER, LEAN),
     "fast": against(FSDP_LIGER, FAST),
@@ -134,12 +140,19 @@ WORKS = {
     "qlora": against(ZERO_LIGER, replace(LEAN, lora_dropout=0, four_bit=True)),
     "qlora-fast": against(ZERO_LIGER, replace(FAST, lora_dropout=0, four_bit=True)),
     "no-tp": against(ZERO_LIGER, Run(QWEN, ours(1), 4096, 1, 4)),
-    "experts": against(FSDP_LIGER, Run("Qwen3-30B-A3B, 12 layers", ours(4), 4096, 4, 4), micro_batch=2),
+    "experts": against(FSDP_LIGER, EXPERTS, micro_batch=2),
+    "experts-even": against(FSDP_LIGER, replace(EXPERTS, first_ranks_share=1), micro_batch=2),
+    "experts-skewed": against(FSDP_LIGER, replace(EXPERTS, first_ranks_share=2), micro_batch=2),
+    "experts-by-features": against(FSDP_LIGER, replace(EXPERTS, setup=ours(4, autotp_deal_experts=False)), 2),
+    "gpt-oss": Work(GPT_OSS, None),
+    "gpt-oss-skewed": Work(replace(GPT_OSS, first_ranks_share=2), None),
+    "mixtral": Work(Run("Mixtral, 4 layers", ours(4), 4096, 4, 2), None),
     "gemma3": against(FSDP_LIGER, Run("Gemma-3-12B, 24 layers", ours(4), 4096, 2, 2)),
     "olmo3": against(FSDP_LIGER, Run("Olmo-3-7B", ours(4), 4096, 2, 2)),
     "ministral3": against(FSDP_COMPILED, Run("Ministral-3-8B", ours(4), 4096, 2, 2)),  # which Liger lacks
     "qwen3.5": against(FSDP_LIGER, Run("Qwen3.5-9B, 8 layers", ours(4), 4096, 2, 2)),
-    "row": Work(Run("Llama-3-8B, 2 layers", ours(8), 524288, 1, checkpointing=True), None),
+    "row": Work(ROW, None),
+    "row-kept": Work(replace(ROW, setup=LONG_ROWS), None),
     "lora-dropout": against(ZERO_LIGER, replace(FAST, lora_dropout=LORA["lora_dropout"])),
     "sft": against(FSDP_LIGER, replace(LEAN, setup=OUR_SFT)),
     "dpo": against(TRL_LIGER, Run(QWEN, OUR_TRL, 2048, 4, 2, method="DPO"), micro_batch=2),

@@ -71,6 +71,7 @@ REQUIRED: Contract = {
         **{f"self.{table}": "holds hooks that fused ops must not skip" for table in _HOOK_TABLES},
     },
     "torch.nn.modules.module": {f"_global{table}": "holds hooks on all modules" for table in _HOOK_TABLES},
+    "torch.utils._python_dispatch": {"TorchDispatchMode": "keeps attention's output for a checkpoint's replay"},
     "torch.utils._pytree": dict.fromkeys(["tree_leaves", "tree_map_only"], "finds our tensors among some operands"),
     "torch.distributed:ProcessGroup": {
         "_allgather_base": "gathers tokens without checks that take longer than the call",
@@ -140,12 +141,19 @@ REQUIRED: Contract = {
         "_remove_dataloader(dataloader)": "tells evaluation which loader is running",
     },
     "accelerate.state:PartialState": {"_shared_state": "is told of CPU ranks, and restored for each trainer"},
-    "transformers:PreTrainedConfig": {"_attn_implementation": "tells the planner whether attention keeps its scores"},
+    "transformers:PreTrainedConfig": {
+        "_attn_implementation": "tells the planner whether attention keeps its scores",
+        "_experts_implementation": "tells whether experts run on grouped matmuls",
+    },
+    "transformers.models.gpt_oss.modeling_gpt_oss:GptOssExperts": {
+        "_apply_gate(gate_up)": "is the activation of any family's fused experts",
+    },
     "transformers:PreTrainedModel": {
         "_from_config(config, ...)": "builds a model of a given class",
         "_init_weights(module)": "draws one module's random weights",
         "_keys_to_ignore_on_save": "lists the weights that are not stored",
         "_hf_peft_config_loaded": "tells a model that saves only its adapters",
+        "self._gradient_checkpointing_func": "checkpoints a layer, and is wrapped to offload what that keeps",
         "self._is_hf_initialized": "keeps a quantized layer from being initialised",
         "should_save_on_this_rank(is_main_process)": "would have only the first rank write",
     },

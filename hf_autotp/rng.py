@@ -25,7 +25,7 @@ def fork_rng(device: torch.device, *key: int) -> Iterator[None]:
     with _restored_afterwards(device):
         random.seed(seed)
         np.random.seed(seed)
-        for generator in _generators(device):
+        for generator in generators_of(device):
             generator.manual_seed(seed)
         yield
 
@@ -50,7 +50,7 @@ def continuing_from(states: RngStates) -> Iterator[None]:
 
 def reseed(device: torch.device, key: int) -> None:
     """Seeds torch alone, whose states gradient checkpointing replays."""
-    for generator in _generators(device):
+    for generator in generators_of(device):
         generator.manual_seed(key)
 
 
@@ -60,7 +60,7 @@ def draw_key() -> int:
 
 
 def get_rng_states(device: torch.device = HOST) -> RngStates:
-    return [random.getstate(), np.random.get_state(), *(generator.get_state() for generator in _generators(device))]
+    return [random.getstate(), np.random.get_state(), *(generator.get_state() for generator in generators_of(device))]
 
 
 def set_rng_states(states: RngStates, device: torch.device = HOST) -> None:
@@ -68,7 +68,7 @@ def set_rng_states(states: RngStates, device: torch.device = HOST) -> None:
     random.setstate(python_state)
     np.random.set_state(numpy_state)
     # A checkpoint may come from a run with a GPU and resume without, or the reverse.
-    for generator, state in zip(_generators(device), torch_states, strict=False):
+    for generator, state in zip(generators_of(device), torch_states, strict=False):
         generator.set_state(state)
 
 
@@ -81,7 +81,7 @@ def _restored_afterwards(device: torch.device) -> Iterator[None]:
         set_rng_states(states, device)
 
 
-def _generators(device: torch.device) -> list[torch.Generator]:
+def generators_of(device: torch.device) -> list[torch.Generator]:
     if device.type == "cpu":
         return [torch.default_generator]
     return [torch.default_generator, torch.get_device_module(device).default_generators[device.index]]

@@ -98,3 +98,24 @@ def converts_weights(model: "PreTrainedModel") -> bool:
         conversions = import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
     converter = import_module("transformers.core_model_loading").WeightConverter
     return any(isinstance(conversion, converter) for conversion in conversions)
+
+
+def runs_grouped_matmuls(experts: Any) -> bool:
+    """Tells whether the config leaves fused experts to transformers' grouped matmuls."""
+    return experts.config._experts_implementation in ("auto", "grouped_mm")
+
+
+def apply_gate(experts: Any, gate_and_up: torch.Tensor) -> torch.Tensor:
+    return experts._apply_gate(gate_and_up)
+
+
+def runs_sdpa(model: "PreTrainedModel") -> bool:
+    return model.config._attn_implementation == "sdpa"
+
+
+def checkpoint_function_of(layer: Any) -> Callable[..., Any]:
+    return layer._gradient_checkpointing_func
+
+
+def set_checkpoint_function(layer: Any, function: Callable[..., Any]) -> None:
+    layer._gradient_checkpointing_func = function

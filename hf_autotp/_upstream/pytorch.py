@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
 group_all_gather: Callable[..., Any] = dist.ProcessGroup._allgather_base
 group_reduce_scatter: Callable[..., Any] = dist.ProcessGroup._reduce_scatter_base
+DispatchMode = TorchDispatchMode
 assert_async = torch._assert_async
 scaled_mm: Callable[..., torch.Tensor] = torch._scaled_mm
 disable_torch_function = torch._C.DisableTorchFunctionSubclass

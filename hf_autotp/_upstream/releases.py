@@ -53,6 +53,10 @@ def untested_releases() -> list[str]:
     ]
 
 
+def enable_checkpointing(model: transformers.PreTrainedModel) -> None:
+    getattr(model, f"{CHECKPOINTING}_enable")({"use_reentrant": False})
+
+
 def resuming_loaders_by(skip: Callable[[Any, int], Any]) -> AbstractContextManager[None]:
     """Has a `Trainer` that lacks `get_resumed_dataloader` call `skip` in its place."""
     if hasattr(transformers.Trainer, "get_resumed_dataloader"):

@@ -2,7 +2,9 @@
 
 import resource
 import time
+from collections.abc import Callable
 from typing import Any
+from weakref import ref
 
 import torch
 from deepspeed.module_inject.layers import VocabParallelEmbedding
@@ -13,7 +15,10 @@ from hf_autotp._upstream import shape_of
 from hf_autotp.hardware import known_tflops
 from hf_autotp.mesh import Mesh, engine_mesh
 from hf_autotp.parallel.collectives import all_reduce
+from hf_autotp.parallel.experts import take_loads
+from hf_autotp.parallel.layer import shardings_of
 from hf_autotp.sharding.model_configs import experts_per_token
+from hf_autotp.weights.gathering import full_shape_of
 
 
 class ThroughputCallback(TrainerCallback):
@@ -21,7 +26,8 @@ class ThroughputCallback(TrainerCallback):
 
     Tokens include padding, and time leaves out evaluation and saving. MFU counts 6 operations for each token and
     each matrix weight that it meets, so only a mixture's routed experts, plus causal attention, and no recomputation.
-    Memory is the logging rank's.
+    Memory is the logging rank's. With dealt experts it adds `expert_imbalance`: the routed rows of each layer's fullest
+    rank over those of the mean one, from 1 up to the TP size.
 
     Args:
         peak_flops: The device's peak operations a second. Without it, `mfu` is logged only on GPUs that we know.
@@ -31,6 +37,7 @@ class ThroughputCallback(TrainerCallback):
         self.peak_flops = peak_flops
         self._mesh: Mesh | None = None
         self._hook: Any = None
+        self._model: Callable[[], Any] = nn.Module
         self._weights, self._attention_width = 0.0, 0
         self._tokens = self._flops = self._seconds = self._clock = 0.0
         self._unlogged: dict[str, float] = {}
@@ -45,6 +52,8 @@ class ThroughputCallback(TrainerCallback):
         self.on_train_end(args, state, control)  # in case an earlier run ended with an error
         self._hook = model.register_forward_pre_hook(self._count, with_kwargs=True)
         self._tokens = self._flops = self._seconds = 0.0
+        self._model = ref(model)
+        take_loads(model)
         self._restart_clock()
 
     def on_train_end(
@@ -95,14 +104,17 @@ class ThroughputCallback(TrainerCallback):
             self._flops += 6 * ids.numel() * (self._weights + self._attention_width * ids.size(-1))
 
     def _measure(self, device: torch.device) -> dict[str, float]:
-        work = torch.tensor([self._tokens, self._flops], device=device)
+        load = take_loads(self._model())
+        work = torch.tensor([self._tokens, self._flops, load.fullest, load.mean], device=device)
         if self._mesh is not None:
             self._mesh.barrier("measure throughput")
             work = all_reduce(work, self._mesh.dp) / (self._mesh.dp.size * self._mesh.tp.size)
-        tokens_per_second, flops_per_second = (work / self._seconds).tolist()
+        tokens_per_second, flops_per_second, fullest, mean = (work / self._seconds).tolist()
         figures = {"tokens_per_second_per_gpu": tokens_per_second, "peak_memory_gib": _peak_bytes(device) / 2**30}
         if peak := self.peak_flops or 1e12 * (known_tflops(device) or 0):
             figures["mfu"] = flops_per_second / peak
+        if mean:
+            figures["expert_imbalance"] = fullest / mean
         return figures
 
 
@@ -120,7 +132,9 @@ def _matrix_weights(model: PreTrainedModel, mesh: Mesh | None) -> float:
 
 def _active_share(module: nn.Module, model: PreTrainedModel) -> float:
     """Returns the share of a module's weights that each token uses, which for fused experts is the routed ones'."""
-    experts = max((shape[0] for shape in map(shape_of, module.parameters(recurse=False)) if len(shape) == 3), default=0)
+    shardings = shardings_of(module)
+    shapes = (full_shape_of(weight, shardings) for weight in module.parameters(recurse=False))
+    experts = max((shape[0] for shape in shapes if len(shape) == 3), default=0)
     if not experts or "Expert" not in getattr(module, "original_class", type(module)).__name__:
         return 1
     configs = (part.config.get_text_config() for part in model.modules() if isinstance(part, PreTrainedModel))

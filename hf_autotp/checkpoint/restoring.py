@@ -212,7 +212,10 @@ class Restorer:
         stage = " under ZeRO-3" if isinstance(self._shards, PartitionedShards) else ""
         layout = f"The checkpoint resumes as it is with autotp_size={tp} on {tp * dp} processes{stage}"
         if tp == self._mesh.tp.size and not self._has_my_cut:  # its run kept a mixer or a tower replicated, say
-            return f"{layout}, and with autotp_check=False if it was split less than this run's model"
+            return (
+                f"{layout}, and with autotp_check=False if it was split less than this run's model, or the other "
+                "value of autotp_deal_experts if it is a mixture"
+            )
         return layout
 
 

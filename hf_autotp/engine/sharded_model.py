@@ -55,6 +55,7 @@ class ShardedModel(LeftOutOfCopies):
     gradient_sums: GradientSums = field(default_factory=dict)
     placement: Placement | None = None
     placement_hooks: Hooks = field(default_factory=Hooks)  # that last as long as the placement
+    replay_hooks: Hooks = field(default_factory=Hooks)  # that last until another engine trains it
     watch: Watch = field(default_factory=Watch)
     _engine: ref[DeepSpeedEngine] | None = None  # weak, so that a model does not keep an old optimizer's state alive
     _engine_hooks: Hooks = field(default_factory=Hooks)

@@ -22,8 +22,9 @@ from hf_autotp.errors import RefusalError
 from hf_autotp.overrides import LeftOutOfCopies
 from hf_autotp.parallel.collectives import exchange
 from hf_autotp.parallel.gradients import Division
+from hf_autotp.parallel.intercepting import operation_name
 from hf_autotp.parallel.layer import Sharding
-from hf_autotp.parallel.vocabulary import GuardedParameter, guarded_result, operation_name, refuse_direct_use
+from hf_autotp.parallel.vocabulary import GuardedParameter, guarded_result, refuse_direct_use
 
 if TYPE_CHECKING:
     from hf_autotp.engine.watch import Watch

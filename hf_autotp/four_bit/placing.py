@@ -32,12 +32,17 @@ class Packer:
 
     def fill(self, spec: ShardSpec | None, dtype: torch.dtype, mesh: Mesh, is_same_everywhere: bool) -> None:
         """Gives the module this rank's shard. Unless all ranks have the same weight, the first rank's counts."""
-        of_matrix = None if spec is None else spec.along(spec.dim - (self.blank.ndim - 2))
+        own, of_matrix = range(len(self.blank)), None
+        if spec is not None and (spec.dim, self.blank.ndim) == (0, 3):  # experts that are dealt
+            own = spec.spans[mesh.tp.rank]
+        elif spec is not None:
+            of_matrix = spec.along(spec.dim - (self.blank.ndim - 2))
         shards = []
-        for matrix in quantized_matrices(self.weight, self.slot, mesh.device):
+        for index, matrix in enumerate(quantized_matrices(self.weight, self.slot, mesh.device)):
             for tensor in () if is_same_everywhere else (matrix.codes, matrix.scales):
                 dist.broadcast(tensor, src=0)
-            shards.append(matrix.cut(of_matrix, mesh.tp.rank))
+            if index in own:
+                shards.append(matrix.cut(of_matrix, mesh.tp.rank))
         weight = as_parameter(shards[0] if self.blank.ndim == 2 else stacked(shards), dtype)
         vars(weight).update(vars(self.blank))  # DeepSpeed's marks
         setattr(self.slot.module, self.slot.name, weight)

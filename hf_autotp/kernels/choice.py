@@ -22,6 +22,7 @@ class Kernels(Protocol):
     norm: Callable[..., tuple[Tensor, Tensor]]
     norm_dot: Callable[..., Tensor]
     norm_backward: Callable[..., tuple[Tensor, Tensor]]
+    sum_rows: Callable[..., Tensor]
     summary: Callable[..., Tensor]
     logit_gradient: Callable[..., Tensor]
     divergence_sums: Callable[..., Tensor]

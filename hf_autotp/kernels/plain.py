@@ -65,6 +65,18 @@ def norm_backward(
     return hidden_gradient.to(hidden.dtype), (gradient * normalised).sum((0, 1)).to(weight.dtype)
 
 
+def sum_rows(copies: Tensor, places: Tensor, scales: Tensor | None) -> Tensor:
+    """Returns [R, H]: for each row of `places` [R, c], the sum of those `copies` [S, H] times their scales [S].
+
+    A place of -1 adds nothing.
+    """
+    total = copies.new_zeros(len(places), copies.size(1), dtype=torch.promote_types(copies.dtype, torch.float32))
+    for column in places.unbind(1):
+        term = copies[column] if scales is None else copies[column] * scales[column, None].to(total.dtype)
+        total += term.masked_fill_(column[:, None] < 0, 0)
+    return total.to(copies.dtype)
+
+
 def summary(logits: Tensor, targets: Tensor, transform: LogitTransform, with_statistics: bool) -> Tensor:
     """Returns the log-sum-exp and the target's logit or 0, [2, T], from this rank's logits alone, [T, V/n].
 

@@ -24,7 +24,8 @@ from hf_autotp.loop.engine import Engine
 from hf_autotp.loop.loader import StepLoader
 from hf_autotp.loop.settings import complete_without_arguments, fill_from_model
 from hf_autotp.mesh import get_mesh
-from hf_autotp.run.arguments import job_of, put_in_force
+from hf_autotp.parallel.replay import Replay
+from hf_autotp.run.arguments import check_switches, job_of, put_in_force
 from hf_autotp.run.job import Job
 from hf_autotp.run.load_model import load_on_all_ranks
 from hf_autotp.run.steps import CountTargets, Stepper
@@ -51,6 +52,9 @@ def initialize(
     autotp_check: bool = True,
     replica_check_steps: int = 50,
     autotp_fp8: bool = False,
+    autotp_deal_experts: bool = True,
+    autotp_offload_activations: bool = False,
+    autotp_keep_attention: bool = False,
 ) -> tuple[Engine, Any, StepLoader | None, Any]:
     """Gives the engine, the optimizer, the loader and the scheduler, as DeepSpeed does. All ranks must call it.
 
@@ -68,6 +72,9 @@ def initialize(
         replica_check_steps: The steps between two comparisons of a TP group's replicated weights. They are also
             compared after the first step and at each save. 0 turns all of that off.
         autotp_fp8: Whether wide layers multiply in FP8 while they are trained.
+        autotp_deal_experts: Whether narrow experts are dealt to the ranks whole, and not each split by features.
+        autotp_offload_activations: Whether what checkpointed layers keep goes to the host.
+        autotp_keep_attention: Whether they keep attention's output. Either of these two switches checkpointing on.
     """
     if model is None:
         raise RefusalError("initialize needs a model: an object, a name or a config.")
@@ -75,6 +82,13 @@ def initialize(
         raise RefusalError(
             f"replica_check_steps is {replica_check_steps!r}. Give a number of steps, or 0 for no check."
         )
+    check_switches(
+        {
+            "autotp_deal_experts": autotp_deal_experts,
+            "autotp_offload_activations": autotp_offload_activations,
+            "autotp_keep_attention": autotp_keep_attention,
+        }
+    )
     job = _start_job(args, config, autotp_size)
     check_configured_optimizer(job.config)
     check_given_once(job.config, "initialize", optimizer=optimizer, scheduler=lr_scheduler)
@@ -89,7 +103,16 @@ def initialize(
     fill_from_model(job.config, without_adapters(module))
     batches = _as_loader(training_data, job.micro_batch, collate_fn)
 
-    job = replace(job, checks=autotp_check and getattr(args, "autotp_check", True), is_fp8=autotp_fp8 or job.is_fp8)
+    job = replace(
+        job,
+        checks=autotp_check and getattr(args, "autotp_check", True),
+        is_fp8=autotp_fp8 or job.is_fp8,
+        deals_experts=autotp_deal_experts and job.deals_experts,
+        replay=Replay(
+            autotp_offload_activations or job.replay.offload_activations,
+            autotp_keep_attention or job.replay.keep_attention,
+        ),
+    )
     job.distribute(module, job.plan(module))
     sharded = job.prepare_for_engine(module)
     parameters = [p for p in module.parameters() if p.requires_grad] if model_parameters is None else model_parameters

@@ -13,7 +13,7 @@ from hf_autotp._contract import Speedup, is_available
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.all_reduce import AllReduceBoundary
 from hf_autotp.parallel.attention import keep_own_heads
-from hf_autotp.parallel.experts import ExpertsBoundary, ShardedExperts
+from hf_autotp.parallel.experts import DealtExpertsBoundary, ShardedExperts, ShardedGroupedLinear, SlicedExpertsBoundary
 from hf_autotp.parallel.fused_ops import use_fused_ops
 from hf_autotp.parallel.gradients import GradientSums, sum_gradient_over
 from hf_autotp.parallel.hooks import Hooks
@@ -26,7 +26,7 @@ from hf_autotp.parallel.mixers import keep_own_channels
 from hf_autotp.parallel.sequence import SequenceBoundary
 from hf_autotp.parallel.stack import StackBoundary
 from hf_autotp.parallel.vocabulary import VocabParallelEmbedding, VocabParallelHead, refuse_bypass
-from hf_autotp.sharding.parts import Attention, Experts, Gathered, Mixer, Mlp, Part, Replicated
+from hf_autotp.sharding.parts import Attention, Experts, Gathered, GroupedLinear, Mixer, Mlp, Part, Replicated
 from hf_autotp.sharding.peft import is_token_adapter, without_adapters
 from hf_autotp.sharding.plan import Plan
 from hf_autotp.sharding.spec import ShardSpec
@@ -70,6 +70,8 @@ def apply_part(part: Part, boundary: StackBoundary) -> None:
 @apply_part.register
 def _apply_attention(attention: Attention, boundary: StackBoundary) -> None:
     _shard_linears(attention.linears(), boundary.group)
+    if attention.indexer is not None:
+        _shard_linears(attention.indexer.linears(), boundary.group)
     keep_own_heads(attention, boundary.group, boundary.hooks)
     boundary.add_block(attention)
 
@@ -90,8 +92,19 @@ def _apply_mixer(mixer: Mixer, boundary: StackBoundary) -> None:
 @apply_part.register
 def _apply_experts(experts: Experts, boundary: StackBoundary) -> None:
     _shard_linears(experts.linears(), boundary.group)
-    ShardedExperts.convert(experts.module, experts.weights, boundary.group)
-    ExpertsBoundary(experts.module, boundary)
+    sharded = ShardedExperts.convert(experts.holder, experts.weights, boundary.group)
+    sharded.glu_activation = experts.activation
+    for (module, name), by_rank in experts.settings.items():
+        setattr(module, name, by_rank[boundary.group.rank])
+    if experts.owned is None:
+        SlicedExpertsBoundary(experts.module, boundary)
+    else:
+        DealtExpertsBoundary(sharded, experts.owned, boundary)
+
+
+@apply_part.register
+def _apply_grouped_linear(layer: GroupedLinear, boundary: StackBoundary) -> None:
+    ShardedGroupedLinear.convert(layer.module, {"weight": layer.spec}, boundary.group).gathers = layer.gathers
 
 
 @apply_part.register

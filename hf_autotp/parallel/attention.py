@@ -1,17 +1,20 @@
 """Has an attention module work on this rank's heads."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from hf_autotp.mesh import Group
-from hf_autotp.overrides import shadowed
-from hf_autotp.parallel.collectives import all_gather_features
+from hf_autotp.overrides import shadowed, with_inner_globals
+from hf_autotp.parallel.collectives import all_gather_features, all_reduce
 from hf_autotp.parallel.hooks import Hooks
 from hf_autotp.parallel.spread_norm import spread_norm
+from hf_autotp.sharding.formulas import SELECTION_FUNCTION
+from hf_autotp.sharding.forwards import Replacement, globals_of
 from hf_autotp.sharding.parts import Attention
 from hf_autotp.sharding.spec import Heads, ShardSpec
 
@@ -34,6 +37,28 @@ def keep_own_heads(block: Attention, group: Group, hooks: Hooks) -> None:
             hooks.after(table, partial(_narrow, heads.query.along(-1), rank))
         else:
             attention.forward = partial(_with_own_values, attention, attention.forward, name, heads.query, rank)
+    if block.indexer is not None:
+        indexer: Any = block.indexer.module
+        indexer.n_heads, indexer.forward = block.indexer.heads.sizes[rank], _IndexerForward(indexer, group)
+
+
+class _IndexerForward(Replacement):
+    """Runs an indexer's own forward on this rank's heads, and sums the ranks' scores before the keys are picked."""
+
+    def __init__(self, module: nn.Module, group: Group) -> None:
+        self.module, self.group = module, group
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _summing_scores(type(self.module).forward, self.group)(self.module, *args, **kwargs)
+
+
+@cache
+def _summing_scores(forward: Any, group: Group) -> Callable[..., Any]:
+    def select(scores: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return globals_of(forward)[SELECTION_FUNCTION](all_reduce(scores, group), *args, **kwargs)
+
+    return with_inner_globals(forward, **{SELECTION_FUNCTION: select})
 
 
 class _ConfigOfRank:

@@ -18,6 +18,7 @@ from hf_autotp.mesh import Group
 from hf_autotp.overrides import temporarily
 from hf_autotp.parallel.deferred_logits import DeferredLogits
 from hf_autotp.parallel.loss import Scoring, score_tokens
+from hf_autotp.parallel.scattered import feeding_head, whole
 from hf_autotp.parallel.vocabulary import VocabParallelHead, require_in_vocabulary
 from hf_autotp.sharding.families import is_unpatched
 from hf_autotp.sharding.peft import layers_behind, without_adapters
@@ -58,6 +59,8 @@ def chunked_loss(model: nn.Module, plan: Plan, hits: list[Tensor] | None = None)
             stack.enter_context(core.get_output_embeddings().register_forward_hook(partial(_defer, pending)))
             forward = update_wrapper(partial(_without_logits, core.forward), core.forward)  # hooks read its signature
             stack.enter_context(temporarily(core, forward=forward))
+            if isinstance(heads[0], VocabParallelHead) and is_unpatched(type(core).forward):
+                stack.enter_context(feeding_head())
         try:
             yield deferral
         finally:
@@ -159,6 +162,8 @@ def _without_logits(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 def _drop_logits(outputs: Any) -> Any:
     if isinstance(outputs, DeferredLogits):
         return _no_logits(outputs.recipe.hidden) if outputs.computed is None else outputs.computed
+    if isinstance(outputs, Tensor):
+        return whole(outputs)
     if type(outputs) in (tuple, list):
         return type(outputs)(map(_drop_logits, outputs))
     if isinstance(outputs, dict):

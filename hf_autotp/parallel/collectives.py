@@ -1,6 +1,7 @@
 """All communication inside the model. T tokens and H features, over a TP group of n ranks.
 
-matmul/sequence.py has the forms of the two sequence-parallel collectives that are fused with a layer.
+matmul/sequence.py has the forms of the two sequence-parallel collectives that are fused with a layer, and routing.py
+those of the all-to-all around dealt experts.
 
 | Function                            | Forward                          | Backward                   |
 |-------------------------------------|----------------------------------|----------------------------|
@@ -101,6 +102,17 @@ def own_tokens(full: Tensor, group: Group) -> Tensor:
     return _padded(full, group).view(group.size, -1, full.size(-1)).narrow(0, group.rank, 1).clone()
 
 
+def split_into_pieces(full: Tensor, length: int, group: Group) -> Sequence[Tensor]:
+    """Returns views [n, t, F] of [T, F], each with the next `length` tokens of every rank's shard."""
+    return _padded(full, group).view(group.size, -1, full.size(-1)).split(length, 1)
+
+
+def join_pieces(pieces: Sequence[Tensor], tokens: int, group: Group) -> Tensor:
+    """Puts pieces [n t, ...] that were gathered one by one in order, and drops the padding: [T, ...]."""
+    full = torch.cat([piece.unflatten(0, (group.size, -1)) for piece in pieces], 1).flatten(0, 1)
+    return full if len(full) == tokens else full[:tokens]
+
+
 def reduce_scatter_tokens(part: Tensor, group: Group) -> Tensor:
     """Returns this rank's tokens of the ranks' sum: [..., H] on each -> [1, T/n, H]."""
     return reduce_scatter_rows(_padded(part, group).view(-1, part.size(-1)), group)[None]
@@ -129,6 +141,13 @@ def all_gather_rows(shard: Tensor, group: Group, overlap: ExitStack | None = Non
     options = _GATHER[overlap is not None]
     _finish(_upstream.group_all_gather(group.device_group, full, shard.contiguous(), options), overlap)
     return full
+
+
+def all_to_all(rows: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
+    """Sends each rank its count of consecutive rows, and joins those that come from each in rank order."""
+    result = (rows.new_zeros if group.is_simulated else rows.new_empty)(sum(received), rows.size(1))
+    dist.all_to_all_single(result, rows.contiguous(), received, sent, group=group.device_group)
+    return result
 
 
 def _finish(work: dist.Work | None, overlap: ExitStack | None) -> None:

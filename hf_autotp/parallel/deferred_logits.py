@@ -6,7 +6,6 @@ of those steps, so no family needs a description. Any other operation gets the t
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from types import EllipsisType
 from typing import Any, Protocol
 from weakref import ref
 
@@ -17,12 +16,8 @@ from torch.utils._pytree import tree_map_only
 from hf_autotp import _upstream
 from hf_autotp.errors import RefusalError
 from hf_autotp.kernels.variants import LogitTransform
+from hf_autotp.parallel.intercepting import METADATA, RESHAPES, operation_name, picks_tokens
 from hf_autotp.parallel.loss import Scoring
-from hf_autotp.parallel.vocabulary import operation_name
-
-_METADATA = {"shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "device", "is_cuda", "requires_grad"}
-_METADATA |= {"is_floating_point", "layout", "is_nested", "is_sparse"}
-_RESHAPES = {"view", "reshape", "flatten", "contiguous", "squeeze", "unsqueeze"}
 
 
 class Head(Protocol):
@@ -97,7 +92,7 @@ class DeferredLogits(Tensor):
     @torch.compiler.disable
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = operation_name(function), kwargs or {}
-        if name in _METADATA:
+        if name in METADATA:
             with _upstream.disable_torch_function():
                 return function(*args, **kwargs)
 
@@ -127,7 +122,7 @@ class DeferredLogits(Tensor):
             result = getattr(recipe.hidden.new_empty(0, dtype=recipe.dtype), name)(*args, **kwargs)
             is_alike = result.is_floating_point() and result.device == recipe.hidden.device
             return replace(recipe, dtype=result.dtype) if is_alike else None
-        if name in _RESHAPES:
+        if name in RESHAPES:
             shape = getattr(torch.empty(self.shape, device="meta"), name)(*args, **kwargs).shape
             fits = shape[-1] == vocabulary
             return replace(recipe, hidden=recipe.hidden.reshape(*shape[:-1], recipe.hidden.size(-1))) if fits else None
@@ -136,7 +131,7 @@ class DeferredLogits(Tensor):
         if kwargs or len(args) != 1:
             return None
         (operand,) = args
-        if name == "__getitem__" and _picks_tokens(operand, self.ndim):
+        if name == "__getitem__" and picks_tokens(operand, self.ndim):
             return replace(recipe, hidden=recipe.hidden[operand])
         if name in ("mul", "__rmul__", "div") and isinstance(operand, int | float) and operand > 0:
             return recipe.scaled(divisor=operand) if name == "div" else recipe.scaled(factor=operand)
@@ -161,17 +156,6 @@ class DeferredLogits(Tensor):
         if reduction == "none":
             return losses
         return losses.sum() if reduction == "sum" else losses.sum() / counted.sum()
-
-
-def _picks_tokens(index: Any, dims: int) -> bool:
-    """Tells whether an index leaves the last of `dims` dimensions as it is."""
-    parts = index if isinstance(index, tuple) else (index,)
-    if not all(isinstance(part, int | slice | EllipsisType | Tensor) for part in parts):
-        return False
-    if parts and isinstance(parts[-1], slice) and parts[-1] == slice(None):
-        return True
-    used = sum(part.ndim if isinstance(part, Tensor) and part.dtype == torch.bool else 1 for part in parts)
-    return used < dims and not any(part is Ellipsis for part in parts)
 
 
 class _Placeholder(torch.autograd.Function):

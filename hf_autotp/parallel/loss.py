@@ -16,8 +16,17 @@ from hf_autotp.kernels.autograd import differentiable_gradients
 from hf_autotp.kernels.choice import kernels_for
 from hf_autotp.kernels.variants import LogitTransform
 from hf_autotp.mesh import Group
-from hf_autotp.parallel.collectives import all_gather, copy_to_tp_region
+from hf_autotp.parallel.collectives import (
+    all_gather,
+    all_gather_rows,
+    copy_to_tp_region,
+    join_pieces,
+    reduce_scatter_rows,
+    split_into_pieces,
+)
+from hf_autotp.parallel.matmul.pieces import piece_length
 from hf_autotp.parallel.matmul.products import input_gradient_of, output_of, weight_gradient_of
+from hf_autotp.parallel.scattered import Scattered
 
 
 class Statistics(NamedTuple):
@@ -63,12 +72,32 @@ def score_tokens(
 
     The targets and the offset count from this rank's first token.
     """
-    if scoring.offset is not None:
-        bias = (scoring.offset if bias is None else bias + scoring.offset).to(weight.dtype)
     with torch.autocast(hidden.device.type, enabled=False):
-        hidden = copy_to_tp_region(hidden.to(weight.dtype), group)
-        losses, *statistics = _cross_entropy(hidden, weight, bias, scoring, group, torch.is_grad_enabled())
+        hidden, bias = copy_to_tp_region(hidden.to(weight.dtype), group), _with_offset(bias, scoring, weight)
+        losses, *statistics = _cross_entropy(hidden, weight, bias, scoring, group, torch.is_grad_enabled(), False)
     return losses, Statistics(*statistics) if statistics else None
+
+
+def score_scattered(
+    hidden: Scattered, weight: Tensor, bias: Tensor | None, scoring: Scoring, group: Group
+) -> tuple[Tensor, Statistics | None]:
+    """Returns what `score_tokens` does, and gathers the tokens a piece at a time. It scores those left out too."""
+    shard, places, bias = hidden.origin.shard[0], hidden.places.flatten(), _with_offset(bias, scoring, weight)
+    length, tokens = piece_length(len(shard), shard.size(1), group.size), len(shard) * group.size
+    targets = scoring.targets.new_zeros(tokens).index_copy_(0, places, scoring.targets)
+    results = []
+    with torch.autocast(shard.device.type, enabled=False):
+        for piece, own in zip(shard.split(length), split_into_pieces(targets[:, None], length, group), strict=True):
+            of_piece = scoring._replace(targets=own.flatten())
+            results.append(_cross_entropy(piece.to(weight.dtype), weight, bias, of_piece, group, False, True))
+    losses, *statistics = (join_pieces(each, tokens, group).gather(0, places) for each in zip(*results, strict=True))
+    return losses, Statistics(*statistics) if statistics else None
+
+
+def _with_offset(bias: Tensor | None, scoring: Scoring, weight: Tensor) -> Tensor | None:
+    if scoring.offset is None:
+        return bias
+    return (scoring.offset if bias is None else bias + scoring.offset).to(weight.dtype)
 
 
 def token_chunks(tokens: int, vocabulary: int) -> list[slice]:
@@ -97,12 +126,23 @@ class HeadGradients:
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Saves one log-sum-exp a token, and the logits of the first chunks and the last."""
+    """Saves one log-sum-exp a token, and the logits of the first chunks and the last.
+
+    Given only this rank's tokens, it gathers the others in each pass.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, scoring: Scoring, group: Group, keeps: bool
+        ctx: Any,
+        inputs: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        scoring: Scoring,
+        group: Group,
+        keeps: bool,
+        gathers: bool,
     ) -> tuple[Tensor, ...]:
+        hidden = all_gather_rows(inputs, group) if gathers else inputs
         targets, transform, with_statistics, _ = scoring
         mine, ctx.kept = hidden.new_empty(7 if with_statistics else 2, len(hidden), dtype=torch.float32), {}
         for chunk in token_chunks(len(hidden), len(weight)):
@@ -114,10 +154,10 @@ class _CrossEntropy(torch.autograd.Function):
         log_sums, target_logits = parts[:, 0], parts[:, 1]  # [n, T] each
         log_sum = log_sums.logsumexp(0)
         statistics = join_parts(parts[:, 2:], log_sums - log_sum) if with_statistics else ()
-        ctx.save_for_backward(hidden, weight, bias, targets, log_sum, *statistics[:1])
+        ctx.save_for_backward(inputs, weight, bias, targets, log_sum, *statistics[:1])
         ctx.mark_non_differentiable(*statistics[1:])
         ctx.set_materialize_grads(False)  # the entropy is mostly only logged
-        ctx.transform, ctx.is_whole = transform, group.size == 1
+        ctx.transform, ctx.group, ctx.gathers = transform, group, gathers
         return log_sum - target_logits.sum(0), *statistics
 
     @staticmethod
@@ -125,9 +165,10 @@ class _CrossEntropy(torch.autograd.Function):
         ctx: Any, gradient: Tensor | None, entropy_gradient: Tensor | None = None, *_: None
     ) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, log_sum, *entropy = ctx.saved_tensors
-        if torch.is_grad_enabled() and ctx.is_whole and gradient is not None:
+        if torch.is_grad_enabled() and ctx.group.size == 1 and gradient is not None:
             formula = partial(_plain_losses, targets, ctx.transform)
-            return *differentiable_gradients(formula, (hidden, weight, bias), gradient), None, None, None
+            return *differentiable_gradients(formula, (hidden, weight, bias), gradient), None, None, None, None
+        hidden = all_gather_rows(hidden, ctx.group) if ctx.gathers else hidden
         by_token = [log_sum, torch.zeros_like(log_sum) if gradient is None else gradient]
         if entropy_gradient is not None:
             by_token += [*entropy, entropy_gradient]
@@ -140,7 +181,9 @@ class _CrossEntropy(torch.autograd.Function):
             )
             del logits
             gradients.add(chunk, logit_gradient)
-        return *gradients.results, None, None, None
+        of_hidden, *of_layer = gradients.results
+        of_inputs = reduce_scatter_rows(of_hidden, ctx.group) if ctx.gathers else of_hidden
+        return of_inputs, *of_layer, None, None, None, None
 
 
 def _plain_losses(targets: Tensor, transform: LogitTransform, *layer: Any) -> Tensor:

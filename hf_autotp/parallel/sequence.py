@@ -2,7 +2,8 @@
 
     embedding -> scatter -> [norm -> all-gather -> block -> reduce-scatter] ... -> norm -> gather
 
-The scatter comes at the first layer, after masks and RoPE's tables have been built for full rows.
+The scatter comes at the first layer, after masks and RoPE's tables have been built for full rows. On a long row,
+the embedding and the final norm give tensors that stay scattered unless something reads them.
 """
 
 import inspect
@@ -10,6 +11,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
@@ -28,13 +30,17 @@ from hf_autotp.parallel.collectives import (
 )
 from hf_autotp.parallel.fused_ops import FusedNorm, is_checkpointed
 from hf_autotp.parallel.hooks import Call, Hooks
+from hf_autotp.parallel.matmul.pieces import is_long_row
+from hf_autotp.parallel.scattered import Scattered, is_feeding_head, shard_of, whole
 from hf_autotp.parallel.sequence_blocks import Tokens, add_block_boundary
-from hf_autotp.parallel.stack import StackBoundary
+from hf_autotp.parallel.stack import StackBoundary, input_shape
+from hf_autotp.parallel.vocabulary import VocabParallelEmbedding
 from hf_autotp.rng import draw_key, fork_rng
 from hf_autotp.sharding.families import family_of
 from hf_autotp.sharding.obstacles import find_hook
 from hf_autotp.sharding.parts import Block
 from hf_autotp.sharding.stacks import Stack
+from hf_autotp.sharding.survey import features_of
 
 _HIDDEN = "hidden_states"
 _BY_TOKEN = "per_layer_input"  # a further argument of a layer, [rows, positions, features]
@@ -56,6 +62,8 @@ class SequenceBoundary(StackBoundary):
         self.full_tensors: list[Tensor] = []  # at the two ends, which a model may put among its hidden states
         self.own_rng = ExitStack()
         self.places = {module: (layer, name) for layer in stack.layers for name, module in layer.named_modules()}
+        self.width = features_of(stack.blocks[0].row, dim=0)
+        self.embeddings = [each for each in stack.model.modules() if isinstance(each, VocabParallelEmbedding)]
         hooks.after(stack.model, self.close, always_call=True)
         for module in stack.sequence_region:
             hooks.before(module, self.enter, with_kwargs=True)
@@ -77,16 +85,32 @@ class SequenceBoundary(StackBoundary):
     def enter_experts(self, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
             return all_gather(tensor, self.group).flatten(0, 1)
-        return all_gather_sequence(tensor[None], (len(tensor) * self.group.size, tensor.size(1)), self.group)
+        *rows, tokens, width = tensor.shape  # DBRX hands over [1, T/n, H]
+        return all_gather_sequence(
+            tensor.reshape(1, tokens, width), (*rows, tokens * self.group.size, width), self.group
+        )
 
     def leave_experts(self, part: Tensor) -> Tensor:
-        return reduce_scatter_to_sequence_region(part, self.group)[0]
+        shard = reduce_scatter_to_sequence_region(part, self.group)
+        return shard if part.ndim == 3 else shard[0]
 
     def start(self, model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         self.is_running = True
         call = super().start(model, args, kwargs)
         self.tokens.agree_on_fused_blocks()
+        self._prepare_for_long_rows(model, input_shape(args, kwargs))
         return call
+
+    @torch.compiler.disable
+    def _prepare_for_long_rows(self, model: nn.Module, shape: list[int] | None) -> None:
+        self.tokens.is_observed = in_pieces = False
+        if shape is not None and is_long_row(prod(shape), self.width):
+            ours = [hook.function for hook in self.hooks]
+            (self.tokens.is_observed,) = self.group.any([find_hook(model, "", ours) is not None])
+            self.tokens.shape = torch.Size(shape)
+            in_pieces = self.tokens.goes_in_pieces(self.first, self.width)
+        for embedding in self.embeddings:
+            embedding.scatters = in_pieces
 
     def enter(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         if self.is_running and layer is not self.first:
@@ -125,7 +149,7 @@ class SequenceBoundary(StackBoundary):
     ) -> Call:
         if (full := args[index] if index < len(args) else kwargs.get(_BY_TOKEN)) is None:
             return args, kwargs
-        shard = scatter_to_sequence_region(full, self.group)
+        shard = scatter_to_sequence_region(whole(full), self.group)
         if index < len(args):
             return (*args[:index], shard, *args[index + 1 :]), kwargs
         return args, {**kwargs, _BY_TOKEN: shard}
@@ -141,7 +165,11 @@ class SequenceBoundary(StackBoundary):
             self.tokens.restore_at(shard)
         if not self.gathers:
             return None
-        full = gather_from_sequence_region(shard, self.tokens.shape_of(shard), self.group)
+        feeds_head = self.is_running and layer is self.final_norm and is_feeding_head()
+        if feeds_head and self.tokens.goes_in_pieces(self.first, self.width):
+            full: Tensor = Scattered.of(shard, self.tokens.shape_of(shard), self.group)
+        else:
+            full = gather_from_sequence_region(shard, self.tokens.shape_of(shard), self.group)
         if self.is_running:
             self.full_tensors.append(full)
         return _with_first(output, full)
@@ -172,6 +200,8 @@ class SequenceBoundary(StackBoundary):
     def close(self, model: nn.Module, args: tuple[Any, ...], outputs: Any) -> None:
         self.own_rng.close()
         self.is_running, self.full_tensors = False, []
+        for embedding in self.embeddings:
+            embedding.scatters = False
 
     def gather_outputs(self, outputs: ModelOutput) -> None:
         super().gather_outputs(outputs)
@@ -188,11 +218,14 @@ class SequenceBoundary(StackBoundary):
 
     def _scatter_tokens(self, full: Tensor) -> Tensor:
         self.tokens.shape = full.shape[:-1]
-        return scatter_to_sequence_region(full, self.group)
+        shard = shard_of(full, self.group)
+        return scatter_to_sequence_region(whole(full), self.group) if shard is None else shard
 
     def _gather_hidden_states(self, states: Tensor | None) -> Tensor | None:
-        if states is None or not self.tokens.is_shard(states) or any(states is full for full in self.full_tensors):
-            return states
+        if states is None:
+            return None
+        if not self.tokens.is_shard(states) or any(states is full for full in self.full_tensors):
+            return whole(states)
         return gather_from_sequence_region(states, self.tokens.shape_of(states), self.group)
 
     def _gather_router_logits(self, logits: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ then other collectives, so a block is fused only if no rank has a hook that need
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -29,8 +29,10 @@ from hf_autotp.parallel.linear import ShardedLinear
 from hf_autotp.parallel.lora import ColumnAdapterForward, add_adapters
 from hf_autotp.parallel.matmul import pieces
 from hf_autotp.parallel.matmul.ends import Source
+from hf_autotp.parallel.matmul.long_rows import columns_in_pieces, glu_mlp_in_pieces, row_in_pieces
 from hf_autotp.parallel.matmul.pack import Pack
 from hf_autotp.parallel.matmul.sequence import Gather, all_gather_linear, glu_mlp, linear_reduce_scatter
+from hf_autotp.parallel.scattered import Scattered
 from hf_autotp.sharding.forwards import Replacement
 from hf_autotp.sharding.parts import Block, Member, Mixer, Mlp
 from hf_autotp.sharding.peft import is_lora
@@ -46,6 +48,7 @@ class Tokens:
     shape: torch.Size = field(default_factory=torch.Size)  # rows and positions
     blocks: list["BlockBoundary"] = field(default_factory=list)
     fused: Collection["BlockBoundary"] = ()  # for this batch
+    is_observed: bool = False  # by a script's hook on some rank, which may read a tensor there alone
     features: int = 0  # a rank's, of all the blocks' columns and rows
 
     def shape_of(self, shard: Tensor) -> tuple[int, ...]:
@@ -55,6 +58,11 @@ class Tokens:
     def sizes_of_a_block(self, tokens: int, width: int) -> pieces.Sizes:
         """Returns those of the mean block, so that all of a stack's blocks keep their inputs or none does."""
         return pieces.Sizes(tokens, width, self.features // len(self.blocks), self.group.size)
+
+    def goes_in_pieces(self, layer: nn.Module, width: int) -> bool:
+        """Tells whether a layer is to hold no whole [T, H]. One that keeps all its activations has room for that."""
+        saves_memory = is_checkpointed(layer) or not torch.is_grad_enabled()
+        return saves_memory and not self.is_observed and pieces.is_long_row(self.shape.numel(), width)
 
     @torch.compiler.disable
     def agree_on_fused_blocks(self) -> None:
@@ -68,10 +76,10 @@ class Tokens:
     def restore_at(self, output: Tensor) -> None:
         """Puts this batch back when backward replays a layer: one of another shape may run before."""
         if output.requires_grad:
-            output.register_hook(partial(self._restore, self.shape, self.fused))
+            output.register_hook(partial(self._restore, self.shape, self.fused, self.is_observed))
 
-    def _restore(self, shape: torch.Size, fused: Collection["BlockBoundary"], gradient: Tensor) -> None:
-        self.shape, self.fused = shape, fused
+    def _restore(self, shape: torch.Size, fused: Collection["BlockBoundary"], is_observed: bool, _: Tensor) -> None:
+        self.shape, self.fused, self.is_observed = shape, fused, is_observed
 
 
 def add_block_boundary(block: Block, layer: nn.Module, name: str, tokens: Tokens, hooks: Hooks) -> None:
@@ -131,6 +139,13 @@ class _Layers:
             return None
         return pack if not self.is_adapted or add_adapters(pack, self._adapters) else None
 
+    def further_pack(self) -> Pack:
+        """Returns another pack like one that `whole_pack` has given."""
+        pack = self.pack()
+        assert pack is not None
+        add_adapters(pack, self._adapters)
+        return pack
+
 
 class BlockBoundary:
     """Gives a block all the tokens, and each rank its own tokens of the block's sum.
@@ -173,8 +188,11 @@ class BlockBoundary:
         padded = *shard.shape[:-2], shard.size(-2) * self.group.size, shard.size(-1)
         shape = self.tokens.shape_of(shard) if self.needs_rows else padded
         shard, layers, pack = shard if shard.ndim == 3 else shard[None], self.columns.slots, None
-        if self.columns.is_adapted and self in self.tokens.fused:
+        in_pieces = self.tokens.goes_in_pieces(self.layer, shard.size(2)) and not self.has_other_readers
+        if (self.columns.is_adapted or in_pieces) and self in self.tokens.fused:
             pack = self.columns.whole_pack(shard)
+        if pack is not None and in_pieces:
+            return self._gather_in_pieces(shard, shape)
         if pack is None:
             layers, pack = self.columns.bases, self.columns.pack()
         if pack is None:
@@ -186,11 +204,19 @@ class BlockBoundary:
         full.shard = shard
         return full
 
+    def _gather_in_pieces(self, shard: Tensor, shape: Sequence[int]) -> Tensor:
+        """Returns what `gather` does, with the layers' outputs but none of the other ranks' tokens."""
+        full: Any = Scattered.of(shard, shape, self.group, feeds_shards=True)
+        projections = columns_in_pieces(shard, self.source_of(shard), self.columns.further_pack, shape, self.group)
+        full.shard, full.projections = shard, dict(zip(self.columns.slots, projections, strict=True))
+        return full
+
     def source_of(self, shard: Tensor) -> Source:
         """Decides what backward is to keep of the block's input."""
         _, tokens, width = shard.shape
         # A checkpointed layer keeps its activations only from its replay to its backward pass.
-        if is_checkpointed(self.layer) or self.tokens.sizes_of_a_block(tokens, width).suits_keeping:
+        has_room = is_checkpointed(self.layer) or self.tokens.sizes_of_a_block(tokens, width).suits_keeping
+        if has_room and not self.tokens.goes_in_pieces(self.layer, width):
             return Source(shard, keeps_full=True)
         source = getattr(shard, "source", None)
         if source is None or tokens * width <= pieces.REMADE_ABOVE:
@@ -228,7 +254,12 @@ class _RowForward(Replacement):
         boundary.is_summed = pack is not None
         if pack is None:
             return type(self.module).forward(self.module, hidden, *args, **kwargs)
-        shard = linear_reduce_scatter(hidden, pack, boundary.group)
+        group, width = boundary.group, pack.sizes[0]
+        if boundary.tokens.goes_in_pieces(boundary.layer, width):
+            length = pieces.piece_length(-(-hidden.shape[:-1].numel() // group.size), width, group.size)
+            shard = row_in_pieces(hidden, boundary.row.further_pack, length, group)
+        else:
+            shard = linear_reduce_scatter(hidden, pack, group)
         return shard if hidden.ndim == 3 else shard[0]
 
 
@@ -292,4 +323,8 @@ class GatedMlpBoundary(BlockBoundary):
         self.forward.with_collectives = None  # the packs hold copies of the adapters
         if shard.ndim == 2:  # as a shared expert gets it
             return self._run(columns, row, shard[None])[0]
-        return glu_mlp(shard, self.source_of(shard), columns, row, self.forward.formula.activation, self.group)
+        source, activation = self.source_of(shard), self.forward.formula.activation
+        if self.tokens.goes_in_pieces(self.layer, shard.size(2)):
+            packs = self.columns.further_pack, self.row.further_pack
+            return glu_mlp_in_pieces(shard, source, *packs, activation, self.group)
+        return glu_mlp(shard, source, columns, row, activation, self.group)

@@ -38,9 +38,7 @@ class StackBoundary(ABC):
         """Sums the ranks' terms of the experts' output."""
 
     def start(self, model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        inputs = [*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")]
-        shape = next((list(tensor.shape[:2]) for tensor in inputs if isinstance(tensor, Tensor)), None)
-        self.group.barrier(f"run the model on {shape} tokens")
+        self.group.barrier(f"run the model on {input_shape(args, kwargs)} tokens")
         gives_attentions = bool(kwargs.get("output_attentions") or model.config.output_attentions)
         self.has_shards = self.sequence_parallel or gives_attentions
         self.returns_tuple = kwargs.get("return_dict", model.config.return_dict) is False
@@ -62,3 +60,9 @@ class StackBoundary(ABC):
         if weights is None or (spec := self.heads.get(tuple(self.group.all_gather(weights.size(1))))) is None:
             return weights
         return gather_from_tp_region(weights, spec.along(1), self.group)
+
+
+def input_shape(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int] | None:
+    """Returns the rows and the positions of a stack's call."""
+    inputs = [*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")]
+    return next((list(tensor.shape[:2]) for tensor in inputs if isinstance(tensor, Tensor)), None)

@@ -10,11 +10,14 @@ from torch import Tensor, nn
 from hf_autotp import _upstream
 from hf_autotp.mesh import Group
 from hf_autotp.overrides import shadowed, temporarily
-from hf_autotp.parallel.collectives import reduce_from_tp_region
+from hf_autotp.parallel.collectives import reduce_from_tp_region, reduce_scatter_to_sequence_region, split_into_pieces
 from hf_autotp.parallel.divergence import Teaching, divergence_from
+from hf_autotp.parallel.intercepting import operation_name
 from hf_autotp.parallel.layer import ShardedLayer
 from hf_autotp.parallel.linear import GatheredLinear
-from hf_autotp.parallel.loss import Scoring, Statistics, score_tokens
+from hf_autotp.parallel.loss import Scoring, Statistics, score_scattered, score_tokens
+from hf_autotp.parallel.matmul.pieces import piece_length
+from hf_autotp.parallel.scattered import Scattered, is_scattered, whole
 from hf_autotp.sharding.spec import ShardSpec
 
 _PRODUCTS = {"linear", "linear_cross_entropy", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "mv", "einsum"}
@@ -48,12 +51,6 @@ class VocabularyShard(Tensor):
 
 class GuardedParameter(nn.Parameter, VocabularyShard):
     __torch_function__ = VocabularyShard.__torch_function__
-
-
-def operation_name(function: Any) -> str:
-    """Returns the name of what `__torch_function__` is asked to call. For a property, that is the property's."""
-    name = getattr(function, "__name__", "")
-    return getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else name
 
 
 def refuse_direct_use(operation: str, args: tuple[Any, ...]) -> None:
@@ -105,6 +102,8 @@ class VocabParallelLayer(ShardedLayer):
 class VocabParallelEmbedding(VocabParallelLayer):
     """An embedding in which each rank looks up the tokens that it owns, and the group sums the results."""
 
+    scatters = False  # while a stack runs a long row
+
     @classmethod
     def cut(cls, module: nn.Module, spec: ShardSpec, group: Group) -> Self:
         return cls.convert(module, {"weight": spec}, group)
@@ -112,12 +111,22 @@ class VocabParallelEmbedding(VocabParallelLayer):
     @torch.compiler.disable
     def forward(self, input_ids: Tensor) -> Tensor:
         require_in_vocabulary(input_ids, self.num_embeddings, "input_ids")
+        if not (self.scatters and input_ids.ndim == 2):
+            return reduce_from_tp_region(self._own_rows(input_ids), self.group)
+        group, width = self.group, self.embedding_dim
+        length = piece_length(-(-input_ids.numel() // group.size), width, group.size)
+        pieces = (piece[..., 0] for piece in split_into_pieces(input_ids[..., None], length, group))
+        shard = torch.cat([reduce_scatter_to_sequence_region(self._own_rows(ids), group) for ids in pieces], 1)
+        return Scattered.of(shard, (*input_ids.shape, shard.size(2)), group)
+
+    def _own_rows(self, input_ids: Tensor) -> Tensor:
+        """Returns this rank's term of the sum, which has zeros for the other ranks' tokens."""
         is_mine = (input_ids >= self.tokens.start) & (input_ids < self.tokens.stop)
         has_padding = self.padding_idx is not None and self.padding_idx in self.tokens
         own_padding = self.padding_idx - self.tokens.start if has_padding else None
         with self._using_weight(), temporarily(self, padding_idx=own_padding):
             rows = super().forward((input_ids - self.tokens.start) % len(self.tokens))  # which may scale them
-        return reduce_from_tp_region(rows * (is_mine | self.group.is_simulated)[..., None], self.group)
+        return rows * (is_mine | self.group.is_simulated)[..., None]
 
 
 class VocabParallelHead(VocabParallelLayer, GatheredLinear):
@@ -134,6 +143,8 @@ class VocabParallelHead(VocabParallelLayer, GatheredLinear):
         if scoring is None and self.defers:
             self.deferred = hidden
             return hidden.new_empty(*hidden.shape[:-1], 0)  # so that nothing can mistake it for logits
+        if not (isinstance(scoring, Scoring) and is_scattered(hidden)):
+            hidden = whole(hidden)
         with self._using_weight():
             if scoring is None:
                 return super().forward(hidden)
@@ -141,6 +152,8 @@ class VocabParallelHead(VocabParallelLayer, GatheredLinear):
                 return divergence_from(scoring, hidden.flatten(0, -2), self.weight, self.bias, self.spec, self.group)
             offset = None if scoring.offset is None else scoring.offset[self.tokens.start : self.tokens.stop]
             own = scoring._replace(targets=scoring.targets - self.tokens.start, offset=offset)
+            if isinstance(hidden, Scattered):
+                return score_scattered(hidden, self.weight, self.bias, own, self.group)
             return score_tokens(hidden.flatten(0, -2), self.weight, self.bias, own, self.group)
 
 

@@ -15,7 +15,18 @@ from hf_autotp.planner.terms import Choice
 from hf_autotp.sharding.capabilities import Capabilities
 from hf_autotp.sharding.formulas import Formula, RopeFormula
 from hf_autotp.sharding.model_configs import experts_per_token, text_config_of
-from hf_autotp.sharding.parts import Attention, Block, Experts, Gathered, Member, Mixer, Mlp, Part, Replicated
+from hf_autotp.sharding.parts import (
+    Attention,
+    Block,
+    Experts,
+    Gathered,
+    GroupedLinear,
+    Member,
+    Mixer,
+    Mlp,
+    Part,
+    Replicated,
+)
 from hf_autotp.sharding.peft import is_lora, layers_behind
 from hf_autotp.sharding.plan import Plan
 from hf_autotp.sharding.stacks import Stack
@@ -25,6 +36,7 @@ _UNFUSED_NORM = 3  # copies of its input that it keeps: one in fp32, and one nor
 _UNFUSED_ACTIVATIONS = {"NewGELUActivation": 3, "FastGELUActivation": 5, "QuickGELUActivation": 1}  # further copies
 _EAGER_SCORES = 3  # the softmax in fp32, and its cast
 _SCAN = 44  # copies of a mixer's features that its scan keeps in fp32 without a kernel, as measured on the delta rule
+_IMBALANCE = 1.25  # assumed: the routed rows of the fullest rank with dealt experts, over the mean
 _KEPT_BY_DROPOUT = 1.5  # the mask and the result
 
 
@@ -41,12 +53,12 @@ class Layer(NamedTuple):
     width: int  # of the hidden states
     token_part: float  # that a rank holds of them between blocks
     blocks: int  # each of which has collectives at its ends
-    mixtures: int  # among those
+    unsent: float  # the share of one block's traffic that dealt experts save
     kept: float  # for backward
     spared: float  # what fused blocks and the second gather save of that, where they apply
     gathered: float  # the other ranks' tokens among those, which a frozen layer never keeps
     remade: float  # the norms' outputs among the rest, which backward makes again if they are large
-    passing: float  # gradients of the block's full input and output, and the experts' outputs in fp32
+    passing: float  # gradients of the block's full input and output, and the experts' copies of their tokens
     scores: float  # kept for each position that the token attends to
     window: float  # from this length on, SDPA keeps a mask, with one more value for each position
     attention_width: int
@@ -73,7 +85,8 @@ class Cost(NamedTuple):
     kept: float = 0
     spared: float = 0
     blocks: int = 0
-    mixtures: int = 0
+    copied: float = 0  # for the pairs of a token and an expert, while their gradients are computed
+    unsent: float = 0
     heads: int = 0
     attention_width: int = 0
     cached: int = 0
@@ -115,12 +128,12 @@ def describe_layers(stack: Stack, sizes: Mapping[Tensor, float], plan: Plan) -> 
             width,
             setting.token_part,
             total.blocks,
-            total.mixtures,
+            total.unsent,
             kept,
             total.spared,
             gathered=width * (1 - setting.token_part) * len(ends) if _is_trained(parts) else 0,
             remade=width * setting.token_part * len(ends) if _has_norms_before_blocks(layer, setting) else 0,
-            passing=2 * width * (1 + _experts_per_token(config) if total.mixtures else 1),
+            passing=2 * width + total.copied,
             scores=_EAGER_SCORES * total.heads if config._attn_implementation == "eager" else 0,
             window=_window_of(parts) if config._attn_implementation == "sdpa" else inf,
             attention_width=total.attention_width,
@@ -209,14 +222,21 @@ def _cost_of_mixer(mixer: Mixer, setting: Setting) -> Cost:
 
 @cost_of.register
 def _cost_of_experts(experts: Experts, setting: Setting) -> Cost:
-    chosen = _experts_per_token(setting.config)
-    kept = 2 * setting.width + 4 * max(experts.weights["down_proj"].sizes)  # the input and the output are full
-    idle = sum(setting.sizes[weight] * (1 - chosen / shape_of(weight)[0]) for weight in experts.module.parameters())
-    return Cost(chosen * kept, blocks=1, mixtures=1, idle_weights=idle)
+    chosen, width = _experts_per_token(setting.config), setting.width
+    idle = sum(setting.sizes[weight] * (1 - chosen / experts.count) for weight in experts.module.parameters())
+    share = 1 if experts.owned is None else max(experts.owned.sizes) / experts.count
+    # Of the tokens, a rank gets those that have an expert there.
+    reached = 1 - (1 - share) ** chosen if setting.token_part < 1 else 1
+    pairs = chosen * (share if experts.owned is None else min(1, _IMBALANCE * share))
+    if hasattr(experts.module, "has_gate"):  # as in `parallel/matmul/grouped.py`
+        kept, copied = reached * width + 2 * pairs * experts.features, pairs * (width + 2 * experts.features)
+    else:
+        kept, copied = pairs * (2 * width + 4 * experts.features), 2 * pairs * width
+    return Cost(kept, blocks=1, copied=copied, unsent=1 - reached, idle_weights=idle)
 
 
 @cost_of.register
-def _cost_of_other_part(part: Gathered | Replicated, setting: Setting) -> Cost:
+def _cost_of_other_part(part: Gathered | GroupedLinear | Replicated, setting: Setting) -> Cost:
     """Returns nothing: its linear layers are counted with all others that stand outside the blocks."""
     return Cost()
 

@@ -38,9 +38,9 @@ def _sent_for_a_token(sizes: ShardSizes, workload: Workload, choice: Choice) -> 
     if first.token_part < 1:
         values += first.width * _SCATTER_AND_GATHER
     for layer in sizes.layers:
-        gathers = scatters = 2 * layer.blocks  # forward and backward
+        gathers = scatters = 2 * (layer.blocks - layer.unsent)  # forward and backward
         if choice.checkpointing:  # a replay stops short of the last block's sum
-            gathers += layer.blocks - (layer.token_part == 1)
+            gathers += layer.blocks - layer.unsent - (layer.token_part == 1)
             scatters += layer.blocks - 1
         if layer.gathered and not layer.keeps_inputs(tokens, choice):  # again, for the weights' gradients
             gathers += len(layer.ends)

@@ -1,5 +1,6 @@
 """Turns `TrainingArguments`, transformers' or ours, into a job, and puts that job's config in force."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from copy import copy, deepcopy
 from dataclasses import replace
@@ -19,6 +20,7 @@ from hf_autotp.config.resolve import merge_sources, resolve_config, tp_size_of
 from hf_autotp.engine.optimizers import check_configured_optimizer, check_optimizer_name
 from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Mesh, get_mesh, provisional_mesh
+from hf_autotp.parallel.replay import Replay
 from hf_autotp.run.job import HALF_TYPES, Job
 from hf_autotp.weights.deferring import defer_under
 
@@ -69,7 +71,15 @@ def put_in_force(job: Job, args: TrainingArguments, model_dtype: torch.dtype | N
     with accelerate_environment():
         args.deepspeed_plugin = DeepSpeedPlugin(hf_ds_config=in_force)
     checks, is_fp8 = getattr(args, "autotp_check", True), getattr(args, "autotp_fp8", False)
-    return replace(job, config=in_force.config, checks=checks, is_fp8=is_fp8)
+    replay = Replay(*(getattr(args, f"autotp_{name}", False) for name in Replay._fields))
+    deals = getattr(args, "autotp_deal_experts", True)
+    return replace(job, config=in_force.config, checks=checks, is_fp8=is_fp8, deals_experts=deals, replay=replay)
+
+
+def check_switches(switches: Mapping[str, object]) -> None:
+    for name, value in switches.items():
+        if not isinstance(value, bool):
+            raise RefusalError(f"{name} is {value!r}. Give True or False.")
 
 
 def accelerate_environment() -> AbstractContextManager[None]:

@@ -19,8 +19,9 @@ from hf_autotp.log import logger
 from hf_autotp.mesh import Mesh
 from hf_autotp.overrides import LeftOutOfCopies
 from hf_autotp.parallel.layer import shardings_of
+from hf_autotp.parallel.replay import PLAIN_REPLAY, Replay, use_replay
 from hf_autotp.run.low_precision import describe_precisions, require_fp8, settle_precisions
-from hf_autotp.sharding.capabilities import ALL_EXTRAS, Extras, describe
+from hf_autotp.sharding.capabilities import ALL_EXTRAS, Extra, Extras, describe
 from hf_autotp.sharding.plan import Plan, build_plan, plan_without_tp
 from hf_autotp.verify.dry_run import proven_plan
 from hf_autotp.weights.gathering import count_parameters
@@ -44,6 +45,8 @@ class Job(LeftOutOfCopies):
     is_undecided: bool = False  # whether the planner is yet to choose the layout. Until then, the mesh has no TP.
     checks: bool = True  # whether a plan that needs a dry run gets one
     is_fp8: bool = False  # whether the trained model's wide layers multiply in FP8
+    deals_experts: bool = True  # where the plan finds that they suit it
+    replay: Replay = PLAIN_REPLAY
 
     @property
     def dtype(self) -> torch.dtype:
@@ -65,6 +68,11 @@ class Job(LeftOutOfCopies):
     @property
     def global_batch(self) -> int:
         return self.micro_batch * self.accumulation * self.mesh.dp.size
+
+    @property
+    def extras(self) -> Extras:
+        """Returns those that the user's settings allow a plan."""
+        return ALL_EXTRAS if self.deals_experts else ALL_EXTRAS - {Extra.EXPERT_PARALLEL}
 
     def completed(
         self,
@@ -118,6 +126,7 @@ class Job(LeftOutOfCopies):
         for record in records_in(model):
             record.release_engine()
         settle_precisions(sharded, self.dtype, self.is_fp8)
+        use_replay(model, self.replay, sharded.replay_hooks)
         self._warn_of_long_accumulation()
         return sharded
 
@@ -143,7 +152,7 @@ class Job(LeftOutOfCopies):
     def _make_plan(self, model: nn.Module, extras: Extras) -> Plan:
         if self.mesh.tp.size == 1:
             return plan_without_tp(model, extras)
-        return build_plan(model, self.mesh.tp.size, users_tp_specs(self.config), extras)
+        return build_plan(model, self.mesh.tp.size, users_tp_specs(self.config), extras & self.extras)
 
     def _warn_of_long_accumulation(self) -> None:
         is_wide = lookup(self.config, "data_types.grad_accum_dtype") in ("fp32", "float32", "torch.float32", "float")

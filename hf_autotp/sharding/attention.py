@@ -8,9 +8,10 @@ from torch import nn
 
 from hf_autotp._upstream import shape_of
 from hf_autotp.sharding.capabilities import Extra
-from hf_autotp.sharding.matching import norm_formula
-from hf_autotp.sharding.parts import Attention, Candidate, Member, SpreadNorm
-from hf_autotp.sharding.spec import Heads, ShardSpec, split_heads
+from hf_autotp.sharding.formulas import SELECTION_FUNCTION
+from hf_autotp.sharding.matching import function_called_by, norm_formula
+from hf_autotp.sharding.parts import Attention, Candidate, Indexer, Member, SpreadNorm
+from hf_autotp.sharding.spec import Heads, ShardSpec, even_spans, split_heads
 from hf_autotp.sharding.styles import Style
 from hf_autotp.sharding.survey import Survey, features_of, is_linear
 
@@ -105,6 +106,7 @@ def _admit(block: Attention, name: str, member: Member, survey: Survey) -> bool:
             block.entries.append(member)
         return True
     if name == "indexer":  # which chooses the same keys for all heads
+        block.indexer = _plan_indexer(member, len(heads.query.sizes))
         return Extra.FURTHER_SHARDS in survey.extras
     shapes = {tuple(shape_of(parameter)) for parameter in member.parameters()}
     if not _NORM.fullmatch(name):
@@ -115,3 +117,18 @@ def _admit(block: Attention, name: str, member: Member, survey: Survey) -> bool:
         block.spread_norms.append(SpreadNorm(member, across, norm_formula(member, survey.core)))
         return True
     return shapes <= {(head_size,)} and not isinstance(member, nn.ModuleList)
+
+
+def _plan_indexer(indexer: Any, tp_size: int) -> Indexer | None:
+    """Returns an indexer sharded by heads, or None if it is to stay replicated."""
+    count, size = _first_number(indexer, ["n_heads"]), _first_number(indexer, ["head_dim"])
+    # It may scale its scores by its number of heads, which changes no choice if that is the same on all ranks.
+    if not (count and size) or count % tp_size or function_called_by(indexer, SELECTION_FUNCTION) is None:
+        return None
+    heads = ShardSpec.of(even_spans(count, tp_size))
+    layers = {name: child for name, child in indexer.named_children() if is_linear(child)}
+    if "forward" in vars(indexer) or layers.keys() != {"wq_b", "wk", "weights_proj"}:
+        return None
+    columns = {layers["wq_b"]: heads.scaled(size), layers["weights_proj"]: heads}
+    fits = all(features_of(layer, dim=0) == spec.total for layer, spec in columns.items())
+    return Indexer(indexer, heads, columns) if fits else None

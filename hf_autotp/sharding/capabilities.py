@@ -8,9 +8,10 @@ from enum import Enum
 class Extra(Enum):
     """Something that a model can do without, and so loses if the dry run refutes it. Each may build on those above."""
 
-    FURTHER_SHARDS = "split mixers, indexed attention or further embeddings"
+    FURTHER_SHARDS = "split mixers, indexed attention, unusual experts or further embeddings"
     TOWERS = "a split vision tower"
     SEQUENCE_PARALLEL = "sequence parallelism"
+    EXPERT_PARALLEL = "dealt experts"
     FUSED_OPS = "fused ops"
     CHUNKED_LOSS = "the chunked loss"
 

@@ -9,6 +9,7 @@ from hf_autotp.kernels.variants import Activation, Rope
 
 # The functions that transformers' attention modules and gated delta nets call.
 ROPE_FUNCTION, DELTA_RULE_FUNCTION = "apply_rotary_pos_emb", "torch_chunk_gated_delta_rule"
+SELECTION_FUNCTION = "select_indexer_tokens"  # that an indexer hands its scores to
 
 
 class Gate(Enum):

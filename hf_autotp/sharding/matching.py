@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm, silu
 
-from hf_autotp._upstream import shape_of
+from hf_autotp._upstream import apply_gate, shape_of
 from hf_autotp.deferred import HOST
 from hf_autotp.kernels import plain
 from hf_autotp.kernels.delta_rule import gated_delta_rule
@@ -185,6 +185,18 @@ def _mlp_formula(module: nn.Module) -> MlpFormula | None:
                 for activation in Activation
             }
             return _closest(result, candidates)
+    return None
+
+
+def gate_activation(experts: nn.Module) -> Activation | None:
+    """Returns the activation of fused experts that compute activation(gate) * up from [gate, up], or else None."""
+    with _probing(), suppress(Exception):  # they have no such function, or it does not run on the samples
+        gate, up = _samples(), _samples()
+        stand_ins = {name: partial(type(child).forward, child) for name, child in experts.named_children()}
+        with shadowed(experts, **stand_ins):
+            result = apply_gate(experts, torch.cat([gate, up], -1)[0])[None]
+        if experts.has_gate:
+            return _closest(result, {activation: activation.apply(gate) * up for activation in Activation})
     return None
 
 

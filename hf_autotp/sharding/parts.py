@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple, Protocol
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from hf_autotp.kernels.variants import Activation
 from hf_autotp.sharding.formulas import NormFormula
 from hf_autotp.sharding.peft import layers_behind
 from hf_autotp.sharding.spec import Heads, ShardSpec
@@ -88,6 +89,17 @@ class SpreadNorm(NamedTuple):
     formula: NormFormula | None  # without one, it has to be given all the features
 
 
+class Indexer(NamedTuple):
+    """The module that picks the keys of sparse attention, by scores that are a sum over heads of its own."""
+
+    module: nn.Module
+    heads: ShardSpec
+    columns: dict[nn.Module, ShardSpec]
+
+    def linears(self) -> dict[nn.Module, ShardSpec]:
+        return _behind_slots(self.columns)
+
+
 @dataclass
 class Attention(Block):
     """A block that is sharded by heads."""
@@ -97,6 +109,11 @@ class Attention(Block):
     spread_norms: list[SpreadNorm] = field(default_factory=list)  # those that reach across heads
     head_tables: list[str] = field(default_factory=list)  # attributes that have or give a value for each head
     regrouped: dict[nn.Module, ShardSpec] = field(default_factory=dict)  # the outputs needed, if not the rows held
+    indexer: Indexer | None = None
+
+    def specs(self) -> Specs:
+        linears = self.linears() | ({} if self.indexer is None else self.indexer.linears())
+        return {layer: linear_specs(layer, spec) for layer, spec in linears.items()}
 
 
 class SharedStates(NamedTuple):
@@ -119,24 +136,50 @@ class Mixer(Block):
 
 @dataclass(frozen=True)
 class Experts:
-    """A mixture's fused experts, each sharded by features."""
+    """A mixture's fused experts, which are dealt to the ranks whole, or each sharded by features."""
 
     allows_sequence_parallel: ClassVar[bool] = True
 
     module: nn.Module
     slot: nn.Module  # which holds the module and its adapters
+    holder: nn.Module  # of the weights: the module, or DBRX's child of it
     weights: dict[str, ShardSpec]  # by the parameters' names
-    lora_factors: dict[nn.Module, ShardSpec]  # those on the side that is sharded
+    count: int
+    features: int  # that a rank has of one expert
+    lora_factors: dict[nn.Module, ShardSpec] = field(default_factory=dict)  # those that are sharded
+    activation: Activation | None = None  # if the experts are plain GLUs
+    settings: dict[tuple[nn.Module, str], tuple[int, ...]] = field(default_factory=dict)  # attributes, by rank
+    owned: ShardSpec | None = None  # each rank's experts, if they are dealt
 
     def linears(self) -> dict[nn.Module, ShardSpec]:
         return _behind_slots(self.lora_factors)
 
     def specs(self) -> Specs:
         factors = {layer: linear_specs(layer, spec) for layer, spec in self.linears().items()}
-        return {self.module: self.weights, **factors}
+        return {self.holder: self.weights, **factors}
 
     def on_shards(self) -> list[Member]:
         return [self.slot]
+
+    def remarks(self) -> list[Remark]:
+        return [] if self.owned is None else [Remark("dealt to the ranks", type(self.module).__name__)]
+
+
+@dataclass(frozen=True)
+class GroupedLinear:
+    """A module that holds one layer of each expert, as a weight [experts, outputs, inputs], sharded by features."""
+
+    allows_sequence_parallel: ClassVar[bool] = False  # its rows have been sorted by expert
+
+    module: nn.Module
+    spec: ShardSpec
+    gathers: bool = False  # its outputs, which no layer that is sharded by its inputs reads
+
+    def specs(self) -> Specs:
+        return {self.module: {"weight": self.spec}}
+
+    def on_shards(self) -> list[Member]:
+        return []
 
     def remarks(self) -> list[Remark]:
         return []

@@ -15,7 +15,7 @@ from hf_autotp.sharding.families import WITHOUT_TP, family_of
 from hf_autotp.sharding.formulas import DeltaRuleFormula, Formula, MlpFormula, NormFormula, RopeFormula
 from hf_autotp.sharding.matching import find_formulas
 from hf_autotp.sharding.obstacles import require_plain
-from hf_autotp.sharding.parts import FULL_ON_EACH_RANK, Part, Remark, Specs, linear_specs
+from hf_autotp.sharding.parts import FULL_ON_EACH_RANK, Experts, Part, Remark, Specs, linear_specs
 from hf_autotp.sharding.peft import require_splittable_adapters, without_adapters
 from hf_autotp.sharding.quantization import require_splittable_quantization
 from hf_autotp.sharding.spec import ShardSpec
@@ -45,6 +45,10 @@ class Plan:
     @property
     def parts(self) -> list[Part]:
         return [part for stack in self.all_stacks for part in stack.parts]
+
+    @property
+    def deals_experts(self) -> bool:
+        return any(isinstance(part, Experts) and part.owned is not None for part in self.parts)
 
     @property
     def fused_ops(self) -> list[str]:

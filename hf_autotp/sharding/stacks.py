@@ -1,6 +1,6 @@
 """Plans a stack of layers. Each part takes the best sharding that its structure allows:
 
-attention and mixers by heads, an MLP and experts by features  ->  else each linear layer by itself  ->  else replicated
+blocks by heads or features, experts whole or by features  ->  else each linear layer by itself  ->  else replicated
 """
 
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from hf_autotp._upstream import shape_of
 from hf_autotp.errors import RefusalError
 from hf_autotp.sharding.blocks import find_blocks
 from hf_autotp.sharding.capabilities import Capabilities, Extra
-from hf_autotp.sharding.experts import plan_experts
+from hf_autotp.sharding.experts import plan_experts, plan_grouped_linear
 from hf_autotp.sharding.families import family_of
 from hf_autotp.sharding.mixers import is_mixer, plan_mixer
 from hf_autotp.sharding.obstacles import find_hook, require_plain, require_unobserved
@@ -107,8 +107,10 @@ def _find_parts(layers: list[nn.Module], survey: Survey, tp_size: int) -> Iterat
                 yield Replicated(module)
         elif isinstance(module, nn.Linear):
             yield Replicated(module, OWN_LINEAR, allows_sequence_parallel=not survey.is_foreign(module))
-        elif (experts := plan_experts(module, tp_size)) is not None:
+        elif (experts := plan_experts(module, tp_size, survey.extras)) is not None:
             yield experts
+        elif (grouped := plan_grouped_linear(module, parent, tp_size, survey.extras)) is not None:
+            yield grouped
         elif _reads_weights_directly(module, survey):
             yield plan_mixer(module, survey, tp_size) or Replicated(module)
         else:

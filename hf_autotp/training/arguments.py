@@ -2,16 +2,19 @@
 
 from copy import copy
 from dataclasses import Field, dataclass, field, fields
+from functools import partial
 from inspect import get_annotations
 from typing import Any
 
 import transformers
 
 from hf_autotp.errors import RefusalError
-from hf_autotp.run.arguments import accelerate_environment, job_of, put_in_force
+from hf_autotp.run.arguments import accelerate_environment, check_switches, job_of, put_in_force
 from hf_autotp.training.loss_mean import MEANS, check_loss_mean
 from hf_autotp.weights import DEFAULT_SHARD_SIZE
 from hf_autotp.weights.files import check_shard_size
+
+_NEED_ENGINE = "autotp_fp8", "autotp_offload_activations", "autotp_keep_attention"
 
 
 @dataclass
@@ -55,6 +58,19 @@ class TrainingArguments(transformers.TrainingArguments):
         metadata={"help": "Whether wide layers multiply in FP8 while they are trained. Weights stay as they are."},
     )
 
+    autotp_deal_experts: bool = field(
+        default=True,
+        metadata={"help": "Whether narrow experts are dealt to the ranks whole. Otherwise each is split by features."},
+    )
+    autotp_offload_activations: bool = field(
+        default=False,
+        metadata={"help": "Whether what checkpointed layers keep goes to the host. It switches checkpointing on."},
+    )
+    autotp_keep_attention: bool = field(
+        default=False,
+        metadata={"help": "Whether checkpointed layers keep attention's output. It switches checkpointing on."},
+    )
+
     refuses_stock_trainers = True  # which ours clear
 
     def __init_subclass__(cls) -> None:
@@ -71,11 +87,10 @@ class TrainingArguments(transformers.TrainingArguments):
         if self.autotp_seq_len is not None and not (isinstance(self.autotp_seq_len, int) and self.autotp_seq_len > 0):
             raise RefusalError(f"autotp_seq_len is {self.autotp_seq_len!r}. Give a whole number above 0.")
         check_shard_size(self.max_shard_size)
-        if not isinstance(self.autotp_fp8, bool):
-            raise RefusalError(f"autotp_fp8 is {self.autotp_fp8!r}. Give True or False.")
+        check_switches({name: getattr(self, name) for name in (*_NEED_ENGINE, "autotp_deal_experts")})
         if (job := job_of(self)) is None:
-            if self.autotp_fp8:
-                raise RefusalError("autotp_fp8 needs the engine. Set autotp_size too, to 1 for no tensor parallelism.")
+            for name in filter(partial(getattr, self), _NEED_ENGINE):
+                raise RefusalError(f"{name} needs the engine. Set autotp_size too, to 1 for no tensor parallelism.")
             super().__post_init__()
             return
         self.autotp_size = "auto" if job.is_undecided else job.mesh.tp.size

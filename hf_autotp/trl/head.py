@@ -1,8 +1,9 @@
 """Has a sharded head score tokens for TRL, which would score them from the head's weight without calling it."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import nullcontext
-from functools import partial
+from functools import partial, wraps
+from types import MethodType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from trl.trainer.utils import add_fused_lm_head
 from hf_autotp.errors import RefusalError
 from hf_autotp.kernels.variants import LogitTransform
 from hf_autotp.parallel.loss import Scoring
+from hf_autotp.parallel.scattered import feeding_head
 from hf_autotp.parallel.vocabulary import VocabParallelHead, deferring_logits, heads_in, score_deferred
 from hf_autotp.sharding.peft import layers_behind
 from hf_autotp.trl import _upstream
@@ -31,7 +33,17 @@ def add_scoring_head(model: PreTrainedModel, **options: Any) -> None:
             )
         vars(slot)["bias"] = layers_behind(slot, 0)[0].bias  # TRL asks for it, and the wrapper has only the weight
     if heads_in(slot):
-        model.forward = _upstream.with_kernel(model.forward, partial(_score, slot), lambda *weights: nullcontext())
+        forward = _upstream.with_kernel(model.forward, partial(_score, slot), lambda *weights: nullcontext())
+        model.forward = MethodType(_feeding_head_if_fused(forward.__func__), model)
+
+
+def _feeding_head_if_fused(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(forward)
+    def wrapper(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with feeding_head() if kwargs.get("fused_lm_head") else nullcontext():
+            return forward(model, *args, **kwargs)
+
+    return wrapper
 
 
 def logit_transform(scale: float, cap: float | None, temperature: float) -> LogitTransform:

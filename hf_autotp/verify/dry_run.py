@@ -15,7 +15,7 @@ from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Group, Mesh, tp_groups
 from hf_autotp.sharding.capabilities import ALL_EXTRAS, Extra, Extras
 from hf_autotp.sharding.families import WITHOUT_TP, family_of, home_of, is_unpatched
-from hf_autotp.sharding.parts import Block, Experts, Gathered
+from hf_autotp.sharding.parts import Attention, Block, Experts, Gathered, GroupedLinear
 from hf_autotp.sharding.peft import without_adapters
 from hf_autotp.sharding.plan import Plan
 from hf_autotp.verify.tiny_model import ShrinkingError, build_tiny_model
@@ -50,6 +50,8 @@ def _extras_without_dry_run(model: nn.Module, plan: Plan) -> Extras:
     is_vouched_for = all(family_of(stack.model).sequence_parallel for stack in plan.stacks)
     if is_vouched_for and not any(isinstance(part, Gathered) for stack in plan.stacks for part in stack.parts):
         extras.add(Extra.SEQUENCE_PARALLEL)
+    if all(family_of(stack.model).is_tested for stack in plan.stacks):
+        extras.add(Extra.EXPERT_PARALLEL)
     if family_of(core).is_tested and is_unpatched(type(core).forward):
         extras.add(Extra.CHUNKED_LOSS)
     return frozenset(extras)
@@ -146,6 +148,7 @@ class _Trials:
         has_it = {
             Extra.TOWERS: bool(plan.towers),
             Extra.SEQUENCE_PARALLEL: plan.capabilities.sequence_parallel,
+            Extra.EXPERT_PARALLEL: plan.deals_experts,
             Extra.CHUNKED_LOSS: plan.capabilities.chunked_loss,
         }
         tiny_plan = self.make_plan(tiny_model, Extras(extra for extra in extras if has_it.get(extra, True)))
@@ -180,9 +183,12 @@ def _class_at_home(model: nn.Module) -> type:
 
 def _features(plan: Plan) -> set[str]:
     """Describes the blocks, experts and towers that a plan shards, and the stacks whose tokens it does."""
-    kinds = {type(part.module) for part in plan.parts if isinstance(part, Block | Experts)}
+    kinds = {type(part.module) for part in plan.parts if isinstance(part, Block | Experts | GroupedLinear)}
+    kinds |= {type(part.indexer.module) for part in plan.parts if isinstance(part, Attention) and part.indexer}
     kinds |= {type(tower.model) for tower in plan.towers}
     sharded = {f"split {kind.__name__}" for kind in kinds if not kind.__module__.startswith("liger_kernel.")}
+    if plan.deals_experts:
+        sharded.add(Extra.EXPERT_PARALLEL.value)
     sequences = (stack.model for stack in plan.stacks if stack.capabilities.sequence_parallel)
     return sharded | {f"sequence parallelism in {type(model).__name__}" for model in sequences}
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from hf_autotp.sharding.experts import FEWEST_DEALT
 from hf_autotp.sharding.model_configs import parts_of, text_config_of
 
 VOCABULARY = 131  # no TP size divides it
@@ -26,13 +27,13 @@ _KEY_VALUE_HEADS = r"num_key_value_heads|num_kv_heads|kv_n_heads"
 _HEAD_SIZES = r".*head_dim|head_size|d_head|dim_head|d_kv|kv_channels|rotary_dim|.*_lora_rank"
 _WIDTHS = r".*(hidden_size|embedding_size|_dim|_width|_embd|d_model|_dims)"
 _FEATURES = r".*intermediate.*|.*ffn_(dim|hidden_size)|d_ff|dff|dim_ff|n_inner|d_inner|hidden_dim|mlp_dim"
+_EXPERTS = r"num_(local_)?experts|n_routed_experts|moe_num_experts|zero_expert_num"
 _LAYER_LIMITS = {r"first_k_dense_replace|num_dense_layers": 1}
 _LIMITS = {
-    r"num_(local_)?experts|n_routed_experts|moe_num_experts|zero_expert_num": 4,
     r"num_experts_per_tok(en)?|moe_k|moe_topk|moe_top_k|top_k_experts|n_group|num_expert_group": 2,
     r"topk_group|index_num_heads": 1,
     r".*vocab_size.*|n_words": VOCABULARY,
-    r"sliding_window|window_size|attention_chunk_size": 8,
+    r"sliding_window|window_size|attention_chunk_size|index_topk": 8,
     r".*chunk_size|.*d_state|.*state_size": 16,
     r"max_position_embeddings|n_positions|max_seq_len|max_(source|target)_positions": 128,
     r"num_nextn_predict_layers|use_cache|.*dropout.*|.*pdrop|.*layerdrop|.*jitter.*|drop_path.*": 0,
@@ -51,7 +52,7 @@ def shrunken_configs(config: PreTrainedConfig, tp_size: int) -> Iterator[PreTrai
                 _shorten(part, choose_layers)
                 if head_divisor is not None:
                     _narrow(part, tp_size, head_divisor, widths)
-            _limit(part, _LIMITS)
+            _limit(part, _LIMITS | {_EXPERTS: FEWEST_DEALT * max(tp_size, 2), "index_n_heads": 2 * tp_size})
             _set_vocabulary(part)
             if hasattr(part, "output_router_logits") and getattr(part, "num_local_experts", None) != 0:
                 part.output_router_logits = True  # which adds the auxiliary loss

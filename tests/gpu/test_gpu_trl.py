@@ -3,13 +3,14 @@
 from dataclasses import replace
 
 import pytest
-from cases import assert_same_run, zero3
+from cases import zero3
 from gpus import needs_gpu
 from trl_cases import (
     ON_ANY_DEVICE,
     assert_follows_trl_in_bf16,
     assert_groups_agree_and_replicas_differ,
     assert_same_logs,
+    assert_same_training,
     make_trainer,
     train,
 )
@@ -36,7 +37,7 @@ def test_fp32_equals_one_process(two_by_two, one, job, tmp_path):
     for run in (*runs, reference):
         run.logs[0].pop("rewards/accuracies", None)
     assert_same_logs(runs, reference, job.figures)
-    assert_same_run(runs, reference, make_trainer(job, model, tmp_path / "start").model, zero_loss=job.zero_loss)
+    assert_same_training(job, runs, reference, make_trainer(job, model, tmp_path / "start").model)
 
 
 @pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)

@@ -36,6 +36,11 @@ def calls(dtype, device):
         yield "norm_backward", gradient, hidden, weight, offset, inverse_rms
         yield "norm_backward", gradient, hidden, weight, offset, inverse_rms, mean_dot
 
+    for rows, columns, width in (7, 3, 50), (40, 8, 2880):
+        copies, places = drawn(30, width), torch.randint(-10, 30, (rows, columns), device=device).clamp(min=-1)
+        for scales in None, drawn(30), drawn(30).float():
+            yield "sum_rows", copies, places, scales
+
     for width, transform in ((9001, LogitTransform()), (33, LogitTransform(3.0)), (4100, LogitTransform(0.5, 30.0))):
         logits = 4 * drawn(6, width)
         logits[:2, [2, width - 1]] = 20  # of equal logits the first is the likeliest

@@ -209,11 +209,31 @@ VISION_LANGUAGE = {
         "vision_config": _QWEN_TOWER,
     },
 }
+_SPARSE_ATTENTION = {  # each query reads four keys
+    **MORE_FAMILIES["deepseek_v3"],
+    **{"index_n_heads": 8, "index_head_dim": 8, "index_topk": 4, "mlp_layer_types": ["dense", "sparse"]},
+}
 MODELS = {
     **FAMILIES,
     **MORE_FAMILIES,
     **UNLISTED,
     **VISION_LANGUAGE,
+    "qwen3.5_moe": {
+        **_QWEN3_5,
+        **{"model_type": "qwen3_5_moe_text", "num_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5},
+        **{"moe_intermediate_size": 32, "shared_expert_intermediate_size": 18},
+    },
+    "dbrx": {
+        **{"model_type": "dbrx", "vocab_size": VOCABULARY, "d_model": 32, "n_heads": 8, "n_layers": 2},
+        "attn_config": {"kv_n_heads": 4, "rope_theta": 100.0, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 50, "moe_num_experts": 3, "moe_top_k": 2},
+        "initializer_range": 0.1,
+    },
+    "jetmoe": {
+        **{key: value for key, value in _DECODER.items() if key not in ("num_attention_heads", "head_dim")},
+        **{"model_type": "jetmoe", "kv_channels": 6, "num_key_value_heads": 3, "num_local_experts": 3},
+    },
+    **{name: {**_SPARSE_ATTENTION, "model_type": name} for name in ("deepseek_v32", "glm_moe_dsa")},
     "bart": {
         **_SEQ2SEQ,
         "model_type": "bart",

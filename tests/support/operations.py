@@ -23,7 +23,9 @@ class Recorder(TorchDispatchMode):
         self.shapes.update(tuple(tensor.shape) for tensor in tensors)
         self.stored.update(tuple(tensor.shape) for tensor in tensors if not tensor.is_meta and 0 not in tensor.stride())
         if str(op).startswith("c10d.") and any(t.numel() > 100 and t.is_floating_point() for t in tensors):
-            self.collectives[next(k for k in ("allgather", "reduce_scatter", "allreduce") if k in str(op))] += 1
+            self.collectives[
+                next(k for k in ("allgather", "reduce_scatter", "allreduce", "alltoall") if k in str(op))
+            ] += 1
         return result
 
 

@@ -46,7 +46,8 @@ def test_layers_multiply_by_their_weights_only_through_matmul():
 
 
 @pytest.mark.parametrize(
-    "kind", [parts.Attention, parts.Mlp, parts.Mixer, parts.Experts, parts.Gathered, parts.Replicated]
+    "kind",
+    [parts.Attention, parts.Mlp, parts.Mixer, parts.Experts, parts.GroupedLinear, parts.Gathered, parts.Replicated],
 )
 @pytest.mark.parametrize("function", [apply_part, cost_of])
 def test_each_kind_of_part_is_applied_and_has_a_cost(function, kind):

@@ -10,6 +10,7 @@ from hf_autotp.kernels.fused.glu import glu, glu_backward
 from hf_autotp.kernels.fused.logits import logit_gradient, summary
 from hf_autotp.kernels.fused.norm import norm, norm_backward, norm_dot
 from hf_autotp.kernels.fused.rope import rotate
+from hf_autotp.kernels.fused.rows import sum_rows
 
 __all__ = [
     "divergence_gradient",
@@ -24,6 +25,7 @@ __all__ = [
     "norm_dot",
     "norm_with_fp8",
     "rotate",
+    "sum_rows",
     "summary",
     "to_fp8",
     "transposed_fp8",

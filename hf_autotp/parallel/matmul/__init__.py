@@ -10,5 +10,7 @@
 | `backlog.py`  | Keeps the weights' gradients for when backward waits for a collective            |
 | `ends.py`     | The columns and the row of a block under sequence parallelism, in both passes    |
 | `sequence.py` | The autograd functions that run those                                            |
+| `long_rows.py`| The same for a long row, a piece of the tokens at a time                         |
 | `local.py`    | The autograd functions that work on a rank's own tokens                          |
+| `grouped.py`  | The autograd function that runs a rank's experts                                 |
 """

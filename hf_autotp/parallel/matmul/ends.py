@@ -82,7 +82,7 @@ class Columns:
             part, up_gradients = adapters.up_backward(gradient, projected)
             own, masks = reduce_scatter_rows(part, self.group), adapters.masks_for(self.sizes.tokens)
             adapters.input_gradient(own, masks, add_to=shard_gradient)
-            gradients += adapters.down_gradients(own, self._shard(kept)[0], masks) + up_gradients
+            gradients += adapters.down_gradients(own, self.shard_from(kept)[0], masks) + up_gradients
         return shard_gradient, gradients
 
     def _backward_of_frozen(self, gradient: Tensor, term: Tensor | None) -> Tensor:
@@ -118,9 +118,9 @@ class Columns:
             return shard_gradient, list(weight_gradients(self.pack.weights, gradient, full))
 
     def _regather(self, kept: Tensor, overlap: ExitStack) -> Tensor:
-        return all_gather_rows(self.operand(self._shard(kept)), self.group, overlap)
+        return all_gather_rows(self.operand(self.shard_from(kept)), self.group, overlap)
 
-    def _shard(self, kept: Tensor) -> Tensor:
+    def shard_from(self, kept: Tensor) -> Tensor:
         return kept if self._remake is None else self._remake(kept)
 
 
@@ -152,6 +152,10 @@ class Row:
         out = matmul_reduce_scatter(self.pack.operand(inputs), self.pack.weight().T, self.sizes, self.group, output[0])
         if self.pack.adapters is not None and projected is not None:
             output_of(projected, self.pack.adapters.up, add_to=out)
+
+    def abandon(self) -> None:
+        """Takes the place of `finish` where the output is not needed."""
+        self._unfinished.pop()
 
     def backward(self, shard_gradient: Tensor, projected: Tensor) -> tuple[Tensor, Callable[[Tensor], Gradients]]:
         """Returns dX [T, I/n], and a function that gives the parameters' gradients once it has X."""

@@ -5,6 +5,7 @@ So all ranks of a group decide alike, and so does every run. Times are counted i
 
 from functools import lru_cache
 from itertools import accumulate, pairwise, starmap
+from math import ceil
 from typing import NamedTuple
 
 BALANCE = 2000  # a rank's features at which a matmul takes as long as sending all its tokens: an H100 with NVLink
@@ -13,8 +14,9 @@ FP8_TIME = 0.55  # of a matmul, as a share of its time in 16 bits
 TILE = 128  # tokens, of which a piece has a multiple, to fill the matmul's tiles
 KEPT_FROM = 2**18  # values; a model's tiny copy is to show what the real one keeps of long rows
 REMADE_ABOVE = 2**23  # values of a shard, for whose memory a norm's second launch is a small price
+LARGEST_HELD = 2**28  # values of a full [T, H]; in longer rows attention takes the time, and memory is short
 _MOST_PIECES = 4
-_LARGEST_HELD = 2**28  # values; in longer rows attention takes the time, and memory is short
+_MOST_LONG_PIECES = 16  # each adds to the weights' gradients in 16 bits, as a micro-batch does
 _MOST_GROWTH = 3  # from one piece to the next; more would hide little on a slower link
 
 
@@ -50,7 +52,7 @@ class Sizes(NamedTuple):
     @property
     def suits_backlog(self) -> bool:
         """Tells whether backward should hold a few more [T, H] in order to put off the weights' gradients."""
-        return self.is_long and self.tokens * self.ranks * self.width <= _LARGEST_HELD
+        return self.is_long and self.tokens * self.ranks * self.width <= LARGEST_HELD
 
 
 class Overlap(NamedTuple):
@@ -80,6 +82,17 @@ class Overlap(NamedTuple):
             return 0
         cost = PIECE_COST / 2 if self.own_tokens_first else PIECE_COST * (len(self.pieces) - 1)
         return self.hidden(self.sizes.wire, self.sizes.matmul) - cost
+
+
+def is_long_row(tokens: int, width: int) -> bool:
+    """Tells whether a micro-batch is too large for a rank to hold a whole [T, H], if memory is being saved."""
+    return tokens * width > LARGEST_HELD
+
+
+def piece_length(tokens: int, width: int, ranks: int) -> int:
+    """Returns how many of a rank's tokens go into one piece of a long row."""
+    count = min(_MOST_LONG_PIECES, ceil(2 * tokens * ranks * width / LARGEST_HELD))
+    return TILE * ceil(tokens / count / TILE)
 
 
 @lru_cache

@@ -5,11 +5,12 @@
 | `all_gather_linear`     | all-gather [T/n, H], column-parallel layers    | reduce-scatter dX; all-gather X for dW  |
 | `linear_reduce_scatter` | row-parallel layer, reduce-scatter to [T/n, H] | all-gather dY                           |
 | `glu_mlp`               | both as one node, with a GLU between           | both, and the GLU again                 |
+| `replayed_glu_mlp`      | the same                                       | the same, and gate and up again         |
 
 Of a large input they keep only the shard, since all of it would undo sequence parallelism. A frozen weight needs none.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -54,10 +55,27 @@ def linear_reduce_scatter(inputs: Tensor, pack: Pack, group: Group) -> Tensor:
 
 def glu_mlp(shard: Tensor, source: Source, gate_up: Pack, down: Pack, activation: Activation, group: Group) -> Tensor:
     """Runs a gated MLP with no biases, [1, T/n, H] -> [1, T/n, H]. It keeps gate's and up's outputs."""
-    columns, row = Columns(gate_up, shard.size(1), group, source), Row(down, shard.size(1), group)
-    output = _GluMlp.apply(shard, source, columns, row, activation, *gate_up.parameters, *down.parameters)
-    row.finish()
+    mlp = _Mlp(Columns(gate_up, shard.size(1), group, source), Row(down, shard.size(1), group), activation)
+    output = _GluMlp.apply(shard, source, mlp, *gate_up.parameters, *down.parameters)
+    mlp.row.finish()
     return output
+
+
+def replayed_glu_mlp(
+    shard: Tensor, source: Source, gate_up: Pack, down: Pack, activation: Activation, group: Group
+) -> Callable[[], Tensor]:
+    """Records a `glu_mlp` that keeps only its input, and returns a function that computes its output."""
+    columns = Columns(gate_up, shard.size(1), group, source._replace(keeps_full=True))
+    mlp = _Mlp(columns, Row(down, shard.size(1), group), activation)
+    output = _ReplayedGluMlp.apply(shard, source, mlp, *gate_up.parameters, *down.parameters)
+
+    @torch.no_grad()
+    def compute() -> Tensor:
+        values, _ = mlp.start(shard)
+        mlp.row.finish()
+        return output.copy_(values)
+
+    return compute
 
 
 class _AllGatherLinear(torch.autograd.Function):
@@ -94,9 +112,8 @@ class _AllGatherLinear(torch.autograd.Function):
 class _LinearReduceScatter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, row: Row, *_: Any) -> Tensor:
-        matrix = inputs.flatten(0, -2)
-        output, projected = row.start(_padded(matrix, row.sizes.tokens * row.sizes.ranks))
-        ctx.save_for_backward(matrix if row.needs_inputs else None, projected, *row.pack.changeable)
+        output, projected = row.start(_padded(inputs.flatten(0, -2), row.sizes.tokens * row.sizes.ranks))
+        ctx.save_for_backward(inputs if row.needs_inputs else None, projected, *row.pack.changeable)
         ctx.row, ctx.shape = row, inputs.shape
         return output
 
@@ -104,38 +121,77 @@ class _LinearReduceScatter(torch.autograd.Function):
     def backward(ctx: Any, shard_gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs, projected, *_ = ctx.saved_tensors
         input_gradient, parameter_gradients = ctx.row.backward(shard_gradient[0], projected)
-        gradients = parameter_gradients(None if inputs is None else _padded(inputs, input_gradient.size(0)))
+        matrix = None if inputs is None else _padded(inputs.flatten(0, -2), input_gradient.size(0))
+        gradients = parameter_gradients(matrix)
         return _unpadded(input_gradient, prod(ctx.shape[:-1])).view(ctx.shape), None, *gradients
+
+
+class _Mlp(NamedTuple):
+    """A gated MLP, for one call."""
+
+    columns: Columns
+    row: Row
+    activation: Activation
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return self.columns.pack.changeable + self.row.pack.changeable
+
+    @property
+    def casts(self) -> bool:
+        """Tells whether the GLU's results are in FP8. Adapters read 16 bits."""
+        return all(each.is_fp8 and each.adapters is None for each in (self.columns.pack, self.row.pack))
+
+    def start(self, shard: Tensor) -> tuple[Tensor, list[Any]]:
+        """Returns the output, which `row.finish` will write, and the activations that `backward` needs."""
+        columns, kernels = self.columns, kernels_for(shard.device)
+        projected, term = columns.adapt(shard[0])
+        operands = columns.operand(shard), columns.pack.weight().T, columns.sizes, columns.group, term
+        full, both = all_gather_and_matmul(*operands) if columns.keeps_full else (None, all_gather_matmul(*operands))
+        gate, up = both.chunk(2, 1)
+        glu = kernels.glu_in_fp8 if self.casts else kernels.glu
+        output, row_projected = self.row.start(glu(gate, up, self.activation))
+        return output, [full, gate, up, projected, row_projected]
+
+    def backward(self, shard_gradient: Tensor, kept: Tensor, activations: list[Any]) -> tuple[Tensor | None, ...]:
+        full, gate, up, projected, row_projected, *_ = activations
+        gradient, parameter_gradients = self.row.backward(shard_gradient[0], row_projected)
+        kernels = kernels_for(gate.device)
+        glu_backward = kernels.glu_backward_in_fp8 if self.casts else kernels.glu_backward
+        gradient, product = glu_backward(gradient, gate, up, self.activation)
+        row_gradients = parameter_gradients(product)
+        del parameter_gradients, product  # and with them dY
+        shard_gradient, column_gradients = self.columns.backward(gradient, kept, projected, full)
+        return shard_gradient[None], None, None, *column_gradients, *row_gradients
 
 
 class _GluMlp(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, shard: Tensor, source: Source, columns: Columns, row: Row, activation: Activation, *_: Any
-    ) -> Tensor:
-        pack, kernels = columns.pack, kernels_for(shard.device)
-        projected, term = columns.adapt(shard[0])
-        operands = columns.operand(shard), pack.weight().T, columns.sizes, columns.group, term
-        full, both = all_gather_and_matmul(*operands) if columns.keeps_full else (None, all_gather_matmul(*operands))
-        gate, up = both.chunk(2, 1)
-        ctx.casts = all(each.is_fp8 and each.adapters is None for each in (pack, row.pack))  # adapters read 16 bits
-        output, row_projected = row.start((kernels.glu_in_fp8 if ctx.casts else kernels.glu)(gate, up, activation))
-        weights = pack.changeable + row.pack.changeable
-        ctx.save_for_backward(columns.to_keep(source), full, gate, up, projected, row_projected, *weights)
-        ctx.columns, ctx.row, ctx.activation = columns, row, activation
+    def forward(ctx: Any, shard: Tensor, source: Source, mlp: _Mlp, *_: Any) -> Tensor:
+        output, activations = mlp.start(shard)
+        ctx.save_for_backward(mlp.columns.to_keep(source), *activations, *mlp.weights)
+        ctx.mlp = mlp
         return output
 
     @staticmethod
     def backward(ctx: Any, shard_gradient: Tensor) -> tuple[Tensor | None, ...]:
-        kept, full, gate, up, projected, row_projected, *_ = ctx.saved_tensors
-        gradient, parameter_gradients = ctx.row.backward(shard_gradient[0], row_projected)
-        kernels = kernels_for(gate.device)
-        glu_backward = kernels.glu_backward_in_fp8 if ctx.casts else kernels.glu_backward
-        gradient, product = glu_backward(gradient, gate, up, ctx.activation)
-        row_gradients = parameter_gradients(product)
-        del parameter_gradients, product  # and with them dY
-        shard_gradient, column_gradients = ctx.columns.backward(gradient, kept, projected, full)
-        return shard_gradient[None], None, None, None, None, *column_gradients, *row_gradients
+        kept, *activations = ctx.saved_tensors
+        return ctx.mlp.backward(shard_gradient, kept, activations)
+
+
+class _ReplayedGluMlp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor, source: Source, mlp: _Mlp, *_: Any) -> Tensor:
+        ctx.save_for_backward(source.kept, *mlp.weights)
+        ctx.mlp = mlp
+        return shard.new_empty(shard.shape)
+
+    @staticmethod
+    def backward(ctx: Any, shard_gradient: Tensor) -> tuple[Tensor | None, ...]:
+        mlp, (kept, *_) = ctx.mlp, ctx.saved_tensors
+        _, activations = mlp.start(mlp.columns.shard_from(kept))
+        mlp.row.abandon()
+        return mlp.backward(shard_gradient, kept, activations)
 
 
 def _padded(matrix: Tensor, tokens: int) -> Tensor:

@@ -1,0 +1,183 @@
+"""Long rows, which go in pieces so that no rank holds a whole [tokens, hidden]."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from cases import Case, assert_same_run, lora_model, make_model, make_rows, make_trainer, rank, train, zero, zero3
+from long_rows import CHECKPOINTED, KEPT, OFFLOADED, as_long_rows, train_in_pieces
+from mixtures import MIXTURES
+from operations import Recorder
+from releases import enable_checkpointing
+from torch.utils.flop_counter import FlopCounterMode
+
+from hf_autotp.engine.sharded_model import loss_only
+from hf_autotp.parallel.collectives import scatter_to_sequence_region
+from hf_autotp.parallel.scattered import Scattered, is_scattered, whole
+
+PLAIN = partial(make_model, "qwen2")  # whose MLP has no biases, and whose head is tied
+ROWS = partial(make_rows, 16, lengths=(21, 13, 17))
+EVALUATED = {"options": lambda model: {"eval_dataset": ROWS(seed=2)[:4]}, "arguments": {"eval_strategy": "epoch"}}
+REENTRANT = {"activation_checkpointing_kwargs": {"use_reentrant": True}}
+CASES = {
+    "plain": Case(PLAIN, **EVALUATED),
+    "biases": Case(),
+    "uneven heads": Case(partial(make_model, "smol")),
+    "norms after the blocks": Case(partial(make_model, "gemma3")),
+    "scaled embedding and logits": Case(partial(make_model, "granite")),
+    "fused projections": Case(partial(make_model, "phi3")),
+    "parallel blocks": Case(partial(make_model, "gpt_neox")),
+    "learnt positions": Case(partial(make_model, "gpt2")),
+    "mixer": Case(partial(make_model, "qwen3.5")),
+    "latent attention, shared experts": Case(MIXTURES["deepseek_v3"]),
+    "experts": Case(MIXTURES["qwen3_moe"], engine=OFFLOADED | KEPT),
+    "encoder-decoder": Case(partial(make_model, "flan-t5")),
+    "LoRA": Case(partial(lora_model, "qwen2")),
+    "ZeRO-2": Case(PLAIN, engine=zero(2, overlap_comm=True)),
+    "ZeRO-3": Case(PLAIN, engine=zero3()),
+    "reentrant": Case(PLAIN, engine=REENTRANT | OFFLOADED),
+    "offloaded, attention kept": Case(PLAIN, engine=OFFLOADED | KEPT),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.covering
+def test_pieces_equal_one_process(ranks, name, tmp_path):
+    case = replace(CASES[name], data=ROWS, engine=CHECKPOINTED | CASES[name].engine, micro_batch=2)
+    runs = ranks.run(train_in_pieces, case, tmp_path / "ranks", ranks.tp)
+    assert_same_run(runs, train(case, tmp_path / "one"), case.model())
+
+
+def _ready(make, folder):
+    model = make_trainer(Case(make), folder, 4).model.train()
+    enable_checkpointing(model, {"use_reentrant": False})
+    return model
+
+
+IDS = torch.arange(128).view(2, 64) % 67
+
+
+def _whole_tensors(make, folder):
+    model = _ready(make, folder)
+    with Recorder() as recorder, loss_only(model):
+        model(input_ids=IDS, labels=IDS).loss.backward()
+    width = model.config.hidden_size
+    return {shape for shape in recorder.stored if shape[-1:] == (width,) and torch.Size(shape[:-1]).numel() >= 128}
+
+
+def _in_pieces(function, *args):
+    with as_long_rows():
+        return function(*args)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gemma3", "granite", "phi3", "gpt_neox", "LoRA"])
+def test_no_rank_holds_all_the_hidden_states(tp4, family, tmp_path):
+    make = partial(lora_model, "qwen2") if family == "LoRA" else partial(make_model, family)
+    assert all(tp4.run(_whole_tensors, make, tmp_path))
+    assert tp4.run(_in_pieces, _whole_tensors, make, tmp_path) == [set()] * 4
+
+
+def _matmul_work(folder):
+    model = _ready(PLAIN, folder)
+    with FlopCounterMode(display=False) as counter:
+        model.model(input_ids=IDS).last_hidden_state.sum().backward()
+    return counter.get_total_flops()
+
+
+def test_pieces_replay_no_further_matmul(tp4, tmp_path):
+    for pieces, at_once in zip(
+        tp4.run(_in_pieces, _matmul_work, tmp_path), tp4.run(_matmul_work, tmp_path), strict=True
+    ):
+        assert 0 < pieces <= at_once
+
+
+def _hidden_states(folder, tp):
+    model = make_trainer(Case(PLAIN), folder, tp).model.eval()
+    with as_long_rows(), torch.no_grad(), loss_only(model):
+        states = model(input_ids=IDS, labels=IDS, output_hidden_states=True).hidden_states
+    assert {type(each) for each in states} == {torch.Tensor}
+    return states
+
+
+def test_hidden_states_that_are_asked_for_are_whole(tp4, tmp_path):
+    for states in tp4.run(_hidden_states, tmp_path, 4):
+        torch.testing.assert_close(states, _hidden_states(tmp_path, None))
+
+
+def _read_on_first_rank(folder):
+    model, seen = _ready(PLAIN, folder), []
+    if rank() == 0:
+        for module in (model.model.embed_tokens, model.model.norm, model.model.layers[0].self_attn.q_proj):
+            module.register_forward_hook(lambda module, args, output: seen.append(args[0].sum() + output.sum()))
+    with loss_only(model):
+        loss = model(input_ids=IDS, labels=IDS).loss
+    return loss.item(), torch.stack(seen).detach() if seen else None
+
+
+def test_a_hook_on_one_rank_reads_what_it_does_on_short_rows(tp4, tmp_path):
+    torch.testing.assert_close(
+        tp4.run(_in_pieces, _read_on_first_rank, tmp_path), tp4.run(_read_on_first_rank, tmp_path)
+    )
+
+
+class _Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor):
+        return tensor + tensor
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+def _changed_through_a_view(tensor):
+    tensor[:, 1:].mul_(3)
+    return tensor
+
+
+def _copied_and_then_changed(tensor):
+    scaled, picked = 2 * tensor, tensor[MASK]
+    tensor.add_(1)
+    return scaled[MASK] * picked
+
+
+MASK = torch.tensor([[True, False, True, True, False]] * 3)
+STAY_SCATTERED = [
+    lambda tensor: tensor[:, :-1].reshape(-1, 6),
+    lambda tensor: tensor.to("cpu")[MASK] / 4,
+    lambda tensor: (0.5 * tensor)[..., 1:, :].contiguous().flatten(0, 1),
+]
+ARE_GATHERED = [
+    lambda tensor: tensor[..., :2],
+    lambda tensor: tensor[torch.tensor([0, 0])],
+    lambda tensor: tensor.view(-1),
+    lambda tensor: torch.cat([tensor, tensor.double().float()]),
+    lambda tensor: _Doubled.apply(tensor[:, 2:]),
+    _changed_through_a_view,
+    _copied_and_then_changed,
+]
+
+
+def _check_operations(group):
+    for operation in (*STAY_SCATTERED, *ARE_GATHERED):
+        full = torch.randn(3, 5, 6, generator=torch.Generator().manual_seed(0)).requires_grad_()
+        result = operation(Scattered.of(scatter_to_sequence_region(full, group), full.shape, group))
+        expected = operation(full.clone())
+        assert (is_scattered(result), result.shape) == (operation in STAY_SCATTERED, expected.shape)
+        torch.testing.assert_close(whole(result), expected)
+        torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), full) for each in (result, expected)))
+
+
+def test_a_scattered_tensor_acts_as_the_whole_one(on_ranks):
+    on_ranks(_check_operations)
+
+
+def _gather_alone(group):
+    tensor = Scattered.of(torch.ones(1, 2, 3), (1, 8, 3), group)
+    with pytest.raises(RuntimeError, match="rank 0 is about to gather the hidden states"):
+        tensor.sum() if group.rank == 0 else group.barrier("go on")
+
+
+def test_gathering_on_one_rank_raises_on_all(on_ranks):
+    on_ranks(_gather_alone)
