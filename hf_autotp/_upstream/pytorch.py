@@ -22,7 +22,7 @@ _GLOBAL_HOOKS = (
     torch.nn.modules.module._global_backward_pre_hooks,
     torch.nn.modules.module._global_backward_hooks,
 )
-_HARMLESS_HOOKS = "deepspeed.", "hf_autotp.engine.", "torch.utils.module_tracker"
+_HARMLESS_HOOKS = "deepspeed.", "hf_autotp.engine.", "hf_autotp.parallel.replay", "torch.utils.module_tracker"
 
 
 def foreach_norm(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> tuple[torch.Tensor, ...]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hf_autotp.kernels import plain
+from hf_autotp.kernels.routes import Routes
 from hf_autotp.kernels.variants import Activation
 
 
@@ -19,9 +20,12 @@ class Kernels(Protocol):
     rotate: Callable[..., Tensor]
     glu: Callable[..., Tensor]
     glu_backward: Callable[..., tuple[Tensor, Tensor]]
+    scaled_glu_backward: Callable[..., tuple[Tensor, Tensor, Tensor]]
     norm: Callable[..., tuple[Tensor, Tensor]]
     norm_dot: Callable[..., Tensor]
     norm_backward: Callable[..., tuple[Tensor, Tensor]]
+    tally_routes: Callable[..., Tensor]
+    list_routes: Callable[..., Routes]
     sum_rows: Callable[..., Tensor]
     summary: Callable[..., Tensor]
     logit_gradient: Callable[..., Tensor]

@@ -7,6 +7,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from hf_autotp.kernels.fp8_rows import E4M3, LARGEST, SMALLEST_PEAK, aligned, new_rows, scales_in, values_in
+from hf_autotp.kernels.routes import list_routes as list_routes
+from hf_autotp.kernels.routes import sum_rows as sum_rows
+from hf_autotp.kernels.routes import tally_routes as tally_routes
 from hf_autotp.kernels.variants import IDENTITY, Activation, Divergence, LogitTransform, Rope
 
 
@@ -37,6 +40,15 @@ def glu_backward(gradient: Tensor, gate: Tensor, up: Tensor, activation: Activat
     return torch.cat([gate_gradient, gradient * active], -1), active.mul_(up)
 
 
+def scaled_glu_backward(
+    gradient: Tensor, gate: Tensor, up: Tensor, scales: Tensor, activation: Activation
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns what `glu_backward` does for `glu` times a scale for each row, and the scales' gradient in fp32."""
+    both, product = glu_backward(gradient, gate, up, activation)
+    of_scales = (gradient.float() * product).sum(1)
+    return both.mul_(scales[:, None]), product.mul_(scales[:, None]), of_scales
+
+
 def norm(
     hidden: Tensor, weight: Tensor, offset: int, eps: float, inverse_rms: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -63,18 +75,6 @@ def norm_backward(
     normalised = hidden * inverse_rms
     hidden_gradient = inverse_rms * (gradient * (offset + weight.float()) - normalised * inverse_rms * mean_dot)
     return hidden_gradient.to(hidden.dtype), (gradient * normalised).sum((0, 1)).to(weight.dtype)
-
-
-def sum_rows(copies: Tensor, places: Tensor, scales: Tensor | None) -> Tensor:
-    """Returns [R, H]: for each row of `places` [R, c], the sum of those `copies` [S, H] times their scales [S].
-
-    A place of -1 adds nothing.
-    """
-    total = copies.new_zeros(len(places), copies.size(1), dtype=torch.promote_types(copies.dtype, torch.float32))
-    for column in places.unbind(1):
-        term = copies[column] if scales is None else copies[column] * scales[column, None].to(total.dtype)
-        total += term.masked_fill_(column[:, None] < 0, 0)
-    return total.to(copies.dtype)
 
 
 def summary(logits: Tensor, targets: Tensor, transform: LogitTransform, with_statistics: bool) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_autotp import _upstream
+from hf_autotp.kernels.routes import Deal
 from hf_autotp.kernels.variants import Activation
 from hf_autotp.overrides import shadowed
 from hf_autotp.parallel.collectives import copy_to_tp_region, gather_from_tp_region, reduce_from_tp_region
@@ -77,7 +78,7 @@ class SlicedExpertsBoundary:
         if isinstance(experts, ShardedExperts) and experts.training and (routed := _routed(args, kwargs)):
             tokens, index, weights = routed
             if experts.takes_pairs(tokens.device) and not torch.compiler.is_compiling():
-                experts.pairs = Pairs.of(index, weights, range(experts.num_experts), index.numel())
+                experts.pairs = Pairs.of_all(index, weights, experts.num_experts)
                 return (tokens,), {}
         return args, kwargs
 
@@ -97,7 +98,8 @@ class DealtExpertsBoundary:
     """Gives a rank's whole experts the tokens that have chosen them, and brings their output back."""
 
     def __init__(self, experts: ShardedExperts, owned: ShardSpec, stack: StackBoundary) -> None:
-        self.owned, self.stack, self.group = owned, stack, stack.group
+        self.stack, self.group = stack, stack.group
+        self.deal = Deal((0, *(span.stop for span in owned.spans)), self.group.rank, stack.sequence_parallel)
         self.load = experts.load = Load()
         self.calls: list[tuple[Dispatch, Pairs | None]] = []  # the running one, with pairs that are yet to be summed
         stack.hooks.before(experts, self.enter, with_kwargs=True)
@@ -108,24 +110,18 @@ class DealtExpertsBoundary:
         if (routed := _routed(args, kwargs)) is None:
             raise TypeError("Dealt experts take tokens, experts' numbers and weights. Set autotp_deal_experts=False.")
         tokens, (index, weights) = routed[0], map(self.stack.enter_experts, routed[1:])
-        dispatch = Dispatch(index, self.owned, self.group, is_scattered=self.stack.sequence_parallel)
-        if self.stack.sequence_parallel:
-            tokens = dispatch.send(tokens)
-            index, weights = dispatch.received_of(index, weights)
-        else:
-            tokens = self.stack.enter_experts(tokens)
+        dispatch = Dispatch(self.deal, self.group)
+        pairs = dispatch.route(index, weights)
+        tokens = dispatch.send(tokens) if self.deal.is_scattered else self.stack.enter_experts(tokens)
         if experts.training:
             self.load.fullest += max(dispatch.pairs_by_rank)
             self.load.mean += sum(dispatch.pairs_by_rank) / self.group.size
-
-        rank = self.group.rank
-        pairs = Pairs.of(index, weights, self.owned.spans[rank], dispatch.pairs_by_rank[rank])
         if experts.takes_pairs(tokens.device):
             experts.pairs = pairs
             self.calls.append((dispatch, None))
             return (tokens,), {}
         self.calls.append((dispatch, pairs))  # any other forward gets each pair as a token with one expert
-        return (copy_rows(tokens, pairs.copies), pairs.experts[:, None].long(), pairs.scales[:, None]), {}
+        return (copy_rows(tokens, pairs.copies), pairs.experts[:, None], pairs.scales[:, None]), {}
 
     @torch.compiler.disable
     def leave(self, experts: nn.Module, args: tuple[Tensor, ...], terms: Tensor | None) -> Tensor | None:
@@ -134,7 +130,7 @@ class DealtExpertsBoundary:
             return None
         dispatch, pairs = calls[-1]
         terms = terms if pairs is None else sum_copies(terms, pairs.copies)
-        return dispatch.bring_back(terms) if self.stack.sequence_parallel else self.stack.leave_experts(terms)
+        return dispatch.bring_back(terms) if self.deal.is_scattered else self.stack.leave_experts(terms)
 
 
 def _routed(args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor] | None:

@@ -33,6 +33,13 @@ class Replay(NamedTuple):
         """Returns the user's words for those that are on."""
         return [f"autotp_{name}" for name, is_on in self._asdict().items() if is_on]
 
+    @torch.compiler.disable
+    def take_over(self, model: nn.Module, args: object) -> None:
+        """Wraps the layers' checkpoints for one pass, as a pre-hook of their model."""
+        calls: list[ref[_Call]] = []
+        for layer in _checkpointed_layers(model) if model.training else ():
+            _upstream.set_checkpoint_function(layer, _Checkpoint(_unwrapped_function_of(layer), self, calls))
+
 
 PLAIN_REPLAY = Replay()
 
@@ -41,8 +48,7 @@ def use_replay(model: nn.Module, replay: Replay, hooks: Hooks) -> None:
     """Has the model's checkpoints follow `replay`, in place of what earlier `hooks` did. It checkpoints if none is."""
     hooks.remove_all()
     for layer in _checkpointed_layers(model):
-        if isinstance(function := _upstream.checkpoint_function_of(layer), _Checkpoint):
-            _upstream.set_checkpoint_function(layer, function.inner)
+        _upstream.set_checkpoint_function(layer, _unwrapped_function_of(layer))
     if replay == PLAIN_REPLAY:
         return
     cores = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
@@ -53,7 +59,7 @@ def use_replay(model: nn.Module, replay: Replay, hooks: Hooks) -> None:
     if replay.keep_attention and not any(map(_upstream.runs_sdpa, cores)):
         raise RefusalError('autotp_keep_attention needs attn_implementation="sdpa". Use that, or leave it out.')
     for core in cores:  # at each call, since TRL switches checkpointing off and on again when it generates
-        hooks.before(core, partial(_take_over, replay))
+        hooks.before(core, replay.take_over)
 
 
 def _checkpointed_layers(model: nn.Module) -> list[nn.Module]:
@@ -62,13 +68,9 @@ def _checkpointed_layers(model: nn.Module) -> list[nn.Module]:
     ]
 
 
-@torch.compiler.disable
-def _take_over(replay: Replay, model: nn.Module, args: object) -> None:
-    calls: list[ref[_Call]] = []
-    for layer in _checkpointed_layers(model) if model.training else ():
-        function = _upstream.checkpoint_function_of(layer)
-        inner = function.inner if isinstance(function, _Checkpoint) else function
-        _upstream.set_checkpoint_function(layer, _Checkpoint(inner, replay, calls))
+def _unwrapped_function_of(layer: nn.Module) -> Callable[..., Any]:
+    function = _upstream.checkpoint_function_of(layer)
+    return function.inner if isinstance(function, _Checkpoint) else function
 
 
 class _Checkpoint:

@@ -1,16 +1,14 @@
 """Works out which rows go to which rank and expert, and moves them. T tokens choose k experts each, over n ranks."""
 
-from collections.abc import Sequence
-from functools import cache
+from itertools import chain, pairwise
 from typing import NamedTuple, Self
 
-import torch
 from torch import Tensor
 
 from hf_autotp.kernels.choice import kernels_for
+from hf_autotp.kernels.routes import Counts, Deal, Routes
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import all_to_all, exchange
-from hf_autotp.sharding.spec import ShardSpec
 
 
 class Copies(NamedTuple):
@@ -18,13 +16,6 @@ class Copies(NamedTuple):
 
     sources: Tensor  # [S], the row of each copy
     places: Tensor  # [R, c], the copies of each row, or -1
-
-    @classmethod
-    def of(cls, sources: Tensor, columns: Tensor, shape: Sequence[int]) -> Self:
-        """Numbers the copies that have these cells in a table [R, c]."""
-        places = sources.new_full(shape, -1)
-        places[sources, columns] = torch.arange(len(sources), device=sources.device)
-        return cls(sources, places)
 
     def make(self, rows: Tensor) -> Tensor:
         """Returns the copies: [R, H] -> [S, H]."""
@@ -44,20 +35,17 @@ class Pairs(NamedTuple):
     scales: Tensor  # [S], the routing weights
 
     @classmethod
-    def of(cls, index: Tensor, weights: Tensor, own: range, count: int) -> Self:
-        """Picks the `count` pairs whose expert is among the `own`, from the tokens' experts and weights [R, k].
+    def of(cls, routes: Routes, ends: Tensor, weights: Tensor) -> Self:
+        experts, tokens, cells = routes.pairs.unbind()
+        return cls(Copies(tokens, routes.pair_places), experts, ends.contiguous(), weights.flatten().gather(0, cells))
 
-        A rank with none gets one of weight 0, so that it stays in the graph and its experts' gradients are zeros.
-        """
-        numbers = (index.flatten() - own.start).int()
-        numbers, cells = numbers.masked_fill_(numbers < 0, len(own)).sort(stable=True)
-        numbers, cells = numbers[: max(count, 1)], cells[: max(count, 1)]
-        experts = numbers.clamp(max=len(own) - 1)
-        ends = torch.searchsorted(
-            experts, torch.arange(len(own), device=index.device, dtype=torch.int32), right=True, out_int32=True
-        )
-        copies = Copies.of(cells // index.size(1), cells % index.size(1), index.shape)
-        return cls(copies, experts, ends, weights.flatten().gather(0, cells) * (numbers == experts))
+    @classmethod
+    def of_all(cls, index: Tensor, weights: Tensor, experts: int) -> Self:
+        """Returns the pairs of a rank that has all tokens and all experts, from the tokens' choices [T, k]."""
+        kernels, deal = kernels_for(index.device), Deal((0, experts))
+        tally = kernels.tally_routes(index, deal)
+        routes = kernels.list_routes(index, tally, deal, Counts(index.numel(), len(index)))
+        return cls.of(routes, tally[:experts, -1], weights)
 
 
 class Dispatch:
@@ -66,29 +54,27 @@ class Dispatch:
     A token goes to a rank once, however many of its experts are there. So no more is sent than by a gather.
     """
 
-    def __init__(self, index: Tensor, owned: ShardSpec, group: Group, is_scattered: bool) -> None:
-        """Reads all ranks' choices [T, k]. If the tokens are not scattered, each rank has all, and none is sent."""
-        ranks, self._group = group.size, group
-        owners = torch.bucketize(index.T.contiguous(), _stops(owned.spans, index.device), right=True)  # n for no expert
-        loads = owners.new_zeros(ranks + 1, len(index)).scatter_(0, owners, 1, reduce="add")[:ranks]
-        self._goes = (loads > 0).view(ranks, ranks if is_scattered else 1, -1)  # [to, from, tokens]
-        self._goes[:, :, 0] = True  # so that no rank is left without a row
-        counts = torch.cat([loads.sum(1, keepdim=True), self._goes.sum(2)], 1).tolist()  # the one wait for the GPU
-        self.pairs_by_rank: list[int] = [row[0] for row in counts]
-        self._counts = [row[1:] for row in counts]
+    def __init__(self, deal: Deal, group: Group) -> None:
+        self._deal, self._group = deal, group
+
+    def route(self, index: Tensor, weights: Tensor) -> Pairs:
+        """Reads all ranks' choices and their weights [T, k], and returns this rank's pairs. It waits for the GPU."""
+        deal, kernels, own = self._deal, kernels_for(index.device), len(self._deal.own)
+        tally = kernels.tally_routes(index, deal)
+        by_shard = _counts_by_shard(tally[own - 1 :], deal.ranks if deal.is_scattered else 1)
+        self._sent, self._received = list(map(sum, by_shard[: deal.ranks])), by_shard[deal.ranks]
+        self.pairs_by_rank = list(map(sum, by_shard[deal.ranks + 1 :]))
+        counts = Counts(self.pairs_by_rank[deal.rank], sum(self._received), sum(self._sent))
+        routes = kernels.list_routes(index, tally, deal, counts)
+        self._copies = Copies(routes.sent, routes.sent_places)
+        if counts.pairs:
+            return Pairs.of(routes, tally[:own, -1], weights)
+        # One pair of weight 0 keeps the rank in the graph, and gives its experts gradients of zeros.
+        return Pairs.of(routes, tally.new_ones(own), 0 * weights)
 
     def send(self, shard: Tensor) -> Tensor:
         """Returns the tokens that have an expert on this rank: [T/n, H] on each -> [R, H]."""
-        rank = self._group.rank
-        self._sent, self._received = [row[rank] for row in self._counts], self._counts[rank]
-        targets, tokens = self._goes[:, rank].nonzero_static(size=sum(self._sent)).unbind(1)
-        self._copies = Copies.of(tokens, targets, (len(shard), self._group.size))
         return exchange(shard, self._there, self._back)
-
-    def received_of(self, *tables: Tensor) -> list[Tensor]:
-        """Returns the rows of each table [T, k] that belong to the tokens from `send`."""
-        tokens = self._goes[self._group.rank].flatten().nonzero_static(size=sum(self._received))[:, 0]
-        return [table.index_select(0, tokens) for table in tables]
 
     def bring_back(self, terms: Tensor) -> Tensor:
         """Sums each token's terms on the rank that it came from: [R, H] on each -> [T/n, H]."""
@@ -101,14 +87,17 @@ class Dispatch:
         return self._copies.sum(all_to_all(rows, self._received, self._sent, self._group))
 
 
+def _counts_by_shard(tally: Tensor, shards: int) -> list[list[int]]:
+    """Returns what each row of a tally but the first has counted in each shard of the tokens."""
+    length = tally.size(1) // shards
+    first, *rows = tally[:, length - 1 :: length].tolist()
+    counts = [after - before for before, after in pairwise(chain(first[-1:], *rows))]
+    return [counts[start : start + shards] for start in range(0, len(counts), shards)]
+
+
 def copy_rows(rows: Tensor, copies: Copies) -> Tensor:
     return exchange(rows, copies.make, copies.sum)
 
 
 def sum_copies(rows: Tensor, copies: Copies) -> Tensor:
     return exchange(rows, copies.sum, copies.make)
-
-
-@cache
-def _stops(spans: tuple[range, ...], device: torch.device) -> Tensor:
-    return torch.tensor([span.stop for span in spans], device=device)

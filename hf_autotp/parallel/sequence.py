@@ -22,7 +22,7 @@ from transformers.utils import ModelOutput
 from hf_autotp._upstream import is_in_backward
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import (
-    all_gather,
+    all_gather_rows,
     all_gather_sequence,
     gather_from_sequence_region,
     reduce_scatter_to_sequence_region,
@@ -84,7 +84,7 @@ class SequenceBoundary(StackBoundary):
 
     def enter_experts(self, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
-            return all_gather(tensor, self.group).flatten(0, 1)
+            return all_gather_rows(tensor, self.group)
         *rows, tokens, width = tensor.shape  # DBRX hands over [1, T/n, H]
         return all_gather_sequence(
             tensor.reshape(1, tokens, width), (*rows, tokens * self.group.size, width), self.group
@@ -105,8 +105,14 @@ class SequenceBoundary(StackBoundary):
     def _prepare_for_long_rows(self, model: nn.Module, shape: list[int] | None) -> None:
         self.tokens.is_observed = in_pieces = False
         if shape is not None and is_long_row(prod(shape), self.width):
-            ours = [hook.function for hook in self.hooks]
-            (self.tokens.is_observed,) = self.group.any([find_hook(model, "", ours) is not None])
+            hooked = find_hook(model, type(model).__name__, [hook.function for hook in self.hooks])
+            (self.tokens.is_observed,) = self.group.any([hooked is not None])
+            if hooked is not None and is_checkpointed(self.first):
+                warnings.warn(
+                    f"{hooked} has a hook, so each rank holds whole hidden states of {prod(shape):,} tokens. Without "
+                    "it they go in pieces, which needs far less memory.",
+                    stacklevel=2,
+                )
             self.tokens.shape = torch.Size(shape)
             in_pieces = self.tokens.goes_in_pieces(self.first, self.width)
         for embedding in self.embeddings:

@@ -20,8 +20,8 @@ FP32["LoRA"] = Case(partial(with_adapted_experts, MIXTURES["qwen3_moe"]), micro_
 
 
 @pytest.mark.parametrize("name", FP32)
-def test_fp32_equals_one_process(two_by_two, one, name, tmp_path):
-    runs = two_by_two.run(train, FP32[name], tmp_path / "ranks", 2)
+def test_fp32_equals_one_process(four, one, name, tmp_path):
+    runs = four.run(train, FP32[name], tmp_path / "ranks", 4)
     assert_same_run(runs, one.run(train, FP32[name], tmp_path / "one")[0], FP32[name].model())
 
 
@@ -39,12 +39,12 @@ IN_BF16 = {
 
 
 @pytest.mark.parametrize("name", IN_BF16)
-def test_bf16_follows_one_process(four, one, name, tmp_path):
+def test_bf16_follows_one_process(two, one, name, tmp_path):
     held_out = {"options": lambda model: {"eval_dataset": real_text(count=404)[400:]}}
     case = Case(IN_BF16[name], real_text, BF16, micro_batch=8, **held_out)
-    runs = four.run(train, case, tmp_path / "ranks", 4)
+    runs = two.run(train, case, tmp_path / "ranks", 2)
     assert_same_curve(name, runs[0], one.run(train, case, tmp_path / "one")[0])
-    assert_dealt(four, case, tmp_path)
+    assert_dealt(two, case, tmp_path)
 
 
 def _last_tokens(tokens, last):
@@ -55,7 +55,7 @@ def _last_tokens(tokens, last):
     hidden[-last:], gradient[-last:] = torch.randn(2, last, 2048, device="cuda")
     inputs = [each.requires_grad_() for each in (hidden.detach(), up, down)]
     index = torch.tensor([[0, 2]], device="cuda").repeat(tokens, 1)
-    pairs = Pairs.of(index, torch.ones_like(index).float(), range(4), index.numel())
+    pairs = Pairs.of_all(index, torch.ones_like(index).float(), 4)
     output = grouped_experts(inputs[0], pairs, ExpertWeights(up, None, down, None), Form(False, Activation.SILU))
     of_hidden, *of_weights = torch.autograd.grad(output, inputs, gradient)
     return [each.detach().float().cpu() for each in (output[-last:], of_hidden[-last:], *of_weights)]

@@ -20,7 +20,7 @@ pytestmark = needs_gpu
 
 
 def small(**changes):
-    sizes = {"hidden_size": 256, "head_dim": 32, "intermediate_size": 512, "vocab_size": 256, "num_hidden_layers": 3}
+    sizes = {"hidden_size": 256, "head_dim": 32, "intermediate_size": 512, "vocab_size": 256}
     return make_model("qwen2", **sizes, **changes, initializer_range=0.02).bfloat16().float()
 
 

@@ -1,14 +1,14 @@
 """Long rows, which go in pieces so that no rank holds a whole [tokens, hidden]."""
 
+import warnings
 from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 from cases import Case, assert_same_run, lora_model, make_model, make_rows, make_trainer, rank, train, zero, zero3
-from long_rows import CHECKPOINTED, KEPT, OFFLOADED, as_long_rows, train_in_pieces
+from long_rows import CHECKPOINTED, KEPT, OFFLOADED, as_long_rows, train_in_pieces, whole_hidden_states
 from mixtures import MIXTURES
-from operations import Recorder
 from releases import enable_checkpointing
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -58,12 +58,12 @@ def _ready(make, folder):
 IDS = torch.arange(128).view(2, 64) % 67
 
 
-def _whole_tensors(make, folder):
-    model = _ready(make, folder)
-    with Recorder() as recorder, loss_only(model):
-        model(input_ids=IDS, labels=IDS).loss.backward()
-    width = model.config.hidden_size
-    return {shape for shape in recorder.stored if shape[-1:] == (width,) and torch.Size(shape[:-1]).numel() >= 128}
+def _whole_tensors(case, folder):
+    """Returns the shapes of those that have as many features as the hidden states, for each of a step's 128 tokens."""
+    rows = partial(make_rows, 2, lengths=(64,))
+    steps = {"gradient_accumulation_steps": 1, **CHECKPOINTED, **case.engine}
+    trainer = make_trainer(replace(case, data=rows, engine=steps, micro_batch=2), folder, 4)
+    return whole_hidden_states(trainer, 128)
 
 
 def _in_pieces(function, *args):
@@ -71,11 +71,14 @@ def _in_pieces(function, *args):
         return function(*args)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gemma3", "granite", "phi3", "gpt_neox", "LoRA"])
-def test_no_rank_holds_all_the_hidden_states(tp4, family, tmp_path):
-    make = partial(lora_model, "qwen2") if family == "LoRA" else partial(make_model, family)
-    assert all(tp4.run(_whole_tensors, make, tmp_path))
-    assert tp4.run(_in_pieces, _whole_tensors, make, tmp_path) == [set()] * 4
+NEVER_WHOLE = "plain,biases,norms after the blocks,scaled embedding and logits,fused projections,parallel blocks,LoRA"
+
+
+@pytest.mark.parametrize("name", [*NEVER_WHOLE.split(","), "offloaded, attention kept"])
+def test_no_rank_holds_all_the_hidden_states(tp4, name, tmp_path):
+    case = replace(CASES[name], arguments={})
+    assert all(tp4.run(_whole_tensors, case, tmp_path))
+    assert tp4.run(_in_pieces, _whole_tensors, case, tmp_path) == [set()] * 4
 
 
 def _matmul_work(folder):
@@ -110,15 +113,17 @@ def _read_on_first_rank(folder):
     if rank() == 0:
         for module in (model.model.embed_tokens, model.model.norm, model.model.layers[0].self_attn.q_proj):
             module.register_forward_hook(lambda module, args, output: seen.append(args[0].sum() + output.sum()))
-    with loss_only(model):
+    with loss_only(model), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         loss = model(input_ids=IDS, labels=IDS).loss
-    return loss.item(), torch.stack(seen).detach() if seen else None
+    is_warned = any("Qwen2Model.embed_tokens has a hook" in str(each.message) for each in caught)
+    return is_warned, (loss.item(), torch.stack(seen).detach() if seen else None)
 
 
 def test_a_hook_on_one_rank_reads_what_it_does_on_short_rows(tp4, tmp_path):
-    torch.testing.assert_close(
-        tp4.run(_in_pieces, _read_on_first_rank, tmp_path), tp4.run(_read_on_first_rank, tmp_path)
-    )
+    warned, results = zip(*tp4.run(_in_pieces, _read_on_first_rank, tmp_path), strict=True)
+    torch.testing.assert_close(results, tuple(result for _, result in tp4.run(_read_on_first_rank, tmp_path)))
+    assert warned == (True, False, False, False)
 
 
 class _Doubled(torch.autograd.Function):

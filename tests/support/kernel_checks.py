@@ -6,6 +6,7 @@ import torch
 
 from hf_autotp.kernels import plain
 from hf_autotp.kernels.fp8_rows import scales_in, values_in
+from hf_autotp.kernels.routes import Counts, Deal
 from hf_autotp.kernels.variants import Activation, Divergence, LogitTransform, Rope
 
 
@@ -25,6 +26,8 @@ def calls(dtype, device):
     for halves, activation in product(all_halves, Activation):
         yield "glu", *halves, activation
         yield "glu_backward", drawn(*halves[0].shape), *halves, activation
+    for width, activation in product((50, 1300), Activation):
+        yield "scaled_glu_backward", drawn(5, width) / 8, *drawn(5, 2 * width).chunk(2, 1), drawn(5), activation
 
     # The last has more tiles than backward has programs.
     for (tokens, heads, width), offset in zip(((7, 3, 24), (5, 1, 3840), (600, 1, 1030)), (0, 1, 1), strict=True):
@@ -40,6 +43,14 @@ def calls(dtype, device):
         copies, places = drawn(30, width), torch.randint(-10, 30, (rows, columns), device=device).clamp(min=-1)
         for scales in None, drawn(30), drawn(30).float():
             yield "sum_rows", copies, places, scales
+
+    for tokens, choices, most in (4, 1, 9), (2100, 3, 9), (132, 8, 2):  # in the last, all go to the first rank
+        index, edges = torch.randint(most, (tokens, choices), device=device), (0, 3, 5, 7, 9)
+        for deal in Deal((0, 9)), Deal(edges, 1), Deal(edges, 0, True), Deal(edges, 3, True):
+            tally, own = plain.tally_routes(index, deal), len(deal.own)
+            pairs, sent, received = (int(tally[row, -1]) for row in (own - 1, own + deal.ranks - 1, own + deal.ranks))
+            yield "tally_routes", index, deal
+            yield "list_routes", index, tally, deal, Counts(pairs, received - sent, sent - pairs)
 
     for width, transform in ((9001, LogitTransform()), (33, LogitTransform(3.0)), (4100, LogitTransform(0.5, 30.0))):
         logits = 4 * drawn(6, width)
@@ -95,6 +106,7 @@ def assert_equal_plain(kernels, dtype, device):
         exact = [arg.to(torch.float32, copy=True) if getattr(arg, "dtype", None) == dtype else arg for arg in args]
         expected, given = getattr(plain, name)(*exact), getattr(kernels, name)(*args)
         rounding = 1e-4 if name in ("summary", "divergence_sums") else max(1e-4, torch.finfo(dtype).eps)
+        rounding = 0 if name.endswith("_routes") else rounding
         torch.testing.assert_close(
             given, expected, rtol=rounding, atol=1e-4, check_dtype=False, msg=lambda text, name=name: f"{name}: {text}"
         )

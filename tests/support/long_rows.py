@@ -1,9 +1,11 @@
 """Has a tiny model treat its rows as long ones."""
 
 from contextlib import contextmanager
+from math import prod
 from unittest.mock import patch
 
 from cases import train
+from operations import Recorder
 from overlapping import overlapping
 
 from hf_autotp.parallel import offload
@@ -27,3 +29,11 @@ def as_long_rows(tokens=16, width=32):
 def train_in_pieces(case, folder, tp, *sizes):
     with as_long_rows(*sizes):
         return train(case, folder, tp)
+
+
+def whole_hidden_states(trainer, tokens):
+    """Trains, and returns the shapes of the tensors that had as many features as the model for so many tokens."""
+    with Recorder() as recorder:
+        trainer.train()
+    width = trainer.model.config.hidden_size
+    return {shape for shape in recorder.stored if shape[-1:] == (width,) and prod(shape[:-1]) >= tokens}

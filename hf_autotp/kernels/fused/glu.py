@@ -1,5 +1,6 @@
 """Computes activation(gate) * up, and its gradients."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -21,6 +22,16 @@ def glu_backward(gradient: Tensor, gate: Tensor, up: Tensor, activation: Activat
     both, product = gate.new_empty(*gate.shape[:-1], 2 * gate.size(-1)), gate.new_empty(gate.shape)
     _launch(_glu_backward, activation, gate, up, gradient.contiguous(), both, product)
     return both, product
+
+
+def scaled_glu_backward(
+    gradient: Tensor, gate: Tensor, up: Tensor, scales: Tensor, activation: Activation
+) -> tuple[Tensor, Tensor, Tensor]:
+    rows, width = gate.shape
+    both, product = gate.new_empty(rows, 2 * width), gate.new_empty(rows, width)
+    dots = gate.new_empty(rows, -(-width // _BLOCK), dtype=torch.float32)
+    _launch(_scaled_glu_backward, activation, gate, up, gradient.contiguous(), both, product, scales.contiguous(), dots)
+    return both, product, dots.sum(1)
 
 
 def _launch(kernel: Launcher, activation: Activation, gate: Tensor, up: Tensor, *contiguous: Tensor) -> None:
@@ -69,15 +80,56 @@ def _glu_backward(
     activation: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
+    _backward(gates, ups, gradients, both, products, 1.0, gate_stride, up_stride, width, activation, block)
+
+
+@Launcher
+@triton.jit
+def _scaled_glu_backward(
+    gates: tl.tensor,
+    ups: tl.tensor,
+    gradients: tl.tensor,
+    both: tl.tensor,
+    products: tl.tensor,
+    scales: tl.tensor,
+    dots: tl.tensor,
+    gate_stride: int,
+    up_stride: int,
+    width: tl.constexpr,
+    activation: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    scale = tl.load(scales + token).to(tl.float32)
+    terms = _backward(gates, ups, gradients, both, products, scale, gate_stride, up_stride, width, activation, block)
+    tl.store(dots + token * tl.num_programs(1) + tl.program_id(1), tl.sum(terms))
+
+
+@triton.jit
+def _backward(
+    gates: tl.tensor,
+    ups: tl.tensor,
+    gradients: tl.tensor,
+    both: tl.tensor,
+    products: tl.tensor,
+    scale: tl.tensor,
+    gate_stride: int,
+    up_stride: int,
+    width: tl.constexpr,
+    activation: tl.constexpr,
+    block: tl.constexpr,
+) -> tl.tensor:
+    """Stores one block of a token's results, and returns its terms of the scale's gradient."""
     token, feature = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     inside = feature < width
     gradient = tl.load(gradients + token * width + feature, inside).to(tl.float32)
     gate = tl.load(gates + token * gate_stride + feature, inside).to(tl.float32)
     up = tl.load(ups + token * up_stride + feature, inside).to(tl.float32)
     active, slope = activate(gate, activation)
-    tl.store(both + token * 2 * width + feature, gradient * up * slope, inside)
-    tl.store(both + (token * 2 + 1) * width + feature, gradient * active, inside)
-    tl.store(products + token * width + feature, active * up, inside)
+    tl.store(both + token * 2 * width + feature, scale * gradient * up * slope, inside)
+    tl.store(both + (token * 2 + 1) * width + feature, scale * gradient * active, inside)
+    tl.store(products + token * width + feature, scale * active * up, inside)
+    return tl.where(inside, gradient * active * up, 0.0)
 
 
 @triton.jit

@@ -29,13 +29,16 @@ class Form(NamedTuple):
             return kernels_for(inputs.device).glu(*inputs.chunk(2, 1), self.activation)
         return self.activation(inputs).contiguous()
 
-    def activate_backward(self, gradient: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the gradient of the activation's inputs, and its output again."""
+    def activate_backward(self, gradient: Tensor, inputs: Tensor, scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the inputs' gradient, the activation times `scales` again, and the scales' gradient."""
         if isinstance(self.activation, Activation):
-            return kernels_for(inputs.device).glu_backward(gradient, *inputs.chunk(2, 1), self.activation)
+            kernels = kernels_for(inputs.device)
+            return kernels.scaled_glu_backward(gradient, *inputs.chunk(2, 1), scales, self.activation)
         with torch.enable_grad():
             output = self.activate(inputs := inputs.detach().requires_grad_())
-        return torch.autograd.grad(output, inputs, gradient)[0].contiguous(), output.detach()
+        of_scales = (gradient * output).sum(1, dtype=torch.float32)
+        (of_inputs,) = torch.autograd.grad(output, inputs, gradient.mul_(scales[:, None]))
+        return of_inputs.contiguous(), output.detach().mul_(scales[:, None]), of_scales
 
     def output_of(self, inputs: Tensor, weight: Tensor, bias: Tensor | None, pairs: Pairs) -> Tensor:
         output = grouped_mm(inputs, weight if self.is_transposed else weight.mT, offs=pairs.ends)
@@ -77,24 +80,23 @@ class _GroupedExperts(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         tokens, scales, inner, up, down, down_bias, sources, places, experts, ends = ctx.saved_tensors
-        pairs, form, scales = Pairs(Copies(sources, places), experts, ends, scales), ctx.form, scales[:, None]
+        pairs, form = Pairs(Copies(sources, places), experts, ends, scales), ctx.form
         needs_up, needs_up_bias, needs_down, needs_down_bias = ctx.needs_input_grad[2:6]
         of_up = of_up_bias = of_down = of_down_bias = None
 
         # The scales are applied to the narrow tensors, and not to this one.
         gradient = pairs.copies.make(gradient)
-        of_active = form.input_gradient_of(gradient, down, pairs)
-        of_inner, active = form.activate_backward(of_active, inner)
-        of_scales = (of_active * active).sum(1, dtype=torch.float32)
+        of_inner, active, of_scales = form.activate_backward(
+            form.input_gradient_of(gradient, down, pairs), inner, scales
+        )
         if down_bias is not None:
-            of_scales += (gradient @ down_bias.T).gather(1, experts[:, None].long())[:, 0]
+            of_scales += (gradient @ down_bias.T).gather(1, experts[:, None])[:, 0]
         if needs_down:
-            of_down = form.weight_gradient_of(gradient, active.mul_(scales), pairs)
+            of_down = form.weight_gradient_of(gradient, active, pairs)
         if needs_down_bias:
-            of_down_bias = _membership(pairs, gradient).mul_(scales).T @ gradient
-        del gradient, of_active, active
+            of_down_bias = _membership(pairs, gradient).mul_(scales[:, None]).T @ gradient
+        del gradient, active
 
-        of_inner.mul_(scales)
         if needs_up:
             of_up = form.weight_gradient_of(of_inner, pairs.copies.make(tokens), pairs)
         if needs_up_bias:
@@ -105,4 +107,4 @@ class _GroupedExperts(torch.autograd.Function):
 
 def _membership(pairs: Pairs, like: Tensor) -> Tensor:
     """Returns [S, experts] with a 1 at each pair's expert. A product with it looks up biases, or sums by expert."""
-    return like.new_zeros(len(pairs.experts), len(pairs.ends)).scatter_(1, pairs.experts[:, None].long(), 1)
+    return like.new_zeros(len(pairs.experts), len(pairs.ends)).scatter_(1, pairs.experts[:, None], 1)
