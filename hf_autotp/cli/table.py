@@ -27,6 +27,8 @@ def show(report: Report, every_layout: bool, config_file: str | None) -> None:
     console.print(table)
     legend = (Text(f"{name[0]} {name}", colour) for name, colour in _COLOURS.items())
     console.print(Text("\n") + Text("  ").join(legend))
+    if any(each.choice.offload_activations for each in report.layouts):
+        console.print("+K keeps attention's output  +A offloads activations")
     console.print(
         "* recommended  ! too large. Batch is micro-batch x accumulation; tokens/s are a GPU's.\n"
         "Wire is the part of a step that waits for traffic.\n"
@@ -57,8 +59,8 @@ def _cells(estimate: Estimate, report: Report) -> list[str | Text]:
         str(choice.tp_size),
         str(choice.zero_stage),
         f"{choice.micro_batch} x {choice.accumulation}",
-        "yes" if choice.checkpointing else "no",
-        choice.offload,
+        ("yes" if choice.checkpointing else "no") + ("+K" if choice.keep_attention else ""),
+        choice.offload + ("+A" if choice.offload_activations else ""),
         f"{estimate.memory.total / GIB:.1f}",
         _bar(estimate.memory, report.hardware.gpu_memory * GIB),
         f"{estimate.host_bytes / GIB:.0f}",

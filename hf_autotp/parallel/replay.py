@@ -58,6 +58,9 @@ def use_replay(model: nn.Module, replay: Replay, hooks: Hooks) -> None:
         raise RefusalError(f"{replay.names[0]} needs activation checkpointing, which this model lacks. Leave it out.")
     if replay.keep_attention and not any(map(_upstream.runs_sdpa, cores)):
         raise RefusalError('autotp_keep_attention needs attn_implementation="sdpa". Use that, or leave it out.')
+    options = getattr(_unwrapped_function_of(_checkpointed_layers(model)[0]), "keywords", {})
+    if replay.keep_attention and "context_fn" in options:
+        raise RefusalError("autotp_keep_attention does not work with selective checkpointing. Keep one of the two.")
     for core in cores:  # at each call, since TRL switches checkpointing off and on again when it generates
         hooks.before(core, replay.take_over)
 
@@ -108,13 +111,15 @@ class _Call:
         """Offloads the hidden states. A layer's other inputs are mostly those of all layers."""
         return self._keep(tensor) if id(tensor) == self._input_id else tensor
 
-    def unpack(self, kept: Any) -> Any:
-        return kept.take() if isinstance(kept, Offloaded) else kept
+    def unpack(self, kept: Tensor | Offloaded) -> Tensor:
+        """Gives an input to the replay, and fetches all else that this one and the next will need."""
+        below = None if self._below is None else self._below()
+        if isinstance(kept, Offloaded):
+            for each in self.offloaded + ([] if below is None else below.offloaded):
+                each.prefetch()
+        return _taken(kept)
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
-        if _upstream.is_in_backward() and (below := self._below and self._below()):
-            for each in (*self._untaken(), *below.offloaded):
-                each.prefetch()
         if not self._replay.keep_attention:
             return function(*args)
         if self._attention is not None:
@@ -125,10 +130,6 @@ class _Call:
         self._attention = []
         with _InPlaceOfAttention(partial(self._record, self._attention)):
             return function(*args)
-
-    def _untaken(self) -> list[Offloaded]:
-        """Returns attention's outputs, which the replay is about to need."""
-        return [each for outputs, _ in self._attention or () for each in outputs if isinstance(each, Offloaded)]
 
     def _keep(self, value: Any) -> Any:
         if not (self._replay.offload_activations and Offloaded.suits(value)):
@@ -146,7 +147,11 @@ class _Call:
         kept, states = next(records)
         for generator, state in zip(generators_of(device), states, strict=True):  # as attention's dropout left them
             generator.set_state(state)
-        return tuple(each.detach() if isinstance(each, Tensor) else self.unpack(each) for each in kept)
+        return tuple(each.detach() if isinstance(each, Tensor) else _taken(each) for each in kept)
+
+
+def _taken(kept: Any) -> Any:
+    return kept.take() if isinstance(kept, Offloaded) else kept
 
 
 class _InPlaceOfAttention(_upstream.DispatchMode):

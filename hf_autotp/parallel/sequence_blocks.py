@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_autotp._upstream import is_last_pre_hook, is_partitioned, shape_of, version_of
+from hf_autotp._upstream import is_last_pre_hook, is_partitioned, version_of
 from hf_autotp.kernels.variants import Rope
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import (
@@ -34,7 +34,7 @@ from hf_autotp.parallel.matmul.pack import Pack
 from hf_autotp.parallel.matmul.sequence import Gather, all_gather_linear, glu_mlp, linear_reduce_scatter
 from hf_autotp.parallel.scattered import Scattered
 from hf_autotp.sharding.forwards import Replacement
-from hf_autotp.sharding.parts import Block, Member, Mixer, Mlp
+from hf_autotp.sharding.parts import Block, Mixer, Mlp
 from hf_autotp.sharding.peft import is_lora
 
 _CROSS_ATTENTION = re.compile("EncDec|cross|encoder_attn")
@@ -108,10 +108,6 @@ def _norm_before(block: Block, layer: nn.Module) -> FusedNorm | None:
     return forward if isinstance(forward, FusedNorm) else None
 
 
-def _has_matrix(member: Member) -> bool:
-    return isinstance(member, nn.Module) and any(len(shape_of(weight)) > 1 for weight in member.parameters())
-
-
 class _Layers:
     """The layers of a block that can share a matmul: its row, or the columns that read its input."""
 
@@ -161,7 +157,7 @@ class BlockBoundary:
         scales_input = hasattr(block.module, "ssm_in_multiplier")  # so the columns get another tensor
         self.columns, self.row = _Layers([] if scales_input else readers, self.group), _Layers([block.row], self.group)
         self.skipped = [part for slot in (block.row, *filter(is_lora, readers)) for part in _called_by(slot)]
-        self.has_other_readers = readers != block.entries or any(map(_has_matrix, block.replicated))
+        self.has_other_readers = entries != block.entries or block.has_other_readers
         self.is_summed = False  # whether the row's running call has made the sum itself
         hooks.before(block.module, self.enter, with_kwargs=True)
         hooks.after(block.row, self.leave)

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from hf_autotp._upstream import shape_of
-from hf_autotp.parallel.matmul.pieces import Sizes
+from hf_autotp.parallel.matmul.pieces import Sizes, is_long_row
 from hf_autotp.planner.terms import Choice
 from hf_autotp.sharding.capabilities import Capabilities
 from hf_autotp.sharding.formulas import Formula, RopeFormula
@@ -67,6 +67,12 @@ class Layer(NamedTuple):
     adapted: float  # a rank's features of the blocks that have adapters
     dropped: float  # values that their dropout masks
     ends: list[Ends]  # of the blocks that can hide their collectives
+    copied: float  # the part of `passing` that is the experts'
+    allows_pieces: bool  # since only its blocks' columns read their inputs
+
+    def goes_in_pieces(self, tokens: int, choice: Choice) -> bool:
+        """Tells whether it works as in `parallel/matmul/long_rows.py`."""
+        return self.allows_pieces and choice.checkpointing and choice.zero_stage < 3 and is_long_row(tokens, self.width)
 
     def keeps_inputs(self, tokens: int, choice: Choice) -> bool:
         """Tells whether backward finds the blocks' full inputs kept, and so does not gather them again."""
@@ -142,6 +148,8 @@ def describe_layers(stack: Stack, sizes: Mapping[Tensor, float], plan: Plan) -> 
             adapted=total.adapted,
             dropped=total.dropped,
             ends=ends,
+            copied=total.copied,
+            allows_pieces=bool(ends) and not any(part.has_other_readers for part in parts if isinstance(part, Block)),
         )
 
 
@@ -228,7 +236,7 @@ def _cost_of_experts(experts: Experts, setting: Setting) -> Cost:
     # Of the tokens, a rank gets those that have an expert there.
     reached = 1 - (1 - share) ** chosen if setting.token_part < 1 else 1
     pairs = chosen * (share if experts.owned is None else min(1, _IMBALANCE * share))
-    if hasattr(experts.module, "has_gate"):  # as in `parallel/matmul/grouped.py`
+    if setting.tp_size > 1 and hasattr(experts.module, "has_gate"):  # as in `parallel/matmul/grouped.py`
         kept, copied = reached * width + 2 * pairs * experts.features, pairs * (width + 2 * experts.features)
     else:
         kept, copied = pairs * (2 * width + 4 * experts.features), 2 * pairs * width

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from hf_autotp.config.resolve import DEFAULTS, ZERO3_DEFAULTS
 from hf_autotp.engine.slices import SLICE_ELEMENTS
 from hf_autotp.parallel.loss import CHUNK_LOGITS, KEPT_LOGITS
-from hf_autotp.parallel.matmul.pieces import REMADE_ABOVE
+from hf_autotp.parallel.matmul.pieces import REMADE_ABOVE, piece_length
 from hf_autotp.planner.layers import Layer
 from hf_autotp.planner.sizes import ShardSizes
 from hf_autotp.planner.terms import GIB, Choice, Workload
@@ -13,6 +13,7 @@ from hf_autotp.planner.terms import GIB, Choice, Workload
 _FP32 = 4
 _SUB_GROUP = 10**9  # the weights that ZeRO-3 steps at a time
 _FULL_LOGIT = 3 * _FP32  # the log-softmax, its gradient, and the logits' gradient
+_ATTENTION_GRADIENTS = 6  # times its output: dY, dQ, dQ again in fp32, and dK and dV for each query head
 _PROCESS = 3 * GIB  # on the host
 
 
@@ -73,7 +74,17 @@ def host_bytes(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
     """Returns the bytes that one rank keeps on the host."""
     states = 0 if choice.offload == "none" else (4 * _FP32 + workload.value_bytes) * sizes.trained
     weights = _weight_bytes(workload, sizes, *sizes.frozen) if choice.offload == "all" else 0
-    return _PROCESS + (states + weights) / choice.dp_size
+    return _PROCESS + (states + weights) / choice.dp_size + offloaded_bytes(sizes, workload, choice)
+
+
+def offloaded_bytes(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
+    """Returns the activations of a micro-batch that a rank sends to the host."""
+    return sum(_checkpoint_bytes(each, workload, choice) for each in sizes.layers) if choice.offload_activations else 0
+
+
+def _checkpoint_bytes(layer: Layer, workload: Workload, choice: Choice) -> float:
+    values = layer.width * layer.token_part + (layer.attention_width if choice.keep_attention else 0)
+    return workload.value_bytes * choice.micro_batch * workload.seq_len * values
 
 
 def layer_bytes(layer: Layer, workload: Workload, choice: Choice) -> float:
@@ -147,4 +158,22 @@ def _activations(sizes: ShardSizes, workload: Workload, choice: Choice) -> tuple
     in_use = token_bytes * (inner / 2 + max(layer.passing for layer in sizes.layers))
     if not choice.checkpointing:
         return sum(by_layer), in_use
-    return token_bytes * sum(layer.width * layer.token_part for layer in sizes.layers), in_use + max(by_layer)
+    tokens = choice.micro_batch * workload.seq_len
+    if all(layer.goes_in_pieces(tokens, choice) for layer in sizes.layers):
+        in_use = token_bytes * max(_in_pieces(layer, workload, choice) for layer in sizes.layers)
+    else:
+        in_use += max(by_layer)
+    checkpoints = [_checkpoint_bytes(layer, workload, choice) for layer in sizes.layers]
+    if choice.offload_activations:  # those of the layer that is replayed, and of the next
+        return 0, in_use + sum(checkpoints[-2:])
+    return sum(checkpoints), in_use
+
+
+def _in_pieces(layer: Layer, workload: Workload, choice: Choice) -> float:
+    """Returns the values for each token that a layer of a long row needs from its replay until its gradients."""
+    length = -(-choice.micro_batch * workload.seq_len // choice.tp_size)
+    share = piece_length(length, layer.width, choice.tp_size) / length
+    replayed = sum(each.columns for each in layer.ends if each.is_fused_mlp)  # once more, for each piece
+    kept = layer.kept - layer.spared - layer.remade - replayed + layer.kept_by_position(workload.seq_len)
+    of_a_piece = 3 * share * (layer.width + replayed)
+    return kept + max(_ATTENTION_GRADIENTS * layer.attention_width, of_a_piece + layer.copied)

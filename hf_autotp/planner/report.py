@@ -8,6 +8,7 @@ from typing import Any
 from hf_autotp._upstream import CHECKPOINTING
 from hf_autotp.config.normalise import Config
 from hf_autotp.errors import RefusalError
+from hf_autotp.parallel.replay import Replay
 from hf_autotp.planner.search import Estimate
 from hf_autotp.planner.terms import NO_LOW_PRECISION, Hardware, LowPrecision, Workload
 
@@ -38,6 +39,7 @@ class Report:
             CHECKPOINTING: str(choice.checkpointing).lower(),
             "bf16": "true",
         }
+        flags |= dict.fromkeys(Replay(choice.offload_activations, choice.keep_attention).names, "true")
         if self.low_precision.fp8:
             flags["autotp_fp8"] = "true"
         words = (str(word) for name, value in flags.items() for word in (f"--{name}", value))

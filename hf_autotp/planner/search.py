@@ -2,21 +2,24 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import product, starmap
 
 from deepspeed.module_inject.autotp_config import AutoTPConfig
 from torch import nn
 
 from hf_autotp.errors import RefusalError
+from hf_autotp.parallel.replay import PLAIN_REPLAY, Replay
 from hf_autotp.planner.memory import Memory, host_bytes, peak_memory
 from hf_autotp.planner.sizes import ShardSizes, measure_shards
 from hf_autotp.planner.speed import step_seconds
 from hf_autotp.planner.terms import NO_LOW_PRECISION, Choice, Hardware, LowPrecision, Workload
 from hf_autotp.planner.wire import Traffic, traffic
+from hf_autotp.sharding.capabilities import ALL_EXTRAS, Extras
 from hf_autotp.sharding.plan import build_plan
 from hf_autotp.sharding.quantization import is_four_bit
 
 ZEROS = (1, "none"), (2, "none"), (3, "none"), (3, "optimizer"), (3, "all")  # stages, and what they offload
+_LONG_ROW = 2**14  # tokens, from which a layout may offload activations or keep attention's output unasked
 _AS_FAST = 0.97  # of the fastest layout's speed: the estimates cannot tell such layouts apart
 
 
@@ -51,12 +54,13 @@ def sizes_by_tp(
     tp_specs: AutoTPConfig | None = None,
     low: LowPrecision = NO_LOW_PRECISION,
     frozen: Sequence[nn.Module] = (),
+    extras: Extras = ALL_EXTRAS,
 ) -> list[ShardSizes]:
     """Returns the shards' sizes at each TP size that all the models allow. If there is none, it raises the reason."""
     all_sizes, refusals = [], []
     for tp_size in tp_sizes:
         try:
-            sizes = measure_shards(model, build_plan(model, tp_size, tp_specs), low)
+            sizes = measure_shards(model, build_plan(model, tp_size, tp_specs, extras), low)
             all_sizes.append(with_frozen(sizes, frozen, tp_specs))
         except RefusalError as refusal:
             refusals.append(refusal)
@@ -75,12 +79,17 @@ def with_frozen(sizes: ShardSizes, models: Sequence[nn.Module], tp_specs: AutoTP
 
 
 def estimates_of(
-    all_sizes: Iterable[ShardSizes], workload: Workload, hardware: Hardware, zeros: Sequence[tuple[int, str]] = ZEROS
+    all_sizes: Iterable[ShardSizes],
+    workload: Workload,
+    hardware: Hardware,
+    zeros: Sequence[tuple[int, str]] = ZEROS,
+    asked: Replay = PLAIN_REPLAY,
 ) -> list[Estimate]:
+    """Estimates each layout that has one of the `zeros`, and at least the settings that were `asked` for."""
     return [
         estimate(sizes, workload, each, hardware)
         for sizes in all_sizes
-        for each in _choices(sizes, workload, hardware, zeros)
+        for each in _choices(sizes, workload, hardware, zeros, _replays(sizes, workload, asked))
     ]
 
 
@@ -92,7 +101,7 @@ def best_of(estimates: Iterable[Estimate]) -> Estimate | None:
 
 
 def _reliance(estimate: Estimate) -> tuple[bool, int, float]:
-    return estimate.choice.offload != "none", estimate.choice.tp_size, estimate.memory.total
+    return estimate.choice.uses_host, estimate.choice.tp_size, estimate.memory.total
 
 
 def total_memory(estimate: Estimate) -> float:
@@ -103,17 +112,33 @@ def divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
+def _replays(sizes: ShardSizes, workload: Workload, asked: Replay) -> list[Replay | None]:
+    """Returns the ways to checkpoint, where None is not to."""
+    replays: list[Replay | None] = [None] if asked == PLAIN_REPLAY else []
+    if sizes.can_checkpoint or not replays:
+        is_long = workload.seq_len >= _LONG_ROW
+        offloads = sorted({asked.offload_activations, asked.offload_activations or is_long})
+        keeps = sorted({asked.keep_attention, asked.keep_attention or (is_long and sizes.can_keep_attention)})
+        replays += starmap(Replay, product(offloads, keeps))
+    return replays
+
+
 def _choices(
-    sizes: ShardSizes, workload: Workload, hardware: Hardware, zeros: Sequence[tuple[int, str]]
+    sizes: ShardSizes,
+    workload: Workload,
+    hardware: Hardware,
+    zeros: Sequence[tuple[int, str]],
+    replays: Sequence[Replay | None],
 ) -> Iterator[Choice]:
     dp_size = hardware.gpus // sizes.tp_size
     if workload.global_batch % dp_size:
         return
-    rows, checkpointings = workload.global_batch // dp_size, [False, True] if sizes.can_checkpoint else [False]
-    for (stage, offload), checkpointing, micro_batch in product(zeros, checkpointings, divisors(rows)):
+    rows = workload.global_batch // dp_size
+    for (stage, offload), replay, micro_batch in product(zeros, replays, divisors(rows)):
         if stage == 3 and any(each.packed for each in (sizes, *sizes.frozen)):  # which cannot partition them
             continue
         if workload.generated_rows % (micro_batch * dp_size):
             continue
         if dp_size > 1 or stage == zeros[0][0] or offload != "none":  # one replica has nothing to partition
-            yield Choice(sizes.tp_size, dp_size, stage, micro_batch, rows // micro_batch, checkpointing, offload)
+            layout = sizes.tp_size, dp_size, stage, micro_batch, rows // micro_batch
+            yield Choice(*layout, replay is not None, offload, *(replay or PLAIN_REPLAY))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from hf_autotp._upstream import shape_of
+from hf_autotp._upstream import runs_sdpa, shape_of
 from hf_autotp.errors import RefusalError
 from hf_autotp.four_bit.slots import is_fused_experts
 from hf_autotp.planner.layers import Layer, describe_layers
@@ -31,6 +31,7 @@ class ShardSizes:
     vocabulary: int  # whole
     chunked_loss: bool
     can_checkpoint: bool
+    can_keep_attention: bool
     is_adapted: bool
     packed: float  # the weights that are held in 4 bits
     packed_bytes: float  # that those take, with their scales
@@ -66,6 +67,7 @@ def measure_shards(model: nn.Module, plan: Plan, low: LowPrecision = NO_LOW_PREC
         vocabulary=0 if head is None else max(shape_of(weight)[0] for weight in head.parameters()),
         chunked_loss=plan.capabilities.chunked_loss,
         can_checkpoint=core.supports_gradient_checkpointing,
+        can_keep_attention=runs_sdpa(core),
         is_adapted=hasattr(model, "peft_config"),
         packed=sum(sizes[weight] for weight in packed),
         packed_bytes=sum(sizes[weight] * (_CODE_BYTES + _SCALE_BYTES / blocks[weight]) for weight in packed),

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from hf_autotp.parallel.matmul.pieces import FP8_TIME, Sizes, gather_overlap, scatter_overlap
 from hf_autotp.planner.layers import Layer
-from hf_autotp.planner.memory import layer_bytes, logit_bytes
+from hf_autotp.planner.memory import layer_bytes, logit_bytes, offloaded_bytes
 from hf_autotp.planner.sizes import ShardSizes
 from hf_autotp.planner.terms import Choice, Hardware, Workload
 from hf_autotp.planner.wire import Traffic, gathered_share
@@ -38,6 +38,8 @@ def step_seconds(
         operations += _FORWARD_SHARE * _operations(as_if_trained, workload, plainly)
         launches += _FORWARD_SHARE * _launch_seconds(as_if_trained, plainly)
     kernels, launches = choice.accumulation * operations / (1e12 * hardware.tflops), choice.accumulation * launches
+    copies = 2 * choice.accumulation * offloaded_bytes(sizes, workload, choice) / _TO_HOST_BYTES_PER_SECOND
+    kernels = max(kernels, copies)  # which run side by side
     hidden = sum(_hidden_seconds(layer, sizes, workload, choice, hardware) for layer in sizes.layers)
     with_wire = max(launches, kernels + in_group - choice.accumulation * hidden)  # a slow host hides it too
     without_wire = max(launches, kernels)
@@ -106,8 +108,9 @@ def _operations(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
     head = sizes.vocabulary * sizes.layers[-1].width / sizes.tp_size
     matmuls = 2 * passes * tokens * (head + _time_of_matmuls(sizes) * sum(layer.multiplied for layer in sizes.layers))
     attended = tokens * workload.seq_len * sum(each.attention_width for each in sizes.layers)
-    attention = 2 * (forwards + _ATTENTION_BACKWARD) * attended
+    attention = 2 * ((1 if choice.keep_attention else forwards) + _ATTENTION_BACKWARD) * attended
     touched = logit_bytes(sizes, workload, choice) + sum(layer_bytes(layer, workload, choice) for layer in sizes.layers)
+    touched += workload.value_bytes * tokens * sum(layer.copied for layer in sizes.layers) / 2
     by_adapters = tokens * sum(map(_moved_by_adapters, sizes.layers))
     moved = _PASSES_OVER_ACTIVATIONS * touched + workload.value_bytes * (by_adapters + 3 * sizes.trained)
     moved += _CASTS_OF_ACTIVATIONS * sizes.fp8_share * touched

@@ -84,7 +84,7 @@ class Hardware:
         return min((usable_bytes / GIB + _SET_ASIDE_GIB) / _USABLE_PART, 2 * usable_bytes / GIB)
 
     def has_host_for(self, choice: "Choice", host_bytes: float) -> bool:
-        return choice.offload == "none" or host_bytes <= self.host_memory * GIB
+        return not choice.uses_host or host_bytes <= self.host_memory * GIB
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,12 @@ class Choice:
     accumulation: int
     checkpointing: bool = False
     offload: str = "none"  # one of OFFLOADS
+    offload_activations: bool = False  # that checkpointed layers keep
+    keep_attention: bool = False  # whose output they then do not compute again
+
+    @property
+    def uses_host(self) -> bool:
+        return self.offload != "none" or self.offload_activations
 
     @property
     def holds_full_gradients(self) -> bool:
@@ -126,6 +132,10 @@ class Choice:
         ]
         if self.checkpointing:
             phrases.append("checkpointing")
+        if self.keep_attention:
+            phrases.append("attention's output kept")
+        if self.offload_activations:
+            phrases.append("activations offloaded")
         if self.offload != "none":
             phrases.append(f"offload: {self.offload}")
         return ", ".join(phrases)

@@ -44,6 +44,8 @@ def _sent_for_a_token(sizes: ShardSizes, workload: Workload, choice: Choice) -> 
             scatters += layer.blocks - 1
         if layer.gathered and not layer.keeps_inputs(tokens, choice):  # again, for the weights' gradients
             gathers += len(layer.ends)
+        if layer.goes_in_pieces(tokens, choice):  # a gated MLP is replayed a piece at a time, and gathers once
+            gathers += sum(not each.is_fused_mlp for each in layer.ends if layer.gathered)
         passes = scatters + gathers * (gathered_share(sizes, workload, choice) if layer.ends else 1)
         values += passes * layer.width + (3 if choice.checkpointing else 2) * sum(each.adapters for each in layer.ends)
     return values

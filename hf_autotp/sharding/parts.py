@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple, Protocol
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from hf_autotp._upstream import shape_of
 from hf_autotp.kernels.variants import Activation
 from hf_autotp.sharding.formulas import NormFormula
 from hf_autotp.sharding.peft import layers_behind
@@ -61,6 +62,11 @@ class Block:
     features: ShardSpec  # that the row reads
     entries: list[nn.Module]  # the layers that read from outside the block
     replicated: list[Member]  # the other members
+
+    @property
+    def has_other_readers(self) -> bool:
+        """Tells whether anything but its columns may read its input, as latent attention's projections do."""
+        return not set(self.entries) <= self.columns.keys() or any(map(_has_matrix, self.replicated))
 
     def linears(self) -> dict[nn.Module, ShardSpec]:
         """Returns each sharded linear layer. Dimension 0 of its spec is its outputs, and 1 its inputs."""
@@ -239,6 +245,10 @@ def linear_specs(layer: nn.Module, spec: ShardSpec) -> dict[str, ShardSpec]:
     if spec.dim == 0 and getattr(layer, "bias", None) is not None:
         specs["bias"] = spec
     return specs
+
+
+def _has_matrix(member: Member) -> bool:
+    return isinstance(member, nn.Module) and any(len(shape_of(weight)) > 1 for weight in member.parameters())
 
 
 def _behind_slots(slots: dict[nn.Module, ShardSpec]) -> dict[nn.Module, ShardSpec]:

@@ -50,6 +50,7 @@ def choose_layout(
     args.deepspeed = config | {"zero_optimization": choice.zero_optimization() | config["zero_optimization"]}
     args.autotp_size = choice.tp_size
     setattr(args, CHECKPOINTING, choice.checkpointing)
+    args.autotp_offload_activations, args.autotp_keep_attention = choice.offload_activations, choice.keep_attention
     args.per_device_train_batch_size, args.gradient_accumulation_steps = choice.micro_batch, choice.accumulation
     if job.mesh.rank == 0:
         logger.info('hf_autotp: autotp_size="auto" takes %s', choice)
@@ -81,7 +82,7 @@ def low_precision_of(job: Job, model: nn.Module) -> LowPrecision:
 
 def choice_of(job: Job, args: TrainingArguments) -> Choice:
     sizes = job.mesh.tp.size, job.mesh.dp.size, job.zero_stage, job.micro_batch, job.accumulation
-    return Choice(*sizes, bool(getattr(args, CHECKPOINTING)), _offload_of(job.config))
+    return Choice(*sizes, bool(getattr(args, CHECKPOINTING)) or any(job.replay), _offload_of(job.config), *job.replay)
 
 
 def longest_row(args: TrainingArguments, rows: object) -> int | None:
@@ -103,14 +104,19 @@ def _best_choice(job: Job, args: TrainingArguments, model: nn.Module, rows: obje
     tp_sizes = possible_tp_sizes(divisors(hardware.gpus_per_node))
     try:
         tp_specs, low = users_tp_specs(job.config), low_precision_of(job, model)
-        all_sizes = sizes_by_tp(model, tp_sizes, tp_specs, low, frozen_models_of(method, args))
+        all_sizes = sizes_by_tp(model, tp_sizes, tp_specs, low, frozen_models_of(method, args), job.extras)
     except RefusalError as error:
         raise RefusalError(f'autotp_size="auto" cannot plan for this model, so give a number. {error}') from None
-    layouts = estimates_of(all_sizes, workload_of(job, seq_len, method), hardware, _open_zeros(args.deepspeed))
+    layouts = estimates_of(
+        all_sizes, workload_of(job, seq_len, method), hardware, _open_zeros(args.deepspeed), job.replay
+    )
     if not layouts:
         require_partitionable_quantization(model)  # the config asks for ZeRO-3
     if getattr(args, CHECKPOINTING):
         layouts = [each for each in layouts if each.choice.checkpointing] or layouts
+    options = getattr(args, f"{CHECKPOINTING}_kwargs") or {}
+    if any(map(options.get, ("use_reentrant", "selective", "context_fn"))):  # with which it would be refused
+        layouts = [each for each in layouts if each.choice.keep_attention == job.replay.keep_attention]
     return (best_of(layouts) or min(layouts, key=total_memory)).choice
 
 

@@ -119,7 +119,7 @@ class Forecast:
             with _as_advice():
                 tp_specs, low = users_tp_specs(self._job.config), low_precision_of(self._job, self._model)
                 frozen = frozen_models_of(self._method, self._args)
-                all_sizes = sizes_by_tp(skeleton_like(self._model), others, tp_specs, low, frozen)
+                all_sizes = sizes_by_tp(skeleton_like(self._model), others, tp_specs, low, frozen, self._job.extras)
         return list(map(self._with_liger, all_sizes))
 
 
