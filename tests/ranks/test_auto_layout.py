@@ -16,6 +16,7 @@ from processes import Ranks
 from releases import needs_our_trl
 
 import hf_autotp
+from hf_autotp._upstream import CHECKPOINTING
 from hf_autotp.planner.search import estimates_of, sizes_by_tp
 from hf_autotp.planner.terms import Hardware, Workload
 
@@ -45,6 +46,21 @@ def test_auto_splits_only_when_it_must_and_equals_one_process(tmp_path):
         assert sizes[0] == sizes[1] == (expected or sizes[0])
         assert stages == (1, 1)
         assert_same_run(runs, reference, model())
+
+
+def settings_for_long_rows(engine, folder):
+    model = partial(make_model, "qwen3", max_position_embeddings=2**16)
+    with with_memory(2**36):
+        args = make_trainer(Case(model, engine=AUTO | engine), folder, 1).args
+    return getattr(args, CHECKPOINTING), args.autotp_keep_attention, args.autotp_offload_activations
+
+
+def test_auto_keeps_attention_on_long_rows_and_what_was_asked_for(tp2, tmp_path):
+    long = {"autotp_seq_len": 2**16, "activation_checkpointing": True}
+    reentrant = {"activation_checkpointing_kwargs": {"use_reentrant": True}}
+    assert tp2.run(settings_for_long_rows, long, tmp_path)[0] == (True, True, False)
+    assert tp2.run(settings_for_long_rows, long | reentrant, tmp_path)[0] == (True, False, False)
+    assert tp2.run(settings_for_long_rows, {"autotp_offload_activations": True}, tmp_path)[0] == (True, False, True)
 
 
 def auto_sft(model, folder):

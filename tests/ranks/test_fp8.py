@@ -30,6 +30,7 @@ from cases import (
     zero3,
 )
 from emulated_fp8 import at_any_width, emulating
+from long_rows import CHECKPOINTED, as_long_rows
 from overlapping import overlapping
 from releases import needs_fp8_on_cpu, needs_our_trl
 from scripts import assert_refused, warnings_of
@@ -212,3 +213,14 @@ def test_the_gpus_that_lack_it(capability, lacks):
 def test_a_setting_that_would_be_misread_is_refused(value, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         hf_autotp.TrainingArguments(tmp_path, autotp_fp8=value)
+
+
+def train_long_rows_in_fp8(case, folder, tp):
+    with as_long_rows(8):
+        return train_in_fp8(case, folder, tp)
+
+
+@needs_fp8_on_cpu
+def test_long_rows_in_pieces_are_rounded_alike(tp2, tmp_path):
+    runs = tp2.run(train_long_rows_in_fp8, replace(JOB, engine=CHECKPOINTED), tmp_path / "ranks", 2)
+    assert_same_run(runs, train(replace(JOB, model=lambda: emulating(one_layer())), tmp_path / "one"), one_layer())

@@ -6,10 +6,14 @@ from functools import partial
 
 import pytest
 import torch
+import trl_cases
+import trl_data
+import trl_jobs
 from cases import Case, assert_same_run, lora_model, make_model, make_rows, make_trainer, rank, train, zero, zero3
+from datasets import Dataset
 from long_rows import CHECKPOINTED, KEPT, OFFLOADED, as_long_rows, train_in_pieces, whole_hidden_states
 from mixtures import MIXTURES
-from releases import enable_checkpointing
+from releases import enable_checkpointing, needs_our_trl
 from torch.utils.flop_counter import FlopCounterMode
 
 from hf_autotp.engine.sharded_model import loss_only
@@ -186,3 +190,30 @@ def _gather_alone(group):
 
 def test_gathering_on_one_rank_raises_on_all(on_ranks):
     on_ranks(_gather_alone)
+
+
+@pytest.mark.parametrize("method", ["SFT", "DPO", "GRPO", "Distillation"])
+@pytest.mark.covering("SFT")
+@needs_our_trl
+def test_trls_trainers_equal_trl(tp2, method, tmp_path):
+    job, model = replace(trl_jobs.JOBS[method], engine=OFFLOADED | KEPT), trl_data.store(tmp_path / "model")
+    runs = tp2.run(_in_pieces, trl_cases.train, job, model, tmp_path / "ranks", 2)
+    reference = trl_cases.train(job, model, tmp_path / "one")
+    trl_cases.assert_same_logs(runs, reference, job.figures)
+    trl_cases.assert_same_training(job, runs, reference, trl_cases.make_trainer(job, model, tmp_path / "start").model)
+
+
+def _whole_tensors_in_sft(options, model, folder):
+    def rows(*_, **__):
+        return Dataset.from_list(make_rows(8, lengths=(64,)))
+
+    job = replace(trl_jobs.JOBS["SFT"], data=rows, engine=CHECKPOINTED, micro_batch=2, options=options)
+    return whole_hidden_states(trl_cases.make_trainer(job, model, folder, 4), 126)
+
+
+@pytest.mark.parametrize("has_lora", [False, True])
+@needs_our_trl
+def test_no_rank_holds_them_in_sft_either(tp4, has_lora, tmp_path):
+    arguments = trl_jobs.lora() if has_lora else dict, trl_data.store(tmp_path / "model", "qwen2"), tmp_path
+    assert all(tp4.run(_whole_tensors_in_sft, *arguments))
+    assert tp4.run(_in_pieces, _whole_tensors_in_sft, *arguments) == [set()] * 4

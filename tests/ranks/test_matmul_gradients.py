@@ -16,7 +16,13 @@ from hf_autotp.parallel import collectives
 from hf_autotp.parallel.matmul.backlog import keeping_backlog
 from hf_autotp.parallel.matmul.ends import Source
 from hf_autotp.parallel.matmul.pack import Adapter, Adapters, Pack
-from hf_autotp.parallel.matmul.sequence import Gather, all_gather_linear, glu_mlp, linear_reduce_scatter
+from hf_autotp.parallel.matmul.sequence import (
+    Gather,
+    all_gather_linear,
+    glu_mlp,
+    linear_reduce_scatter,
+    replayed_glu_mlp,
+)
 
 SHAPE = 2, 21, WIDTH  # 11 tokens a rank, of which the last two of all are padding
 
@@ -158,8 +164,11 @@ def test_linear_reduce_scatter(on_ranks, link, training):
 
 
 @each_way
-@pytest.mark.parametrize(("activation", "keeps_full_input"), [(each, each is Activation.GELU) for each in Activation])
-def test_glu_mlp(on_ranks, link, training, activation, keeps_full_input):
+@pytest.mark.parametrize(
+    ("activation", "keeps_full_input", "is_replayed"),
+    [*((each, each is Activation.GELU, False) for each in Activation), (Activation.SILU, False, True)],
+)
+def test_glu_mlp(on_ranks, link, training, activation, keeps_full_input, is_replayed):
     def make(rank):
         return Layers(rank, [8, 8], WIDTH, training), Layers(rank, [WIDTH], 8, training, is_row=True)
 
@@ -173,7 +182,8 @@ def test_glu_mlp(on_ranks, link, training, activation, keeps_full_input):
         kept, (column, row) = own(tokens_of(half, group.rank)), make(group.rank)
         with hiding(link):
             source = Source(kept, lambda hidden: 2 * hidden, keeps_full_input)
-            output = glu_mlp(2 * kept, source, column.pack, row.pack, activation, group)
+            operands = 2 * kept, source, column.pack, row.pack, activation, group
+            output = replayed_glu_mlp(*operands)() if is_replayed else glu_mlp(*operands)
             backward(loss_of(output, group.rank), training, column, row)
 
         torch.testing.assert_close([output, kept.grad], [tokens_of(each, group.rank) for each in (expected, half.grad)])

@@ -44,6 +44,16 @@ def test_memory_traffic_and_speed_are_close_to_a_gpu_run(record):
         assert predicted.tokens_per_second == pytest.approx(record["tokens_per_second"], rel=0.2)
 
 
+def test_a_million_tokens_are_offloaded_if_the_host_has_room():
+    llama = transformers.AutoConfig.for_model(**SHAPES["Llama-3-8B"])
+    job = {"gpus": 8, "gpu_memory": 80, "seq_len": 2**20, "global_batch": 1}
+    roomy, tight = (plan_layouts(llama, **job, host_memory=size) for size in (1024, 128))
+    assert roomy.recommended.choice == Choice(8, 1, 1, 1, 1, True, offload_activations=True, keep_attention=True)
+    assert roomy.recommended.host_bytes > 2 * 32 * 2**20 * 4096 * 2  # both tensors of each layer, in bf16
+    assert "--autotp_offload_activations true --autotp_keep_attention true" in roomy.launch_command()
+    assert tight.recommended.choice == Choice(8, 1, 1, 1, 1, checkpointing=True)
+
+
 def test_pairs_count_as_two_rows():
     pairs, rows = plan_layouts(QWEN, **NODE, pairs=True), plan_layouts(QWEN, **NODE, global_batch=16)
     by_choice = {each.choice: each for each in rows.layouts}
@@ -109,6 +119,7 @@ WIRED = {
     "checkpointing": (partial(make_model, "qwen3", **WIDE), {"activation_checkpointing": True}),
     "LoRA": (lora_model, {}),
     "experts": (partial(make_model, "mixtral", **WIDE), {}),
+    "dealt experts": (partial(make_model, "mixtral", **WIDE, num_local_experts=8), {}),
     "whole activations": (partial(make_model, "gpt2", n_embd=96, layerdrop=0.1), {}),
     "a mixer": (partial(make_model, "qwen3.5", hidden_size=128), {}),
 }

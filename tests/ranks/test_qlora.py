@@ -14,6 +14,8 @@ import trl_jobs
 from cases import Case, assert_same_run, finish, make_rows, make_trainer, pad_rows, train, with_lora, zero, zero3
 from commands import export
 from four_bit import SETTINGS, WIDE, load, store_in_4_bits, with_the_rest_rounded
+from long_rows import KEPT, OFFLOADED, train_in_pieces
+from mixtures import experts_held
 from releases import needs, needs_narrow_4_bit_rows, needs_our_trl
 from scripts import ADAMW, assert_refused, warnings_of
 from trl_data import store
@@ -312,3 +314,21 @@ def test_what_cannot_work_is_refused(tp2, tmp_path):
     }
     for message, refused in refusals.items():
         assert_refused(tp2, message, train, refused, tmp_path, 2)
+
+
+@pytest.mark.parametrize(
+    "lora", [VARIANTS[name][1]["lora"] for name in ("experts", "adapted experts")], ids=["q", "all"]
+)
+@needs_narrow_4_bit_rows
+def test_dealt_experts(tp4, lora, tmp_path):
+    folder = store(tmp_path / "model", "mixtral", num_local_experts=9)
+    case = qlora(folder, loader=load_model, lora=lora)
+    assert_equal(tp4, case, qlora(folder, lora=lora, prepare=with_the_rest_rounded), tmp_path)
+    assert tp4.run(experts_held, case, tmp_path, 4) == [(3, 32, 48), *[(2, 32, 48)] * 3]
+
+
+def test_long_rows(tp2, tmp_path):
+    folder = store(tmp_path / "model", "qwen2", **WIDE)
+    case = replace(qlora(folder, loader=load_model), engine=OFFLOADED | KEPT, micro_batch=4)
+    runs = tp2.run(train_in_pieces, case, tmp_path / "ranks", 2)
+    assert_same_run(runs, train(qlora(folder), tmp_path / "one"), qlora(folder).model())

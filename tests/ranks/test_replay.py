@@ -14,6 +14,7 @@ from long_rows import CHECKPOINTED, KEPT, OFFLOADED
 from loops import Loop, start
 from operations import Recorder
 from releases import enable_checkpointing
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import hf_autotp
 from hf_autotp._upstream import CHECKPOINTING
@@ -86,11 +87,28 @@ def without_checkpointing():
 
 
 REENTRANT = {**CHECKPOINTED, "activation_checkpointing_kwargs": {"use_reentrant": True}}
+
+
+def _keeping_attention():
+    return create_selective_checkpoint_contexts([torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default])
+
+
+SELECTIVE = {
+    **CHECKPOINTED,
+    "activation_checkpointing_kwargs": {"use_reentrant": False, "context_fn": _keeping_attention},
+}
+
+
+def test_offload_works_with_selective_checkpointing(tp2, tmp_path):
+    assert_equals_one_process(tp2, Case(engine=OFFLOADED | SELECTIVE, micro_batch=4), tmp_path)
+
+
 REFUSED = {
     'autotp_keep_attention needs attn_implementation="sdpa"': Case(
         partial(make_model, attn_implementation="eager"), engine=KEPT
     ),
     "autotp_keep_attention does not work with use_reentrant=True": Case(engine=KEPT | REENTRANT),
+    "autotp_keep_attention does not work with selective checkpointing": Case(engine=KEPT | SELECTIVE),
     "autotp_offload_activations needs activation checkpointing": Case(without_checkpointing, engine=OFFLOADED),
 }
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import released_jobs
 import torch
+import transformers
 from cases import assert_same_run, make_model, train, with_lora, zero3
 from commands import export
 from interrupted import EVALUATES, changed, resume
@@ -22,6 +23,7 @@ from releases import marking, needs_our_trl
 from safetensors.torch import load_file, load_model
 
 from hf_autotp.checkpoint.manifest import FORMAT_VERSION
+from hf_autotp.checkpoint.shards import open_shards
 
 STORED = Path(__file__).parents[1] / "stored"
 LOSSES = {key: each for file in STORED.glob("losses*.json") for key, each in json.loads(file.read_text()).items()}
@@ -77,6 +79,18 @@ def test_a_resumed_run_goes_on_as_the_releases_did(tp2xdp2, name, tmp_path):
     tolerance = 1e-3 if name == "format-1-bf16" else 1e-5  # another CPU rounds otherwise
     for losses in tp2xdp2.run(released_jobs.JOBS[name], tmp_path / "out", checkpoint):
         assert losses == pytest.approx(LOSSES[name], rel=tolerance)
+
+
+def _deals_experts(name, folder):
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(STORED / name))
+    return released_jobs.make_trainer(model, folder)._autotp.sharded.plan.deals_experts
+
+
+@pytest.mark.parametrize("name", ["format-1-gpt-oss", "format-1-qwen3-moe"])
+def test_the_mixtures_were_split_by_features_and_resume_dealt(tp2xdp2, name, tmp_path):
+    shards, weight = open_shards(STORED / name), "model.layers.0.mlp.experts.down_proj"
+    assert len(shards.shard(weight, 0)) == shards.full_shape(weight)[0] == 5
+    assert all(tp2xdp2.run(_deals_experts, name, tmp_path))
 
 
 def test_weights_that_the_release_rounded_go_on_in_fp32(tp2xdp2, tmp_path):

@@ -146,7 +146,10 @@ def in_bf16(folder, checkpoint, kept_in_fp32=()):
 
 
 def family(name, folder, checkpoint):
-    """The release that wrote the samples kept Qwen3-Next's mixer whole, and gathered for OLMo-3's norms."""
+    """The release that wrote the samples kept Qwen3-Next's mixer whole, and gathered for OLMo-3's norms.
+
+    It split the experts of GPT-OSS and Qwen3-MoE by features, where they are now dealt.
+    """
     config = transformers.AutoConfig.from_pretrained(STORED / f"format-1-{name}")
     model = transformers.AutoModelForCausalLM.from_config(config)
     load_model(model, STORED / f"start-{name}.safetensors")
@@ -162,6 +165,8 @@ JOBS = {
     "format-1-bf16": in_bf16,
     "format-1-olmo3": partial(family, "olmo3"),
     "format-1-qwen3-next": partial(family, "qwen3-next"),
+    "format-1-gpt-oss": partial(family, "gpt-oss"),
+    "format-1-qwen3-moe": partial(family, "qwen3-moe"),
 }
 
 if __name__ == "__main__":

@@ -15,7 +15,9 @@ from hf_autotp.errors import RefusalError
 from hf_autotp.kernels.autograd import glu, norm, norm_with_fp8, rotate
 from hf_autotp.kernels.delta_rule import gated_delta_rule
 from hf_autotp.kernels.variants import Activation, Rope
+from hf_autotp.parallel.matmul.grouped import ExpertWeights, Form, grouped_experts
 from hf_autotp.parallel.matmul.local import fp8_linear, glu_linear
+from hf_autotp.parallel.routing import Pairs
 
 each_activation = pytest.mark.parametrize("activation", Activation, ids=lambda activation: activation.name)
 
@@ -115,14 +117,38 @@ def test_the_delta_rule_equals_the_recurrence_token_by_token(positions):
     torch.testing.assert_close(results(gated_delta_rule), results(recurrence), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("activation", [Activation.SILU, lambda inner: inner[:, ::2].tanh() * inner[:, 1::2]])
+def test_grouped_experts(is_transposed, has_bias, activation):
+    """Expert 2 has no tokens, and the second token has chosen one expert twice."""
+    torch.manual_seed(0)
+    index, shapes = torch.tensor([[3, 0], [1, 1], [0, 1]]), [(3, 12), (3, 2), (4, 16, 12), (4, 16), (4, 12, 8), (4, 12)]
+    tokens, scales, up, up_bias, down, down_bias = inputs = [torch.randn(*each, requires_grad=True) for each in shapes]
+    inner = torch.einsum("th,tkfh->tkf", tokens, up[index]).add(has_bias * up_bias[index]).flatten(0, 1)
+    active = activation.apply(inner[:, :8]) * inner[:, 8:] if activation is Activation.SILU else activation(inner)
+    outputs = torch.einsum("tkf,tkhf->tkh", active.view(3, 2, 8), down[index]) + has_bias * down_bias[index]
+    expected = (scales[..., None] * outputs).sum(1)
+
+    matrices = [each.mT.contiguous() if is_transposed else each for each in (up, down)]
+    weights = ExpertWeights(matrices[0], up_bias if has_bias else None, matrices[1], down_bias if has_bias else None)
+    ours = grouped_experts(tokens, Pairs.of_all(index, scales, 4), weights, Form(is_transposed, activation))
+    gradients = (
+        torch.autograd.grad(each, inputs, tokens.detach(), materialize_grads=True) for each in (ours, expected)
+    )
+    torch.testing.assert_close((ours, next(gradients)), (expected, next(gradients)), rtol=1e-4, atol=1e-4)
+
+
 def test_no_autograd_function_is_left_out():
     sources = "".join(file.read_text() for file in (ROOT / "hf_autotp").rglob("*.py"))
-    here, without_gradient = {"_Rope", "_Glu", "_GluLinear", "_Norm", "_NormWithFp8", "_Fp8Linear"}, {"_Placeholder"}
+    here = {"_Rope", "_Glu", "_GluLinear", "_Norm", "_NormWithFp8", "_Fp8Linear", "_GroupedExperts"}
+    without_gradient = {"_Placeholder"}
     on_ranks = {
         "_Exchange",
         "_AllGatherLinear",
         "_LinearReduceScatter",
         "_GluMlp",
+        "_ReplayedGluMlp",
         "_GatheringLinear",
         "_SpreadNorm",
         "_CrossEntropy",

@@ -3,9 +3,11 @@
 import peft
 import pytest
 import torch
+import transformers
 from cases import lora_model, make_model, with_lora
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from shapes import MODELS as SHAPES
 from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.module_tracker import ModuleTracker
 from transformers.utils.quantization_config import QuantizationMethod
@@ -100,3 +102,20 @@ def test_a_hook_on_all_modules_is_refused_unless_it_is_torchs_own_tracker():
     expected = build_plan(model, 2)
     with ModuleTracker():
         assert build_plan(model, 2) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "tp", "is_dealt"),
+    [
+        ("Qwen3-30B-A3B, 4 layers", 2, True),
+        ("Qwen3-30B-A3B, 4 layers", 8, True),
+        ("GPT-OSS-20B, 6 layers", 2, False),  # whose shards are wide
+        ("GPT-OSS-20B, 6 layers", 4, True),
+        ("GPT-OSS-20B, 6 layers", 32, False),  # where a rank would have one expert
+        ("Mixtral, 2 layers", 4, False),
+    ],
+)
+def test_the_experts_shapes_decide_whether_they_are_dealt(name, tp, is_dealt):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**SHAPES[name]))
+    assert build_plan(model, tp).deals_experts == is_dealt
