@@ -2,9 +2,7 @@
 
 import resource
 import time
-from collections.abc import Callable
 from typing import Any
-from weakref import ref
 
 import torch
 from deepspeed.module_inject.layers import VocabParallelEmbedding
@@ -15,7 +13,7 @@ from hf_autotp._upstream import shape_of
 from hf_autotp.hardware import known_tflops
 from hf_autotp.mesh import Mesh, engine_mesh
 from hf_autotp.parallel.collectives import all_reduce
-from hf_autotp.parallel.experts import take_loads
+from hf_autotp.parallel.experts import Load, ShardedExperts
 from hf_autotp.parallel.layer import shardings_of
 from hf_autotp.sharding.model_configs import experts_per_token
 from hf_autotp.weights.gathering import full_shape_of
@@ -37,7 +35,7 @@ class ThroughputCallback(TrainerCallback):
         self.peak_flops = peak_flops
         self._mesh: Mesh | None = None
         self._hook: Any = None
-        self._model: Callable[[], Any] = nn.Module
+        self._loads: list[Load] = []
         self._weights, self._attention_width = 0.0, 0
         self._tokens = self._flops = self._seconds = self._clock = 0.0
         self._unlogged: dict[str, float] = {}
@@ -52,8 +50,8 @@ class ThroughputCallback(TrainerCallback):
         self.on_train_end(args, state, control)  # in case an earlier run ended with an error
         self._hook = model.register_forward_pre_hook(self._count, with_kwargs=True)
         self._tokens = self._flops = self._seconds = 0.0
-        self._model = ref(model)
-        take_loads(model)
+        self._loads = [each.load for each in model.modules() if isinstance(each, ShardedExperts) and each.load]
+        self._take_loads()
         self._restart_clock()
 
     def on_train_end(
@@ -103,9 +101,12 @@ class ThroughputCallback(TrainerCallback):
             self._tokens += ids.numel()
             self._flops += 6 * ids.numel() * (self._weights + self._attention_width * ids.size(-1))
 
+    def _take_loads(self) -> tuple[float, float]:
+        loads = [load.take() for load in self._loads]
+        return sum(fullest for fullest, _ in loads), sum(mean for _, mean in loads)
+
     def _measure(self, device: torch.device) -> dict[str, float]:
-        load = take_loads(self._model())
-        work = torch.tensor([self._tokens, self._flops, load.fullest, load.mean], device=device)
+        work = torch.tensor([self._tokens, self._flops, *self._take_loads()], device=device)
         if self._mesh is not None:
             self._mesh.barrier("measure throughput")
             work = all_reduce(work, self._mesh.dp) / (self._mesh.dp.size * self._mesh.tp.size)

@@ -19,7 +19,7 @@ from hf_autotp.parallel.hooks import Call
 from hf_autotp.parallel.layer import ShardedLayer
 from hf_autotp.parallel.linear import on_first_rank
 from hf_autotp.parallel.matmul.grouped import ExpertWeights, Form, grouped_experts
-from hf_autotp.parallel.routing import Dispatch, Pairs, copy_rows, sum_copies
+from hf_autotp.parallel.routing import Copies, Dispatch, Pairs, copy_rows, sum_copies
 from hf_autotp.parallel.stack import StackBoundary
 from hf_autotp.sharding.families import is_unpatched
 from hf_autotp.sharding.spec import ShardSpec
@@ -27,6 +27,7 @@ from hf_autotp.sharding.spec import ShardSpec
 
 class ShardedExperts(ShardedLayer):
     glu_activation: Activation | None = None
+    load: "Load | None" = None  # if they are dealt
     pairs: Pairs | None = None  # for one call, which is then given only the tokens
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -93,6 +94,11 @@ class Load:
     fullest: float = 0  # on the rank that had the most, which the others wait for
     mean: float = 0
 
+    def take(self) -> tuple[float, float]:
+        """Returns both, and starts again."""
+        taken, self.fullest, self.mean = (self.fullest, self.mean), 0, 0
+        return taken
+
 
 class DealtExpertsBoundary:
     """Gives a rank's whole experts the tokens that have chosen them, and brings their output back."""
@@ -101,7 +107,8 @@ class DealtExpertsBoundary:
         self.stack, self.group = stack, stack.group
         self.deal = Deal((0, *(span.stop for span in owned.spans)), self.group.rank, stack.sequence_parallel)
         self.load = experts.load = Load()
-        self.calls: list[tuple[Dispatch, Pairs | None]] = []  # the running one, with pairs that are yet to be summed
+        self.dispatch: Dispatch | None = None  # of the running call
+        self.unsummed: Copies | None = None  # of the tokens, where the module's own forward gets those
         stack.hooks.before(experts, self.enter, with_kwargs=True)
         stack.hooks.after(experts, self.leave, always_call=True)  # a checkpoint's replay ends by raising
 
@@ -110,7 +117,7 @@ class DealtExpertsBoundary:
         if (routed := _routed(args, kwargs)) is None:
             raise TypeError("Dealt experts take tokens, experts' numbers and weights. Set autotp_deal_experts=False.")
         tokens, (index, weights) = routed[0], map(self.stack.enter_experts, routed[1:])
-        dispatch = Dispatch(self.deal, self.group)
+        dispatch = self.dispatch = Dispatch(self.deal, self.group)
         pairs = dispatch.route(index, weights)
         tokens = dispatch.send(tokens) if self.deal.is_scattered else self.stack.enter_experts(tokens)
         if experts.training:
@@ -118,18 +125,17 @@ class DealtExpertsBoundary:
             self.load.mean += sum(dispatch.pairs_by_rank) / self.group.size
         if experts.takes_pairs(tokens.device):
             experts.pairs = pairs
-            self.calls.append((dispatch, None))
             return (tokens,), {}
-        self.calls.append((dispatch, pairs))  # any other forward gets each pair as a token with one expert
+        self.unsummed = pairs.copies  # any other forward gets each pair as a token with one expert
         return (copy_rows(tokens, pairs.copies), pairs.experts[:, None], pairs.scales[:, None]), {}
 
     @torch.compiler.disable
     def leave(self, experts: nn.Module, args: tuple[Tensor, ...], terms: Tensor | None) -> Tensor | None:
-        calls, self.calls = self.calls, []
-        if terms is None:
+        dispatch, unsummed = self.dispatch, self.unsummed
+        self.dispatch = self.unsummed = None
+        if terms is None or dispatch is None:
             return None
-        dispatch, pairs = calls[-1]
-        terms = terms if pairs is None else sum_copies(terms, pairs.copies)
+        terms = terms if unsummed is None else sum_copies(terms, unsummed)
         return dispatch.bring_back(terms) if self.deal.is_scattered else self.stack.leave_experts(terms)
 
 
@@ -141,16 +147,6 @@ def _routed(args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> tuple[Tensor
     tokens = args[0] if args else kwargs.get("hidden_states")
     routing = {each.is_floating_point(): each for each in given if each is not tokens}
     return (tokens, routing[False], routing[True]) if tokens is not None and len(routing) == 2 else None
-
-
-def take_loads(model: nn.Module) -> Load:
-    """Returns the load of all the model's dealt experts since the last call."""
-    total = Load()
-    for module in model.modules():
-        if isinstance(load := vars(module).get("load"), Load):
-            total.fullest, total.mean = total.fullest + load.fullest, total.mean + load.mean
-            load.fullest = load.mean = 0
-    return total
 
 
 class ShardedGroupedLinear(ShardedLayer):

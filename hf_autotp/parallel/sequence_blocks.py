@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_autotp._upstream import is_last_pre_hook, is_partitioned, version_of
+from hf_autotp._upstream import is_last_pre_hook, version_of
 from hf_autotp.kernels.variants import Rope
 from hf_autotp.mesh import Group
 from hf_autotp.parallel.collectives import (
@@ -22,16 +22,15 @@ from hf_autotp.parallel.collectives import (
     own_tokens,
     reduce_scatter_to_sequence_region,
 )
-from hf_autotp.parallel.fp8 import is_in_fp8
 from hf_autotp.parallel.fused_ops import ROTATED, FusedMlp, FusedNorm, FusedRope, is_checkpointed, is_plain
 from hf_autotp.parallel.hooks import Call, Hooks
-from hf_autotp.parallel.linear import ShardedLinear
-from hf_autotp.parallel.lora import ColumnAdapterForward, add_adapters
+from hf_autotp.parallel.lora import ColumnAdapterForward
 from hf_autotp.parallel.matmul import pieces
 from hf_autotp.parallel.matmul.ends import Source
 from hf_autotp.parallel.matmul.long_rows import columns_in_pieces, glu_mlp_in_pieces, row_in_pieces
 from hf_autotp.parallel.matmul.pack import Pack
 from hf_autotp.parallel.matmul.sequence import Gather, all_gather_linear, glu_mlp, linear_reduce_scatter
+from hf_autotp.parallel.packed_layers import PackedLayers
 from hf_autotp.parallel.scattered import Scattered
 from hf_autotp.sharding.forwards import Replacement
 from hf_autotp.sharding.parts import Block, Mixer, Mlp
@@ -108,41 +107,6 @@ def _norm_before(block: Block, layer: nn.Module) -> FusedNorm | None:
     return forward if isinstance(forward, FusedNorm) else None
 
 
-class _Layers:
-    """The layers of a block that can share a matmul: its row, or the columns that read its input."""
-
-    def __init__(self, slots: list[Any], group: Group) -> None:
-        bases = {slot: slot.base_layer if is_lora(slot) else slot for slot in slots}
-        self.slots = [
-            slot for slot, base in bases.items() if isinstance(base, ShardedLinear) and not base.is_transposed
-        ]
-        self.bases = [bases[slot] for slot in self.slots]
-        self.is_adapted = self.slots != self.bases
-        self._adapters = [slot if is_lora(slot) else None for slot in self.slots]
-        self.features = sum(base.spec.total for base in self.bases) // group.size
-
-    def pack(self) -> Pack | None:
-        """Returns the layers without their adapters, or None if they have to be called."""
-        weights = [base.weight for base in self.bases]
-        # ZeRO-3 has a weight at hand only inside its own module's forward and backward.
-        if not weights or is_partitioned(weights[0]):
-            return None
-        return Pack(weights, [base.bias for base in self.bases], self.features, is_in_fp8(self.bases[0]))
-
-    def whole_pack(self, inputs: Tensor) -> Pack | None:
-        """Returns the layers with their adapters, or None if they have to be called."""
-        if (pack := self.pack()) is None or torch.is_autocast_enabled(inputs.device.type):
-            return None
-        return pack if not self.is_adapted or add_adapters(pack, self._adapters) else None
-
-    def further_pack(self) -> Pack:
-        """Returns another pack like one that `whole_pack` has given."""
-        pack = self.pack()
-        assert pack is not None
-        add_adapters(pack, self._adapters)
-        return pack
-
-
 class BlockBoundary:
     """Gives a block all the tokens, and each rank its own tokens of the block's sum.
 
@@ -155,7 +119,10 @@ class BlockBoundary:
         self.needs_rows = not isinstance(block, Mlp)
         readers = [slot for slot in entries if slot in block.columns]
         scales_input = hasattr(block.module, "ssm_in_multiplier")  # so the columns get another tensor
-        self.columns, self.row = _Layers([] if scales_input else readers, self.group), _Layers([block.row], self.group)
+        self.columns, self.row = (
+            PackedLayers([] if scales_input else readers, self.group),
+            PackedLayers([block.row], self.group),
+        )
         self.skipped = [part for slot in (block.row, *filter(is_lora, readers)) for part in _called_by(slot)]
         self.has_other_readers = entries != block.entries or block.has_other_readers
         self.is_summed = False  # whether the row's running call has made the sum itself
@@ -295,7 +262,7 @@ class GatedMlpBoundary(BlockBoundary):
 
     def __init__(self, block: Block, entries: list[nn.Module], layer: nn.Module, tokens: Tokens, hooks: Hooks) -> None:
         super().__init__(block, entries, layer, tokens, hooks)
-        self.columns = _Layers([getattr(self.module, name) for name in self.forward.formula.columns], self.group)
+        self.columns = PackedLayers([getattr(self.module, name) for name in self.forward.formula.columns], self.group)
         self.skipped += [slot for slot in self.columns.slots if not is_lora(slot)]
 
     def may_fuse(self) -> bool:

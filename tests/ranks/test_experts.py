@@ -88,6 +88,7 @@ VARIANTS = {
     "eager, one expert": Case(partial(to_one_expert, EAGER, -1), arguments=CHECKPOINTED),
     "own forward": Case(with_own_forward),
     "evaluated": EVALUATED,
+    "compiled": Case(QWEN, engine={"torch_compile": True, "torch_compile_backend": "aot_eager"}),
 }
 
 

@@ -38,6 +38,7 @@ CASES = {
     "experts": Case(MIXTURES["qwen3_moe"], engine=OFFLOADED | KEPT),
     "encoder-decoder": Case(partial(make_model, "flan-t5")),
     "LoRA": Case(partial(lora_model, "qwen2")),
+    "compiled": Case(PLAIN, engine={"torch_compile": True, "torch_compile_backend": "aot_eager"} | OFFLOADED | KEPT),
     "ZeRO-2": Case(PLAIN, engine=zero(2, overlap_comm=True)),
     "ZeRO-3": Case(PLAIN, engine=zero3()),
     "reentrant": Case(PLAIN, engine=REENTRANT | OFFLOADED),
@@ -110,6 +111,16 @@ def _hidden_states(folder, tp):
 def test_hidden_states_that_are_asked_for_are_whole(tp4, tmp_path):
     for states in tp4.run(_hidden_states, tmp_path, 4):
         torch.testing.assert_close(states, _hidden_states(tmp_path, None))
+
+
+def _generate(folder, tp):
+    model = make_trainer(Case(PLAIN), folder, tp).model.eval()
+    with as_long_rows(), torch.inference_mode():
+        return model.generate(IDS, max_new_tokens=4, do_sample=False, use_cache=True).tolist()
+
+
+def test_a_long_prompt_gives_the_tokens_of_one_process(tp4, tmp_path):
+    assert tp4.run(_generate, tmp_path, 4) == [_generate(tmp_path, None)] * 4
 
 
 def _read_on_first_rank(folder):

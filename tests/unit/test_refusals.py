@@ -15,10 +15,10 @@ from hf_autotp.sharding.plan import build_plan
 
 
 def plan_with(error):
-    def failing_at_tp_2(model, tp_size, tp_specs):
+    def failing_at_tp_2(model, tp_size, *options):
         if tp_size == 2:
             raise error
-        return build_plan(model, tp_size, tp_specs)
+        return build_plan(model, tp_size, *options)
 
     with patch.object(search, "build_plan", failing_at_tp_2):
         return hf_autotp.plan_layouts(make_model().config, gpus=4, gpu_memory=80, seq_len=8)

@@ -138,7 +138,7 @@ def _list(
 
 @triton.jit
 def _place_in(
-    tally: tl.tensor, first_row: tl.constexpr, row: tl.constexpr, token: tl.tensor, tokens: int, mask: tl.tensor
+    tally: tl.tensor, first_row: tl.constexpr, row: tl.constexpr, token: tl.tensor, tokens: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
     """Returns the tokens' places in the list that starts at `first_row`, or -1 for those that `row` has not counted."""
     start = tl.load(tally + first_row * tokens.to(tl.int64) - 1)
