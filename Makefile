@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: FORCE setup quick test test-all test-oldest test-newest test-frameworks lint sweep demo demo-lora demo-qlora demo-loop demo-chat demo-grpo benchmark benchmark-big benchmark-loading benchmark-saves
+.PHONY: FORCE setup quick test test-all test-oldest test-newest test-frameworks lint sweep demo demo-lora demo-qlora demo-loop demo-chat demo-grpo benchmark benchmark-big benchmark-million benchmark-loading benchmark-saves
 
 setup: $(READY)
 
@@ -108,6 +108,9 @@ benchmark: $(READY)
 
 benchmark-big: $(READY)
 	$(BIN)/python benchmarks/big_models.py
+
+benchmark-million: $(READY)
+	$(BIN)/python benchmarks/million.py
 
 benchmark-loading: $(READY)
 	$(BIN)/python benchmarks/load_memory.py

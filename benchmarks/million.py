@@ -49,7 +49,7 @@ def main() -> None:
     sizes = {"before the step": step.held, "peak": step.peak, "reserved": step.reserved, "on the host": host}
     gibibytes = ", ".join(f"{name} {size / 2**30:.1f}" for name, size in sizes.items())
     print(f"{torch.cuda.get_device_name()}, {run.length:,} tokens: {step.seconds:.0f} s; GiB {gibibytes}")
-    print(f"The modelled wire took {WIRE.traffic.seconds:.1f} s, hidden or not.")
+    print(f"In both steps the modelled wire took {WIRE.traffic.seconds:.1f} s, hidden or not.")
 
 
 if __name__ == "__main__":

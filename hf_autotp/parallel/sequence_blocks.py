@@ -119,10 +119,8 @@ class BlockBoundary:
         self.needs_rows = not isinstance(block, Mlp)
         readers = [slot for slot in entries if slot in block.columns]
         scales_input = hasattr(block.module, "ssm_in_multiplier")  # so the columns get another tensor
-        self.columns, self.row = (
-            PackedLayers([] if scales_input else readers, self.group),
-            PackedLayers([block.row], self.group),
-        )
+        self.columns = PackedLayers([] if scales_input else readers, self.group)
+        self.row = PackedLayers([block.row], self.group)
         self.skipped = [part for slot in (block.row, *filter(is_lora, readers)) for part in _called_by(slot)]
         self.has_other_readers = entries != block.entries or block.has_other_readers
         self.is_summed = False  # whether the row's running call has made the sum itself

@@ -53,6 +53,7 @@ class Layer(NamedTuple):
     width: int  # of the hidden states
     token_part: float  # that a rank holds of them between blocks
     blocks: int  # each of which has collectives at its ends
+    deals_experts: bool
     unsent: float  # the share of one block's traffic that dealt experts save
     kept: float  # for backward
     spared: float  # what fused blocks and the second gather save of that, where they apply
@@ -134,6 +135,7 @@ def describe_layers(stack: Stack, sizes: Mapping[Tensor, float], plan: Plan) -> 
             width,
             setting.token_part,
             total.blocks,
+            any(isinstance(part, Experts) and part.owned is not None for part in parts),
             total.unsent,
             kept,
             total.spared,

@@ -20,6 +20,7 @@ _PASSES_OF_ADAPTERS, _PASSES_OF_DROPOUT = 4, 16  # over the features of the laye
 _CASTS_OF_ACTIVATIONS = 4  # further passes in FP8, which transposes them for the weights' gradients
 _BYTES_PER_UPDATE = 60  # moved for each weight that a rank steps
 _LAUNCH_SECONDS_PER_LAYER = {1: 0.0036, 2: 0.0043, 3: 0.025}  # for a micro-batch, by ZeRO stage
+_LAUNCH_SECONDS_OF_DEALING = 0.005  # for a layer, whose host also waits for the counts of its rows
 _LAUNCH_FACTOR_OF_LORA, _LAUNCH_FACTOR_OF_FUSED_LORA, _LAUNCH_FACTOR_OF_REPLAY = 2.6, 1.4, 1.4
 # Assumed, not measured:
 _FORWARD_SHARE = 1 / 3  # of a training pass, which is all that a frozen model runs
@@ -49,6 +50,7 @@ def step_seconds(
 
 def _launch_seconds(sizes: ShardSizes, choice: Choice) -> float:
     seconds = len(sizes.layers) * _LAUNCH_SECONDS_PER_LAYER[choice.zero_stage]
+    seconds += _LAUNCH_SECONDS_OF_DEALING * sum(layer.deals_experts for layer in sizes.layers)
     if sizes.is_adapted:
         is_fused = choice.zero_stage < 3 and any(layer.ends for layer in sizes.layers)
         seconds *= _LAUNCH_FACTOR_OF_FUSED_LORA if is_fused else _LAUNCH_FACTOR_OF_LORA

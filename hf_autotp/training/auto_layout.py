@@ -64,8 +64,12 @@ def hardware_at_hand(mesh: Mesh) -> Hardware:
         nodes=mesh.size // on_node,
         interconnect=INTERCONNECTS["pcie" if is_cpu or not has_nvlink() else "nvlink"],
         tflops=_CPU_TFLOPS if is_cpu else known_tflops(mesh.device) or _OTHER_GPU_TFLOPS,
-        host_memory=GIB**-1 if is_cpu else psutil.virtual_memory().total / GIB,  # a CPU rank has nowhere to offload to
+        host_memory=GIB**-1 if is_cpu else host_gibibytes(),  # a CPU rank has nowhere to offload to
     )
+
+
+def host_gibibytes() -> float:
+    return psutil.virtual_memory().total / GIB
 
 
 def workload_of(job: Job, seq_len: int, method: Method) -> Workload:

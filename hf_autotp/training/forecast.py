@@ -22,6 +22,7 @@ from hf_autotp.training.auto_layout import (
     choice_of,
     frozen_models_of,
     hardware_at_hand,
+    host_gibibytes,
     longest_row,
     low_precision_of,
     workload_of,
@@ -61,6 +62,8 @@ class Forecast:
             self._seq_len = longest_row(args, rows) or 1
         if job.mesh.rank == 0 and self._sizes is not None and not self._fits(self._sizes):
             warnings.warn(f"This run is not expected to fit. {self._advice(self._sizes)}", stacklevel=2)
+        if job.mesh.rank == 0 and self._sizes is not None and job.replay.offload_activations:
+            self._warn_of_small_host(self._estimate(self._sizes).host_bytes / GIB)
 
     def note_batch(self, batch: Mapping[str, Any]) -> None:
         if self._sizes is not None and hasattr(batch, "get") and isinstance(tokens := batch.get("input_ids"), Tensor):
@@ -97,6 +100,15 @@ class Forecast:
 
     def _fits(self, sizes: ShardSizes) -> bool:
         return self._estimate(sizes).memory.total <= self._hardware.usable_bytes
+
+    def _warn_of_small_host(self, needed: float) -> None:
+        """Warns before the system would end the process, with no error that could be explained."""
+        if needed > (memory := host_gibibytes()):
+            warnings.warn(
+                f"autotp_offload_activations is not expected to fit: a node needs about {needed:.3g} GiB of host "
+                f"memory, and has {memory:.3g}. Leave out autotp_keep_attention, or use fewer tokens a micro-batch.",
+                stacklevel=2,
+            )
 
     def _advice(self, sizes: ShardSizes) -> str:
         present, hardware = self._estimate(sizes), self._hardware

@@ -112,10 +112,10 @@ def test_a_loop_refuses_auto():
         hf_autotp.initialize(model=make_model(), autotp_size="auto")
 
 
-def warnings_while_making(folder, memory):
+def warnings_while_making(folder, memory, engine=()):
     with with_memory(memory), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        make_trainer(Case(data=partial(make_rows, 8, (500,)), micro_batch=8), folder, 2)
+        make_trainer(Case(data=partial(make_rows, 8, (500,)), engine=dict(engine), micro_batch=8), folder, 2)
     return [str(each.message) for each in caught if "fit" in str(each.message)]
 
 
@@ -125,6 +125,18 @@ def test_the_first_rank_warns_of_a_run_that_will_not_fit(tp2, tmp_path):
     assert not silent
     assert "rows of 500 tokens, TP 2 x DP 1, ZeRO-1, micro-batch 8 x accumulation 1 needs about" in warning
     assert "Next, try TP 2 x DP 1, ZeRO-1, micro-batch" in warning
+
+
+def warnings_of_offload(folder, host):
+    with patch("hf_autotp.training.forecast.host_gibibytes", return_value=host):
+        return warnings_while_making(folder, 2**30, {"autotp_offload_activations": True})
+
+
+def test_the_first_rank_warns_of_a_host_that_is_too_small_for_the_activations(tp2, tmp_path):
+    assert tp2.run(warnings_of_offload, tmp_path, 64) == [[], []]
+    (warning,), silent = tp2.run(warnings_of_offload, tmp_path, 4)
+    assert not silent
+    assert "autotp_offload_activations is not expected to fit: a node needs about 6 GiB" in warning
 
 
 def notes_on_running_out(folder):

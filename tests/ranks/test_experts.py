@@ -20,7 +20,7 @@ from cases import (
 )
 from interrupted import ADAMW, JOB, resume
 from loops import Loop, start
-from mixtures import MIXTURES, assert_dealt, experts_held, to_one_expert, with_adapted_experts
+from mixtures import LATENT, MIXTURES, assert_dealt, experts_held, to_one_expert, with_adapted_experts
 from operations import Recorder, nodes_behind
 
 from hf_autotp.errors import RefusalError
@@ -84,6 +84,7 @@ VARIANTS = {
     "LoRA, transposed": Case(partial(with_adapted_experts, GPT_OSS), arguments=CHECKPOINTED),
     "LoRA, ZeRO-3": Case(partial(with_adapted_experts, QWEN), engine=zero3()),
     "frozen experts": Case(lambda: with_lora(QWEN(), target_modules=["q_proj"])),
+    "no gate": Case(LATENT, engine=zero3()),
     "eager": Case(EAGER),
     "eager, one expert": Case(partial(to_one_expert, EAGER, -1), arguments=CHECKPOINTED),
     "own forward": Case(with_own_forward),

@@ -26,8 +26,6 @@ def calls(dtype, device):
     for halves, activation in product(all_halves, Activation):
         yield "glu", *halves, activation
         yield "glu_backward", drawn(*halves[0].shape), *halves, activation
-    for width, activation in product((50, 1300), Activation):
-        yield "scaled_glu_backward", drawn(5, width) / 8, *drawn(5, 2 * width).chunk(2, 1), drawn(5), activation
 
     # The last has more tiles than backward has programs.
     for (tokens, heads, width), offset in zip(((7, 3, 24), (5, 1, 3840), (600, 1, 1030)), (0, 1, 1), strict=True):
@@ -38,19 +36,6 @@ def calls(dtype, device):
         yield "norm_dot", gradient, hidden, weight, offset
         yield "norm_backward", gradient, hidden, weight, offset, inverse_rms
         yield "norm_backward", gradient, hidden, weight, offset, inverse_rms, mean_dot
-
-    for rows, columns, width in (7, 3, 50), (40, 8, 2880):
-        copies, places = drawn(30, width), torch.randint(-10, 30, (rows, columns), device=device).clamp(min=-1)
-        for scales in None, drawn(30), drawn(30).float():
-            yield "sum_rows", copies, places, scales
-
-    for tokens, choices, most in (4, 1, 9), (2100, 3, 9), (132, 8, 2):  # in the last, all go to the first rank
-        index, edges = torch.randint(most, (tokens, choices), device=device), (0, 3, 5, 7, 9)
-        for deal in Deal((0, 9)), Deal(edges, 1), Deal(edges, 0, True), Deal(edges, 3, True):
-            tally, own = plain.tally_routes(index, deal), len(deal.own)
-            pairs, sent, received = (int(tally[row, -1]) for row in (own - 1, own + deal.ranks - 1, own + deal.ranks))
-            yield "tally_routes", index, deal
-            yield "list_routes", index, tally, deal, Counts(pairs, received - sent, sent - pairs)
 
     for width, transform in ((9001, LogitTransform()), (33, LogitTransform(3.0)), (4100, LogitTransform(0.5, 30.0))):
         logits = 4 * drawn(6, width)
@@ -65,6 +50,27 @@ def calls(dtype, device):
         for kind in (Divergence(beta, transform, capped) for beta in (0.0, 0.3, 1.0)):
             yield "divergence_sums", logits, teacher, kind, log_sums
             yield "divergence_gradient", logits.clone(), teacher, kind, log_sums, drawn(6).float(), gradient
+
+
+def expert_calls(dtype, device):
+    def drawn(*shape):
+        return torch.randn(*shape, device=device).to(dtype)
+
+    for width, activation in product((50, 1300), Activation):
+        yield "scaled_glu_backward", drawn(5, width) / 8, *drawn(5, 2 * width).chunk(2, 1), drawn(5), activation
+
+    for rows, columns, width in (7, 3, 50), (40, 8, 2880):
+        copies, places = drawn(30, width), torch.randint(-10, 30, (rows, columns), device=device).clamp(min=-1)
+        for scales in None, drawn(30), drawn(30).float():
+            yield "sum_rows", copies, places, scales
+
+    for tokens, choices, most in (4, 1, 9), (2100, 3, 9), (132, 8, 2):  # in the last, all go to the first rank
+        index, edges = torch.randint(most, (tokens, choices), device=device), (0, 3, 5, 7, 9)
+        for deal in Deal((0, 9)), Deal(edges, 1), Deal(edges, 0, True), Deal(edges, 3, True):
+            tally, own = plain.tally_routes(index, deal), len(deal.own)
+            pairs, sent, received = (int(tally[row, -1]) for row in (own - 1, own + deal.ranks - 1, own + deal.ranks))
+            yield "tally_routes", index, deal
+            yield "list_routes", index, tally, deal, Counts(pairs, received - sent, sent - pairs)
 
 
 def fp8_calls(dtype, device):
@@ -102,7 +108,8 @@ def assert_casts_equal_plain(kernels, dtype, device):
 
 def assert_equal_plain(kernels, dtype, device):
     torch.manual_seed(0)
-    for name, *args in chain(calls(dtype, device), calls(dtype, device)):  # a second launch takes another way
+    rounds = calls, calls, expert_calls, expert_calls  # a second launch takes another way
+    for name, *args in chain.from_iterable(each(dtype, device) for each in rounds):
         exact = [arg.to(torch.float32, copy=True) if getattr(arg, "dtype", None) == dtype else arg for arg in args]
         expected, given = getattr(plain, name)(*exact), getattr(kernels, name)(*args)
         rounding = 1e-4 if name in ("summary", "divergence_sums") else max(1e-4, torch.finfo(dtype).eps)

@@ -15,6 +15,15 @@ MIXTURES = {
     "deepseek_v3": partial(make_model, "deepseek_v3", n_routed_experts=10),
 }
 
+# Its experts have no gate, and work on a narrower form of the tokens.
+LATENT = partial(
+    make_model,
+    "nemotron_h",
+    layers_block_type=["mamba", "attention", "moe"],
+    **{"n_routed_experts": 5, "num_experts_per_tok": 2, "moe_latent_size": 16},
+    **{"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 32},
+)
+
 
 def with_adapted_experts(make):
     return with_lora(make(), target_modules=["o_proj"], target_parameters=["gate_up_proj", "down_proj"])
