@@ -143,7 +143,6 @@ WORKS = {
     "experts": against(FSDP_LIGER, EXPERTS, micro_batch=2),
     "experts-even": Work(replace(EXPERTS, first_ranks_share=1), None),
     "experts-skewed": Work(replace(EXPERTS, first_ranks_share=2), None),
-    "experts-by-features": Work(replace(EXPERTS, setup=ours(4, autotp_deal_experts=False)), None),
     "gpt-oss": Work(GPT_OSS, None),
     "gpt-oss-skewed": Work(replace(GPT_OSS, first_ranks_share=2), None),
     "mixtral": Work(Run("Mixtral, 4 layers", ours(4), 4096, 4, 2), None),
