@@ -32,7 +32,7 @@ CASES = {
     "scaled embedding and logits": Case(partial(make_model, "granite")),
     "fused projections": Case(partial(make_model, "phi3")),
     "parallel blocks": Case(partial(make_model, "gpt_neox")),
-    "learnt positions": Case(partial(make_model, "gpt2")),
+    "learnt positions": Case(partial(make_model, "gpt2", n_head=6)),
     "mixer": Case(partial(make_model, "qwen3.5")),
     "latent attention, shared experts": Case(MIXTURES["deepseek_v3"]),
     "experts": Case(MIXTURES["qwen3_moe"], engine=OFFLOADED | KEPT),
