@@ -88,8 +88,10 @@ class _Checkpoint:
             return self.inner(function, *args, **kwargs)
         call = _Call(self.replay, id(args[0]), self.calls[-1] if self.calls else None)
         self.calls.append(ref(call))
-        hooks = saved_tensors_hooks(call.pack, call.unpack) if self.replay.offload_activations else nullcontext()
-        with hooks:
+        # Where the checkpoint covers the layer's hooks, the first layer's input may be scattered. Autograd would give
+        # that back from `unpack` as a plain tensor, without its values.
+        offloads_input = self.replay.offload_activations and Offloaded.suits(args[0])
+        with saved_tensors_hooks(call.pack, call.unpack) if offloads_input else nullcontext():
             output = self.inner(partial(call.run, function), *args, **kwargs)
         for each in call.offloaded:
             each.release()

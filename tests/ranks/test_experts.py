@@ -22,6 +22,7 @@ from interrupted import ADAMW, JOB, resume
 from loops import Loop, start
 from mixtures import LATENT, MIXTURES, assert_dealt, experts_held, to_one_expert, with_adapted_experts
 from operations import Recorder, nodes_behind
+from releases import needs
 
 from hf_autotp.errors import RefusalError
 from hf_autotp.parallel.layer import shardings_of
@@ -200,9 +201,11 @@ def _train_and_list(case, folder, tp):
 # The routers, and the projections whose output all heads read.
 _LATENTS = {"gate", "q_a_proj", "kv_a_proj_with_mqa", "wk"}
 LEFT_WHOLE = {"dbrx": {"layer"}, "jetmoe": {"layer"}, "deepseek_v32": _LATENTS, "glm_moe_dsa": _LATENTS}
+SPLITS_INDEXERS = needs("transformers", "5.27", "hands an indexer's scores to no function that could sum them")
+INDEXED = [pytest.param(family, marks=SPLITS_INDEXERS) for family in ("deepseek_v32", "glm_moe_dsa")]
 
 
-@pytest.mark.parametrize("family", LEFT_WHOLE)
+@pytest.mark.parametrize("family", ["dbrx", "jetmoe", *INDEXED])
 @pytest.mark.covering
 def test_unusual_experts_and_indexers_are_split(ranks, family, tmp_path):
     case = Case(partial(make_model, family), micro_batch=2)

@@ -14,6 +14,7 @@ from cases import (
     Case,
     Stream,
     assert_equals_one_process,
+    assert_same_run,
     lora_model,
     make_model,
     make_rows,
@@ -22,6 +23,7 @@ from cases import (
     train,
 )
 from interrupted import JOB, assert_moves, changed
+from long_rows import KEPT, OFFLOADED, train_in_pieces
 from processes import Ranks
 from releases import OUR_TRL
 
@@ -33,6 +35,12 @@ from hf_autotp.verify import dry_run
 def test_a_resume_in_the_middle_of_an_epoch(layouts, model, tmp_path):
     job = changed(JOB, activation_checkpointing=True)
     assert_moves(layouts, replace(job, model=model), "tp2xdp2", "tp2", tmp_path)
+
+
+def test_a_long_row_is_offloaded_whether_a_checkpoint_covers_the_layers_hooks_or_not(tp2, tmp_path):
+    case = Case(data=partial(make_rows, 8, lengths=(21, 17)), engine=OFFLOADED | KEPT, micro_batch=2)
+    runs = tp2.run(train_in_pieces, case, tmp_path / "ranks", 2)
+    assert_same_run(runs, train(case, tmp_path / "one"), case.model())
 
 
 class Overstated(Stream):
