@@ -118,6 +118,9 @@ def test_a_new_step_between_the_head_and_the_loss_is_followed(tp2, version, tmp_
     assert reference.series("loss") != pytest.approx(train(CASE, tmp_path / "unchanged").series("loss"), rel=1e-3)
 
 
+DEALT = {"qwen3_moe": "Qwen3MoeExperts", "deepseek_v3": "DeepseekV3Experts"}
+
+
 @pytest.mark.parametrize("family", [*FAMILIES, *MORE_FAMILIES])
 @pytest.mark.covering("llama", "gemma2", "granite", "gpt_oss", "t5")
 def test_on_an_untested_release_each_built_in_family_has_a_dry_run_and_passes(tp2, family, tmp_path):
@@ -126,7 +129,8 @@ def test_on_an_untested_release_each_built_in_family_has_a_dry_run_and_passes(tp
             trainer = make_trainer(Case(partial(make_model, family)), tmp_path, 2)
         return spy.call_count, trainer._autotp.sharded.plan.remarks
 
-    assert tp2.run(script) == [(1, [])] * 2
+    remarks = [f"dealt to the ranks: {DEALT[family]}"] if family in DEALT else []
+    assert tp2.run(script) == [(1, remarks)] * 2
 
 
 @pytest.mark.parametrize("speedup", _contract.Speedup, ids=lambda speedup: speedup.name)
