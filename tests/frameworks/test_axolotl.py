@@ -2,7 +2,8 @@
 
 import pytest
 from commands import torchrun
-from frameworks import SGD, Framework
+from frameworks import NOT_REENTRANT, SGD, Framework
+from long_rows import KEPT, OFFLOADED
 
 from hf_autotp.integrations.axolotl.features import AXOLOTL
 
@@ -75,6 +76,10 @@ def test_streamed_pretraining_with_packing(axolotl):
     axolotl.in_one_piece = False
     settings = FULL | STREAM | {"sample_packing": True, "sequence_len": 32, "micro_batch_size": 1}
     axolotl.assert_equals_one_process(settings, tp=2, also=TOKENS)
+
+
+def test_offloaded_activations_and_kept_attention(axolotl):
+    axolotl.assert_offloads_and_keeps_attention(OFFLOADED | KEPT | NOT_REENTRANT)
 
 
 def test_what_is_not_shown_equal_is_refused_at_once(axolotl):

@@ -6,6 +6,7 @@ import tarfile
 import pytest
 from commands import output_of, start, torchrun
 from frameworks import SGD, Framework
+from long_rows import KEPT, OFFLOADED
 
 from hf_autotp.integrations.llamafactory.features import LLAMA_FACTORY
 
@@ -84,6 +85,10 @@ def test_pretraining(factory):
     (factory.folder / "out/chat/dataset_info.json").write_text(json.dumps(texts))
     settings = {"stage": "pt", "dataset_dir": "out/chat", "dataset": "texts", "cutoff_len": 24}
     factory.assert_equals_one_process(FULL | settings, tp=2)
+
+
+def test_offloaded_activations_and_kept_attention(factory):
+    factory.assert_offloads_and_keeps_attention(OFFLOADED | KEPT)
 
 
 def test_what_is_not_shown_equal_is_refused_at_once(factory):

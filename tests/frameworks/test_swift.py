@@ -3,7 +3,8 @@
 import json
 
 import pytest
-from frameworks import SGD, Framework
+from frameworks import NOT_REENTRANT, SGD, Framework
+from long_rows import KEPT, OFFLOADED
 
 from hf_autotp.integrations.swift.features import SWIFT
 
@@ -69,6 +70,12 @@ def test_streamed_pretraining(swift):
 def test_the_default_global_batch_counts_replicas(swift):
     settings = swift.example | swift.tiny | {"gradient_accumulation_steps": None, "max_steps": 1}
     assert "global batch 16 = micro-batch 4 x accumulation 4" in swift.run("ranks", settings, ranks=2).output
+
+
+def test_offloaded_activations_and_kept_attention(swift):
+    plugin = swift.folder / swift.example["external_plugins"]
+    plugin.write_text(plugin.read_text().replace("register()", f"register(**{OFFLOADED | KEPT})"))
+    swift.assert_offloads_and_keeps_attention(NOT_REENTRANT)
 
 
 def test_what_is_not_shown_equal_is_refused_at_once(swift):

@@ -14,6 +14,7 @@ import transformers
 import yaml
 from cases import GLOBAL_BATCH, TOLERANCE, Run, assert_same_run, make_model
 from commands import ROOT, output_of, start
+from long_rows import KEPT, OFFLOADED
 from processes import free_port
 from python_docs import write_samples
 from safetensors.torch import load_file
@@ -21,6 +22,7 @@ from safetensors.torch import load_file
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATS = 41  # a tenth is held out, and the last step is short
 SGD = {"learning_rate": 0.5, "max_grad_norm": 0.5, "weight_decay": 0.0, "logging_steps": 1, "save_steps": 2}
+NOT_REENTRANT = {"gradient_checkpointing_kwargs": {"use_reentrant": False}}
 
 
 def prepare(folder, chats=CHATS):
@@ -96,7 +98,7 @@ class Framework:
         batching = {self.micro_batch: micro_batch, "gradient_accumulation_steps": GLOBAL_BATCH // (micro_batch * dp)}
         settings = self.example | self.tiny | {self.tp_size: tp} | settings | batching
         if tp is None:
-            settings |= self.alone | {"deepspeed": None}
+            settings |= self.alone | dict.fromkeys(["deepspeed", *OFFLOADED, *KEPT])
         return self.run(label, settings, None if tp is None else tp * dp, succeeds)
 
     def run(self, label, settings, ranks, succeeds=True):
@@ -167,6 +169,11 @@ class Framework:
         assert run.noted("device map") == [["None"]] * len(run.notes)
         for reads in run.noted("read"):
             assert 0.99 * share < sum(reads) <= share
+
+    def assert_offloads_and_keeps_attention(self, settings):
+        run, _ = self.assert_equals_one_process(settings, tp=2)
+        assert all(run.noted("offloaded"))
+        assert all(run.noted("attention recalled"))
 
     def assert_merged(self, folder):
         """The framework's own merge, with the plug-in still in its settings, has changed just the adapted layers."""

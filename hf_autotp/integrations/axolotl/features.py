@@ -26,7 +26,8 @@ AXOLOTL = Framework(
         "relora qat lisa_n_layers fix_untrained_tokens peft_layer_replication use_onebitllms": (
             "It changes or saves layers as if each rank had them whole. Leave it out."
         ),
-        "activation_offloading layer_offloading selective_checkpointing tiled_mlp ple_cpu_offload lora_on_cpu": (
+        "activation_offloading": "Set autotp_offload_activations in its place.",
+        "layer_offloading selective_checkpointing tiled_mlp ple_cpu_offload lora_on_cpu": (
             "It is not shown to work on shards. Save memory with gradient_checkpointing or a larger "
             "tensor_parallel_size."
         ),

@@ -24,6 +24,9 @@ class AutoTPSettings(BaseModel):
     autotp_deepspeed: str | dict[str, Any] | None = None
     autotp_check: bool = True
     autotp_fp8: bool = False
+    autotp_deal_experts: bool = True
+    autotp_offload_activations: bool = False
+    autotp_keep_attention: bool = False
 
 
 class AutoTPPlugin(BasePlugin):
@@ -86,8 +89,9 @@ class AutoTPPlugin(BasePlugin):
 
 def _arguments_of(cfg: Any) -> dict[str, Any]:
     settings = cfg.to_dict()
-    ours = {name: settings.get(name) for name in ("autotp_size", "autotp_check", "autotp_fp8")}
-    return ours | {"deepspeed": settings.get("autotp_deepspeed")}
+    arguments = {name: settings.get(name) for name in AutoTPSettings.model_fields}
+    arguments["deepspeed"] = arguments.pop("autotp_deepspeed")
+    return arguments
 
 
 def _estimate_packing_as_one_process(mesh: Mesh) -> None:

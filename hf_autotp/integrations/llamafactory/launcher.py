@@ -67,6 +67,9 @@ def _read_settings(read: Callable[[Any], tuple[Any, ...]], given: Any) -> tuple[
         setattr(args, _upstream.CHECKPOINTING, False)
     if job_of(args) is not None:
         LLAMA_FACTORY.check_settings(*groups)
+        if args.autotp_offload_activations or args.autotp_keep_attention:
+            # Its own checkpoints take nothing but a layer's method, so the job switches on those of transformers.
+            model_args.disable_gradient_checkpointing = True
         sft.CustomSeq2SeqTrainer, pt.CustomTrainer = SftTrainer, PtTrainer
         sft.load_model = pt.load_model = leaving_weights_unread()(sft.load_model)
     return groups

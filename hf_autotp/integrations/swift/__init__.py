@@ -13,14 +13,27 @@ __all__ = ["register"]
 _TRAINER_MODULE = f"{__name__}.trainer"
 
 
-def register(*, autotp_check: bool = True, autotp_fp8: bool = False) -> None:
+def register(
+    *,
+    autotp_check: bool = True,
+    autotp_fp8: bool = False,
+    autotp_deal_experts: bool = True,
+    autotp_offload_activations: bool = False,
+    autotp_keep_attention: bool = False,
+) -> None:
     """Has `swift sft` and `swift pt` train with hf_autotp if they get `--deepspeed_autotp_size` or `--deepspeed`.
 
     The arguments are those of `hf_autotp.TrainingArguments`. ms-swift's other commands stay as they are.
     """
     from swift.trainers import TrainerFactory
 
-    options = {"autotp_check": autotp_check, "autotp_fp8": autotp_fp8}
+    options = {
+        "autotp_check": autotp_check,
+        "autotp_fp8": autotp_fp8,
+        "autotp_deal_experts": autotp_deal_experts,
+        "autotp_offload_activations": autotp_offload_activations,
+        "autotp_keep_attention": autotp_keep_attention,
+    }
     TrainerFactory.get_training_args = partial(_training_arguments, TrainerFactory.get_training_args, options)
 
 

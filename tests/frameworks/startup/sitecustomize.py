@@ -80,3 +80,17 @@ def note_reads(module):
     def _(function, instance, args, kwargs):
         note("read", prod(args[0].shape))
         return function(*args, **kwargs)
+
+
+@wrapt.when_imported("hf_autotp.parallel.replay")
+def note_replays(module):
+    @wrapt.patch_function_wrapper(module._Call, "unpack")
+    def _(function, instance, args, kwargs):
+        if isinstance(args[0], module.Offloaded):
+            note("offloaded", True)
+        return function(*args, **kwargs)
+
+    @wrapt.patch_function_wrapper(module._Call, "_recall")
+    def _(function, instance, args, kwargs):
+        note("attention recalled", True)
+        return function(*args, **kwargs)
