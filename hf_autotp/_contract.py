@@ -54,6 +54,7 @@ REQUIRED: Contract = {
         "_post_accumulate_grad_hooks": "holds the hooks that would find a shard in .grad",
         "_version": "tells whether a tensor was changed in place",
     },
+    "torch:TypedStorage": {"self._untyped_storage": "holds the bytes that a checkpoint stores of a tensor"},
     "torch._dynamo.config": {"nontraceable_tensor_subclasses": "keeps deferred logits out of a compiled graph"},
     "torch._dynamo:OptimizedModule": {
         "self._orig_mod": "is the module inside a compiled one",

@@ -57,6 +57,11 @@ def tensor_without_storage(kind: type[torch.Tensor], like: torch.Tensor, device:
     return torch.Tensor._make_wrapper_subclass(kind, like.shape, like.stride(), dtype=like.dtype, device=device)
 
 
+def untyped(storage: Any) -> torch.UntypedStorage:
+    """Returns the bytes behind a storage that a pickler is given. The public method warns that its class is old."""
+    return getattr(storage, "_untyped_storage", storage)
+
+
 def changes_first_operand(operation: Any) -> bool:
     alias = operation._schema.arguments[0].alias_info
     return alias is not None and alias.is_write

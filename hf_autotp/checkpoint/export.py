@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from hf_autotp.checkpoint.integrity import check_file, expected_files
+from hf_autotp.checkpoint.integrity import check_files, expected_files
 from hf_autotp.checkpoint.manifest import DamageError, files_of, inside_folder, read_manifest
 from hf_autotp.checkpoint.shards import is_from_zero3, open_shards, shard_folder
 from hf_autotp.checkpoint.store import checkpoints_in
@@ -97,8 +97,7 @@ class _Files:
             shutil.copyfile(self.folder / name, target / name)
 
     def check(self, names: Iterable[str]) -> None:
-        for name in names:
-            check_file(self.folder, name, self._records.get(name, []))
+        check_files(self.folder, {name: self._records.get(name, []) for name in names})
 
 
 def _check_folders(checkpoint: Path, out: Path) -> None:

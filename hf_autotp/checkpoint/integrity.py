@@ -16,6 +16,7 @@ from hf_autotp.checkpoint.store import checkpoints_in, finish_amendment
 from hf_autotp.durable import FileRecord, files_in
 from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Mesh
+from hf_autotp.progress import Advance, showing_progress, unseen
 
 T = TypeVar("T")
 
@@ -81,8 +82,7 @@ def _verify(folder: Path, mesh: Mesh) -> Checkpoint:
     manifest = read_manifest(folder)
 
     def check_my_share() -> None:
-        for name, versions in list(expected_files(folder, manifest).items())[place :: len(neighbours)]:
-            check_file(folder, name, versions)
+        check_files(folder, dict(list(expected_files(folder, manifest).items())[place :: len(neighbours)]))
 
     place = neighbours.index(mesh.rank)
     on_all(check_my_share)
@@ -103,16 +103,24 @@ def expected_files(folder: Path, manifest: Manifest | None) -> dict[str, list[Fi
     return {name: manifest.versions(name) for name in (*manifest.files, *brought_here)}
 
 
-def check_file(folder: Path, name: str, versions: Sequence[FileRecord]) -> None:
+def check_files(folder: Path, files: Mapping[str, Sequence[FileRecord]]) -> None:
+    total = sum((folder / name).stat().st_size for name in files if (folder / name).is_file())
+    with showing_progress(f"Checking {folder.name}", total) as advance:
+        for name, versions in files.items():
+            check_file(folder, name, versions, advance)
+
+
+def check_file(folder: Path, name: str, versions: Sequence[FileRecord], advance: Advance = unseen) -> None:
     """Raises a DamageError that names the file. With no known `versions`, only the file's own format is checked."""
     path = folder / name
     try:
         size = path.stat().st_size
         if not versions:
             _check_format(path)
+            advance(size)
         elif all(size != version.size for version in versions):
             raise ValueError(f"it has {size:,} bytes, but {versions[0].size:,} were written")
-        elif FileRecord.of(path) not in versions:
+        elif FileRecord.of(path, advance) not in versions:
             raise ValueError("its checksum differs")
     except FileNotFoundError:
         raise DamageError(f"{name} is missing") from None

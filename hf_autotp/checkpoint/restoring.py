@@ -14,9 +14,11 @@ from hf_autotp.checkpoint.shards import PartitionedShards, Shards, affine_maps
 from hf_autotp.checkpoint.zero_state import MASTER_WEIGHTS, ZeroState
 from hf_autotp.engine.buffers import Fragment, partition_fragment
 from hf_autotp.engine.groups import ORIGIN, Regrouping, origins_of
+from hf_autotp.engine.zero3 import held_values
 from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.layer import shardings_of
+from hf_autotp.progress import showing_progress
 from hf_autotp.sharding.peft import adapter_configs
 from hf_autotp.weights.gathering import full_shape_of
 
@@ -44,27 +46,19 @@ class Restorer:
     def load_weights(self) -> None:
         """Loads trained and frozen weights, and buffers."""
         self._check_weights()
-        shards, tp, dp = self._shards, self._mesh.tp.rank, self._mesh.dp.rank
+        shards = self._shards
         if is_partitioned := self._engine.zero_optimization_stage() == 3:
             self._engine.optimizer.checkpoint_event_prologue()  # or gathered copies would keep the old values
             self._engine.optimizer.invalidate_secondary_tensor()
-        if isinstance(shards, PartitionedShards) and is_partitioned and self._has_my_files:
-            for name in shards.first_names:
-                if _upstream.is_partitioned(self._tensors[name]):
-                    self._set_partition(name, shards.partition(name, tp, dp))
-                else:
-                    self._tensors[name].copy_(shards.model_state(tp, dp)["module"][name])
-            return
-        if isinstance(shards, PartitionedShards) or not self._has_my_cut:
+        has_my_partitions = isinstance(shards, PartitionedShards) and is_partitioned and self._has_my_files
+        if not has_my_partitions and (isinstance(shards, PartitionedShards) or not self._has_my_cut):
             self._require_all_files(optimizer=False)
-        for name in shards.first_names:
-            shard = shards.shard(name, tp) if self._has_my_cut else self._cut(name, shards.weight(name))
-            if _upstream.is_partitioned(self._tensors[name]):
-                self._set_partition(
-                    name, shard.flatten()[partition_fragment(shard.numel(), dp, self._mesh.dp.size).in_shard]
-                )
-            else:
-                self._tensors[name].copy_(shard)
+        load = self._load_own_partition if has_my_partitions else self._load_weight
+        sizes = {name: held_values(self._tensors[name]).nbytes for name in shards.first_names}
+        with showing_progress("Restoring weights", sum(sizes.values())) as advance:
+            for name, size in sizes.items():
+                load(name)
+                advance(size)
 
     def load_optimizer(self, learning_rates: Sequence[float] | None = None) -> Regrouping:
         """Loads master weights, optimizer state and the engine's counters, and returns how the groups correspond."""
@@ -73,8 +67,7 @@ class Restorer:
         regrouping = self._match_groups(live)
         if self._has_my_buffers(live):
             saved = self._shards.zero_state(mesh.tp.rank, mesh.dp.rank)
-            # A copy, or an optimizer on the host would go on using the mapped file.
-            masters, states = saved.masters, deepcopy(saved.states)
+            masters, states = saved.masters, _copy_of(saved.states)
         else:
             self._require_all_files(optimizer=True)
             saved = self._shards.zero_state(0, 0)
@@ -113,6 +106,22 @@ class Restorer:
         saved = arrangement(self._shards.model_state(*place)[keys.PARAM_SHAPES], self._shards.zero_state(*place))
         return saved == arrangement(self._shapes, live)
 
+    def _load_own_partition(self, name: str) -> None:
+        assert isinstance(self._shards, PartitionedShards)
+        place = self._mesh.tp.rank, self._mesh.dp.rank
+        if _upstream.is_partitioned(self._tensors[name]):
+            self._set_partition(name, self._shards.partition(name, *place))
+        else:
+            self._tensors[name].copy_(self._shards.model_state(*place)["module"][name])
+
+    def _load_weight(self, name: str) -> None:
+        shards, tp, dp = self._shards, self._mesh.tp, self._mesh.dp
+        shard = shards.shard(name, tp.rank) if self._has_my_cut else self._cut(name, shards.weight(name))
+        if _upstream.is_partitioned(self._tensors[name]):
+            self._set_partition(name, shard.flatten()[partition_fragment(shard.numel(), dp.rank, dp.size).in_shard])
+        else:
+            self._tensors[name].copy_(shard)
+
     def _set_partition(self, name: str, values: Tensor) -> None:
         partition = _upstream.partition_of(self._tensors[name])
         if partition is not _upstream.stored_partition_of(self._tensors[name]):
@@ -140,9 +149,11 @@ class Restorer:
 
     def _fill_buffer(self, key: str, fragments: Mapping[str, Fragment], size: int) -> Tensor:
         buffer = torch.zeros(size, dtype=torch.float32, device="cpu")
-        for name, (in_buffer, in_shard) in fragments.items():
-            if in_shard.stop > in_shard.start:
-                buffer[in_buffer] = self._cut(name, self._shards.state(name, key)).flatten()[in_shard]
+        with showing_progress(f"Restoring {key}", buffer.nbytes) as advance:
+            for name, (in_buffer, in_shard) in fragments.items():
+                if in_shard.stop > in_shard.start:
+                    buffer[in_buffer] = self._cut(name, self._shards.state(name, key)).flatten()[in_shard]
+                    advance(buffer[in_buffer].nbytes)
         return buffer
 
     def _cut(self, name: str, full: Tensor) -> Tensor:
@@ -217,6 +228,17 @@ class Restorer:
                 "value of autotp_deal_experts if it is a mixture"
             )
         return layout
+
+
+def _copy_of(states: Mapping[int, Mapping[str, Any]]) -> dict[int, Any]:
+    """Copies the optimizer's states. On the host, it would otherwise go on using the mapped file."""
+    copies: dict[int, Any] = {buffer: {} for buffer in states}
+    sizes = {(buffer, key): getattr(value, "nbytes", 0) for buffer in states for key, value in states[buffer].items()}
+    with showing_progress("Restoring the optimizer", sum(sizes.values())) as advance:
+        for (buffer, key), size in sizes.items():
+            copies[buffer][key] = deepcopy(states[buffer][key])
+            advance(size)
+    return copies
 
 
 def _merge_groups(saved: Sequence[dict[str, Any]], live: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

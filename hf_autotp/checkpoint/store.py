@@ -18,8 +18,9 @@ from typing import Any, TypeVar
 from uuid import uuid4
 
 from hf_autotp.checkpoint.manifest import MANIFEST_NAME, JobLayout, Manifest, Progress, read_manifest
-from hf_autotp.durable import FileRecord, files_in, move, save_pickle, sync
+from hf_autotp.durable import FileRecord, files_in, move, save_pickle, storages_in, sync
 from hf_autotp.mesh import Mesh
+from hf_autotp.progress import showing_progress
 
 T = TypeVar("T")
 Records = dict[str, FileRecord]
@@ -98,7 +99,8 @@ class Store:
 
         That spares `save` the reading of a large file.
         """
-        record = save_pickle(value, path)
+        with showing_progress(f"Saving {path.name}", sum(map(len, storages_in(value)))) as advance:
+            record = save_pickle(value, path, advance)
         self._records[_stamp(path)] = record
 
     def amend(self, checkpoint: Path, write: Callable[[Path], None], progress: Progress) -> None:

@@ -10,7 +10,6 @@ import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from transformers.utils.logging import tqdm
 
 from hf_autotp import _upstream
 from hf_autotp.compressed import Compressed
@@ -20,9 +19,8 @@ from hf_autotp.four_bit.placing import Packer, retype_packed
 from hf_autotp.four_bit.slots import Slot
 from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.layer import shardings_of
+from hf_autotp.progress import showing_progress
 from hf_autotp.sharding.quantization import is_params4bit
-
-PROGRESS_DELAY = 2.0  # seconds, so that a short load shows nothing
 
 
 class Placer:
@@ -52,14 +50,15 @@ class Placer:
         roomed = self._unread.intersection(self._values) if partition is None else set()
         for parameter in filter(roomed.__contains__, self._values):
             parameter.data = torch.empty(parameter.shape, dtype=types[parameter], device=self._mesh.device)
-        with self._progress_bar() as bar:
+        total = sum(each.nbytes for each in self._values) + sum(each.numel() // 2 for each in self._packers)
+        with showing_progress("Loading shards", total) as advance:
             while self._packers:
                 blank, packer = self._packers.popitem()
-                bar.update(blank.numel() // 2)
+                advance(blank.numel() // 2)
                 spec = shardings[blank].spec if blank in shardings else None
                 packer.fill(spec, dtype, self._mesh, is_same_everywhere=packer.weight in self._unread)
             for parameter in list(self._values):
-                bar.update(parameter.nbytes)
+                advance(parameter.nbytes)
                 is_cut = parameter in shardings and parameter not in self._were_sharded
                 cut = partial(shardings[parameter].spec.cut, rank=self._mesh.tp.rank) if is_cut else None
                 if parameter in roomed:
@@ -81,17 +80,6 @@ class Placer:
         full = torch.empty(shape, dtype=values.dtype, device=mesh.device) if mesh.rank else values.read(mesh.device)
         dist.broadcast(full, src=0)
         return full if cut is None else cut(full).clone(memory_format=torch.contiguous_format)
-
-    def _progress_bar(self) -> Any:
-        return tqdm(
-            desc="Loading shards",
-            total=sum(parameter.nbytes for parameter in self._values)
-            + sum(each.numel() // 2 for each in self._packers),
-            unit="B",
-            unit_scale=True,
-            delay=PROGRESS_DELAY,
-            disable=self._mesh.rank > 0,
-        )
 
 
 def _whole(full: Tensor) -> Tensor:

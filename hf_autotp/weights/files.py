@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -19,6 +19,9 @@ from transformers.utils.logging import set_tqdm_hook
 from hf_autotp.durable import files_in, move, sync
 from hf_autotp.errors import RefusalError
 from hf_autotp.four_bit.record import QUANTIZATION_FILE
+from hf_autotp.progress import showing_progress
+
+Put = Callable[[Path, int, Tensor], None]  # gives a file some bytes, at an offset
 
 WEIGHTS_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
@@ -34,8 +37,18 @@ def check_shard_size(size: int | str) -> int | str:
     raise RefusalError(f'max_shard_size is {size!r}. Give a number of bytes, or a size in KB, MB, GB or TB: "5GB".')
 
 
+def put_on_disk(path: Path, offset: int, values: Tensor) -> None:
+    with path.open("r+b" if offset else "wb") as file:
+        file.seek(offset)
+        file.write(values.cpu().numpy().data)
+
+
 def write_weights(
-    folder: Path, outline: Mapping[str, Tensor], tensors: Iterable[tuple[str, Tensor]], max_shard_size: int | str
+    folder: Path,
+    outline: Mapping[str, Tensor],
+    tensors: Iterable[tuple[str, Tensor]],
+    max_shard_size: int | str,
+    put: Put = put_on_disk,
 ) -> None:
     """Writes a model's weight files.
 
@@ -47,15 +60,17 @@ def write_weights(
     split = split_torch_state_dict_into_shards(outline, max_shard_size=check_shard_size(max_shard_size))
     starts: dict[str, int] = {}
     for file_name, names in split.filename_to_tensors.items():
-        starts |= _write_header(folder / file_name, {name: outline[name] for name in names})
+        starts |= _write_header(folder / file_name, {name: outline[name] for name in names}, put)
     written: Counter[str] = Counter()  # bytes
-    for name, rows in tensors:
-        like = outline[name]
-        if (rows.shape[1:], rows.dtype) != (like.shape[1:], like.dtype) or written[name] + rows.nbytes > like.nbytes:
-            raise ValueError(f"{name} has another shape or type than the file's header announces.")
-        with (folder / split.tensor_to_filename[name]).open("r+b") as file:
-            file.seek(starts[name] + written[name])
-            written[name] += file.write(rows.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    with showing_progress("Saving weights", sum(like.nbytes for like in outline.values())) as advance:
+        for name, rows in tensors:
+            like, values = outline[name], rows.detach().contiguous().view(-1).view(torch.uint8)
+            is_alike = (rows.shape[1:], rows.dtype) == (like.shape[1:], like.dtype)
+            if not is_alike or written[name] + len(values) > like.nbytes:
+                raise ValueError(f"{name} has another shape or type than the file's header announces.")
+            put(folder / split.tensor_to_filename[name], starts[name] + written[name], values)
+            written[name] += len(values)
+            advance(len(values))
     if lacking := [name for name, like in outline.items() if written[name] < like.nbytes]:
         raise ValueError(f"No values came for {', '.join(lacking)}, or too few.")
     if split.is_sharded:
@@ -88,7 +103,7 @@ def replacing_model(folder: Path, writer: int = 0) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _write_header(path: Path, outline: Mapping[str, Tensor]) -> dict[str, int]:
+def _write_header(path: Path, outline: Mapping[str, Tensor], put: Put) -> dict[str, int]:
     """Gives the place in the file of each tensor. The widest types come first, which aligns all of them."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     starts, end = {}, 0
@@ -97,7 +112,7 @@ def _write_header(path: Path, outline: Mapping[str, Tensor]) -> dict[str, int]:
         entries[name] = {"dtype": _type_name(like.dtype), "shape": like.shape, "data_offsets": [starts[name], end]}
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
-    path.write_bytes(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
+    put(path, 0, torch.frombuffer(bytearray(len(header).to_bytes(_LENGTH_BYTES, "little") + header), dtype=torch.uint8))
     return {name: _LENGTH_BYTES + len(header) + start for name, start in starts.items()}
 
 

@@ -32,8 +32,7 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 import hf_autotp
 from benchmarks import load_memory
-from hf_autotp import load_model
-from hf_autotp.engine import placement
+from hf_autotp import load_model, progress
 from hf_autotp.parallel import collectives
 
 STAGES = {1: zero(1), 2: zero(2), 3: zero3()}
@@ -211,7 +210,7 @@ def test_a_folder_that_one_rank_lacks_stops_all(tp2, saved, tmp_path):
 def test_a_long_load_shows_its_progress_once(tp2, saved, tmp_path):
     def script():
         shown = io.StringIO()
-        with patch.object(placement, "PROGRESS_DELAY", 0), redirect_stderr(shown):
+        with patch.object(progress, "DELAY", 0), redirect_stderr(shown):
             make_trainer(Case(partial(load_model, saved["smol"])), tmp_path, 2)
         return shown.getvalue()
 
