@@ -1,133 +1,123 @@
-"""Measures for how long a checkpoint stops training, on real CPU ranks, and prints a Markdown table."""
+"""Measures for how long a checkpoint stops rank 0 of a 7B job, and how much a write in the background slows its steps.
+
+That rank has the most to save: its shards, and the whole weights.
+"""
 
 import argparse
-import json
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
-from importlib import import_module
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
-
-import accelerate
-import torch
-import torch.distributed as dist
 import transformers
+from deepspeed.accelerator import get_accelerator
+from fake_job import WithoutPeers, join_fake_job, require_steps
+from one_rank import LINKS, WIRE
+from timing import make_trainer
+from works import CHECK, LEAN, Run, ours
 
-from hf_autotp import _upstream
-
-TP_SIZE, ROUNDS, WARM_UP_SAVES, TIMED_SAVES = 2, 3, 1, 5
-MODEL = {
-    "vocab_size": 32_000,
-    "hidden_size": 1024,
-    "intermediate_size": 2816,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 16,
-    "tie_word_embeddings": False,
-}
-# The library, and whether its checkpoint holds whole weights. Ours always does.
-SETUPS = {
-    "stock AutoTP, with whole weights": ("transformers", True),
-    "stock AutoTP, shards only": ("transformers", False),
-    "hf_autotp": ("hf_autotp", True),
-}
+MODES = "foreground", "background"
+WARM_UP_STEPS, QUIET_STEPS = 2, 5  # the second come before each save, and after the last
 
 
 class Stopwatch(transformers.TrainerCallback):
-    """A pause runs from when all ranks have ended a step until all are ready for the next."""
+    """Asks for a save whenever some steps have had the machine to themselves, and times all that happens."""
 
-    def __init__(self) -> None:
-        self.pauses: list[float] = []
-        self.start = 0.0
+    def __init__(self, saves: int, background: Any) -> None:
+        self.saves, self.background = saves, background
+        self.pauses: list[float] = []  # each save's: after its own step, and after the one that completes it
+        self.until_whole: list[float] = []
+        self.quiet_steps: list[float] = []
+        self.overlapping_steps: list[float] = []
+        self.is_pausing, self.is_overlapping, self.in_a_row = False, False, 0
+        self.step_start = self.step_end = self.save_start = 0.0
 
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        os.sync()  # a real run has minutes between saves, in which the last one reaches the disk
-        dist.barrier()
-        self.start = time.perf_counter()
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.step_start = now()
+        if self.is_pausing:
+            self.pauses[-1] += self.step_start - self.step_end
+        else:  # so that what happens between two steps counts for one of them
+            self.step_start = self.step_end
+        self.is_pausing, self.is_overlapping = False, self.background.is_busy
 
-    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        dist.barrier()
-        if self.start:
-            self.pauses.append(time.perf_counter() - self.start)
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.step_end = now()
+        if state.global_step <= WARM_UP_STEPS:
+            return
+        (self.overlapping_steps if self.is_overlapping else self.quiet_steps).append(self.step_end - self.step_start)
+        self.in_a_row = 0 if self.is_overlapping else self.in_a_row + 1
+        if self.in_a_row == QUIET_STEPS and len(self.pauses) == self.saves:
+            control.should_training_stop = True
+        elif self.in_a_row == QUIET_STEPS:
+            control.should_save, self.is_pausing, self.in_a_row, self.save_start = True, True, 0, self.step_end
+            self.pauses.append(0)
 
-    on_epoch_end = on_step_begin  # which follows the last step
-
-
-def measure(setup: str, folder: Path) -> None:
-    name, whole_weights = SETUPS[setup]
-    automatic = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping"
-    config = {
-        **dict.fromkeys(automatic, "auto"),
-        "bf16": {"enabled": True},
-        "tensor_parallel": {"autotp_size": TP_SIZE},
-        "zero_optimization": {"stage": 1, "stage3_gather_16bit_weights_on_model_save": whole_weights},
-    }
-    with ExitStack() as on_cpu:
-        if name == "transformers":  # which otherwise runs DeepSpeed only on GPUs
-            backend = "gloo", accelerate.DistributedType.MULTI_CPU
-            on_cpu.enter_context(patch.object(accelerate.PartialState, "_prepare_backend", return_value=backend))
-            on_cpu.enter_context(patch("transformers.training_args.is_torch_bf16_gpu_available", return_value=True))
-            on_cpu.enter_context(_upstream.without_shared_memory_op())
-        library, stopwatch = import_module(name), Stopwatch()
-        args = library.TrainingArguments(
-            folder / "run",
-            deepspeed=config,
-            bf16=True,
-            per_device_train_batch_size=1,
-            max_steps=WARM_UP_SAVES + TIMED_SAVES,
-            save_steps=1,
-            save_total_limit=1,
-            disable_tqdm=True,
-            dataloader_pin_memory=False,
-        )
-        torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**MODEL), dtype=torch.bfloat16)
-        rows = [{"input_ids": torch.arange(8), "labels": torch.arange(8)}] * 64
-        library.Trainer(model=model, args=args, train_dataset=rows, callbacks=[stopwatch]).train()
-    if dist.get_rank() == 0:
-        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-        (folder / "figures.json").write_text(json.dumps({"pauses": stopwatch.pauses[WARM_UP_SAVES:], "bytes": size}))
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.is_pausing = True
+        self.until_whole.append(time.perf_counter() - self.save_start)
 
 
-def launch(setup: str, parent: Path | None) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory(dir=parent) as folder:
-        ranks = [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            f"--nproc_per_node={TP_SIZE}",
-            "--master_addr=127.0.0.1",
-        ]
-        command = [*ranks, __file__, "--setup", setup, "--folder", folder]
-        result = subprocess.run(command, capture_output=True, text=True, check=False)
-        if not (figures := Path(folder, "figures.json")).exists():
-            sys.exit(f"{setup} failed:\n{result.stderr[-4000:]}")
-        return json.loads(figures.read_text())
+def now() -> float:
+    get_accelerator().synchronize()
+    return time.perf_counter()
 
 
-def compare(parent: Path | None) -> None:
-    """The setups take turns, because a disk's speed drifts."""
-    rounds = [{setup: launch(setup, parent) for setup in SETUPS} for _ in range(ROUNDS)]
-    pauses = {setup: [pause for each in rounds for pause in each[setup]["pauses"]] for setup in SETUPS}
-    print("| Setup | GB written | Median pause, s | Range, s | hf_autotp's pause against it |\n|---|---|---|---|---|")
-    for setup, seconds in pauses.items():
-        median = statistics.median(seconds)
-        print(
-            f"| {setup} | {rounds[0][setup]['bytes'] / 1e9:.2f} | {median:.2f} "
-            f"| {min(seconds):.2f} to {max(seconds):.2f} | {statistics.median(pauses['hf_autotp']) / median:.2f}x |"
-        )
+def measure(run: Run, mode: str, saves: int, parent: Path | None) -> None:
+    # Only now, since the wire must be installed first.
+    from hf_autotp import hardware
+    from hf_autotp.checkpoint.background import background
+    from hf_autotp.checkpoint.snapshot import Snapshot
+
+    def timed_reserve(snapshot: Snapshot, size: int) -> str | None:
+        start = time.perf_counter()
+        obstacle = reserve(snapshot, size)
+        print(f"{mode}: {size / 1e9:.1f} GB of buffers took {time.perf_counter() - start:.1f} s at start-up")
+        return obstacle
+
+    join_fake_job(run.ranks)
+    WIRE.link, reserve, stopwatch = LINKS.get(run.link), Snapshot.reserve, Stopwatch(saves, background)
+    run = replace(run, setup=ours(run.setup.tp_size, autotp_async_save=mode == "background"))
+    with (
+        tempfile.TemporaryDirectory(dir=parent) as folder,
+        # The job's other ranks seem to be on this host and as large as this one, but take nothing.
+        patch.object(hardware, "free_host_bytes", return_value=run.ranks * hardware.free_host_bytes()),
+        patch.object(Snapshot, "reserve", timed_reserve),
+    ):
+        trainer = make_trainer(run, folder, [stopwatch, WithoutPeers()])
+        trainer.args.max_steps, trainer.args.save_total_limit = 10**6, 1
+        trainer.train()
+        size = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+    require_steps(trainer.model_wrapped, trainer.state.global_step)
+    print(f"{mode}: {size / 1e9:.1f} GB a checkpoint; pauses of {seconds(stopwatch.pauses)}")
+    print(f"{mode}: on_save came after {seconds(stopwatch.until_whole)}")
+    for name, steps in (("quiet", stopwatch.quiet_steps), ("overlapping", stopwatch.overlapping_steps)):
+        if steps:
+            figures = seconds([statistics.mean(steps), statistics.median(steps), max(steps)], digits=3)
+            print(f"{mode}: {len(steps)} {name} steps, with a mean, median and maximum of {figures}")
+
+
+def seconds(values: list[float], digits: int = 2) -> str:
+    return ", ".join(f"{value:.{digits}f}" for value in values) + " s"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, help="A folder on the disk to measure. It needs 62 GB.")
+    parser.add_argument("--saves", type=int, default=3)
+    parser.add_argument("--mode", choices=MODES, help="By default both, each in a process of its own.")
+    parser.add_argument("--check", action="store_true", help="Take a tiny model, to see that the benchmark runs.")
+    chosen = parser.parse_args()
+    if chosen.mode:
+        measure(CHECK.ours if chosen.check else LEAN, chosen.mode, chosen.saves, chosen.folder)
+        return
+    for mode in MODES:
+        subprocess.run([sys.executable, *sys.argv, "--mode", mode], check=True)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, help="A folder on the disk to measure. It needs 8 GB.")
-    parser.add_argument("--setup", choices=SETUPS, help=argparse.SUPPRESS)
-    chosen = parser.parse_args()
-    measure(chosen.setup, chosen.folder) if chosen.setup else compare(chosen.folder)
+    main()

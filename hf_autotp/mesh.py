@@ -19,7 +19,7 @@ from hf_autotp.launch import join_ranks, naming_the_network
 T = TypeVar("T")
 
 _OPERATION_BYTES = 96
-_PATIENCE = timedelta(days=7)
+PATIENCE = timedelta(days=7)
 _CALL_EVERYWHERE = (
     "All ranks must call train, evaluate, predict, save_model, generate and the model itself together, with the same "
     "inputs. Move the call out of any `if rank == 0`, and guard only what you do with its result."
@@ -192,7 +192,7 @@ class Mesh:
             group.cpu_group for group in (self.tp, self.dp) if group.cpu_group is not None and not group.is_simulated
         ]
         for cpu_group in cpu_groups:
-            _upstream.set_timeout(cpu_group, max(self.timeout, _PATIENCE))
+            _upstream.set_timeout(cpu_group, max(self.timeout, PATIENCE))
         try:
             self.barrier(operation)
         finally:
@@ -224,22 +224,33 @@ class Mesh:
 
         There is no time limit: one rank may have hundreds of gigabytes to write.
         """
-        outcome: Any
-        cause = None
-        try:
-            outcome = action()
-        except Exception as error:
-            kind = "" if isinstance(error, OSError | ValueError) else f"{type(error).__name__}: "
-            outcome, cause = _Failure(f"{kind}{error}"), error
-        try:
+
+        def share(outcome: Any) -> list[Any]:
             self.barrier_without_timeout("hear whether all ranks succeeded")
-        except RuntimeError as error:
-            raise error from cause or error.__cause__
-        outcomes = self.all_gather(outcome)
-        if failed := [rank for rank, each in enumerate(outcomes) if isinstance(each, _Failure)]:
-            where = f"on rank {failed[0]}, " if len(failed) < len(outcomes) else ""
-            raise failure(where + outcomes[failed[0]].reason) from cause
-        return outcomes
+            return self.all_gather(outcome)
+
+        return run_and_share(action, failure, share)
+
+
+def run_and_share(
+    action: Callable[[], T], failure: Callable[[str], Exception], share: Callable[[Any], list[Any]]
+) -> list[T]:
+    """Carries out `Mesh.run_on_all`. `share` takes this rank's outcome, and returns every rank's."""
+    outcome: Any
+    cause = None
+    try:
+        outcome = action()
+    except Exception as error:
+        kind = "" if isinstance(error, OSError | ValueError) else f"{type(error).__name__}: "
+        outcome, cause = _Failure(f"{kind}{error}"), error
+    try:
+        outcomes = share(outcome)
+    except RuntimeError as error:
+        raise error from cause or error.__cause__
+    if failed := [rank for rank, each in enumerate(outcomes) if isinstance(each, _Failure)]:
+        where = f"on rank {failed[0]}, " if len(failed) < len(outcomes) else ""
+        raise failure(where + outcomes[failed[0]].reason) from cause
+    return outcomes
 
 
 _meshes: list[Mesh] = []  # at most one: DeepSpeed keeps its groups for the life of the process

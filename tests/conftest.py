@@ -19,7 +19,9 @@ with suppress(AttributeError, OSError):
 
 import pytest  # noqa: E402
 
-pytest.register_assert_rewrite("cases", "trl_cases", "loops", "processes", "interrupted", "kernel_checks", "scripts")
+pytest.register_assert_rewrite(
+    "cases", "trl_cases", "loops", "processes", "interrupted", "kernel_checks", "scripts", "background_saves"
+)
 
 from covering import mark_the_rest_as_full  # noqa: E402
 from processes import Ranks, spare_the_collector  # noqa: E402

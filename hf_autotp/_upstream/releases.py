@@ -29,6 +29,12 @@ TESTED = {
 all_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
+
+def empty_host_cache() -> None:
+    """Frees the pinned memory that torch keeps for reuse. The call is public from torch 2.13 on."""
+    (getattr(torch.accelerator, "empty_host_cache", None) or vars(torch._C)["_host_emptyCache"])()
+
+
 # The name of the training argument. Where both exist, the second is deprecated, and no longer read.
 CHECKPOINTING = next(
     name

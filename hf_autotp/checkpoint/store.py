@@ -10,14 +10,16 @@ The ranks may see one folder or several (each node its own). On each disk, only 
 
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from copy import copy
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 from uuid import uuid4
 
-from hf_autotp.checkpoint.manifest import MANIFEST_NAME, JobLayout, Manifest, Progress, read_manifest
+from hf_autotp.checkpoint.background import Channel
+from hf_autotp.checkpoint.manifest import MANIFEST_NAME, Manifest, Progress, read_manifest
 from hf_autotp.durable import FileRecord, files_in, move, save_pickle, storages_in, sync
 from hf_autotp.mesh import Mesh
 from hf_autotp.progress import showing_progress
@@ -27,6 +29,13 @@ Records = dict[str, FileRecord]
 _Stamp = tuple[str, int, int, int]
 
 _STAGING, _AMENDMENT = "_staging", "_amendment"  # a push to the Hub leaves out names that start with "_"
+
+
+class Amendment(NamedTuple):
+    """New versions of a checkpoint's small files. Only a disk's leader has them."""
+
+    files: dict[str, bytes]
+    progress: Progress
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
@@ -55,56 +64,71 @@ class Store:
     """
 
     def __init__(self, folder: Path, mesh: Mesh) -> None:
-        self.folder, self._mesh = folder, mesh
-        self._staging = folder / _STAGING
+        self.folder, self._mesh = folder.absolute(), mesh  # a script may change its directory during a save
+        self._ranks: Mesh | Channel = mesh
+        self._staging = self.folder / _STAGING
         disks = self._find_disks()
         self.neighbours = [rank for rank, disk in enumerate(disks) if disk == disks[mesh.rank]]
         self.is_leader = mesh.rank == self.neighbours[0]
         self._records: dict[_Stamp, FileRecord] = {}
+        self._earlier_files: set[_Stamp] = set()  # of a checkpoint that is being replaced
 
-    def save(
-        self, write: Callable[[Path], None], layout: JobLayout, progress: Progress, settings: dict[str, Any]
-    ) -> Path:
-        """Saves `checkpoint-<step>` from the ranks' parts. `write` gets a path of that name that is this rank's own."""
-        name, save_id = f"checkpoint-{progress.step}", self._mesh.broadcast(lambda: uuid4().hex)
+    def over(self, channel: Channel) -> Self:
+        """Returns this store for the background thread, which may `commit` and `rotate`."""
+        twin = copy(self)
+        twin._ranks = channel
+        return twin
 
-        def write_part() -> Records:
+    def stage(self, name: str, write: Callable[[Path], None]) -> None:
+        """Has each rank write its part of a checkpoint. `write` gets a path of that name that is the rank's own."""
+
+        def note_earlier_files() -> None:
+            self._earlier_files = {_stamp(self.folder / name / file) for file in files_in(self.folder / name)}
+
+        self.tidy()
+        with self._tidying_after_failure():
+            self._on_leaders(note_earlier_files, _unsaved(name))
+            self._on_all(lambda: write(self._part(self._mesh.rank, name)), _unsaved(name))
+
+    def commit(self, name: str, draft: Manifest, write_rest: Callable[[], dict[Path, FileRecord]] = dict) -> None:
+        """Syncs the staged parts, joins them under their manifest, and gives the checkpoint its name.
+
+        Args:
+            draft: The manifest, but for its files.
+            write_rest: Writes what this rank's part still lacks, and returns the checksums of that.
+        """
+
+        def seal_part() -> Records:
+            self._records |= {_stamp(path): record for path, record in write_rest().items()}
             part = self._part(self._mesh.rank, name)
-            write(part)
             return self._seal(part, files_in(part))
 
         def assemble(parts: list[Records]) -> None:
             files = self._merge(name, parts)
             self._records |= {_stamp(self._staging / name / file): record for file, record in files.items()}
-            elsewhere = self._on_other_disks(parts, files)
-            manifest = Manifest(
-                save_id=save_id, layout=layout, progress=progress, files=files, elsewhere=elsewhere, settings=settings
-            )
+            manifest = draft.model_copy(update={"files": files, "elsewhere": self._on_other_disks(parts, files)})
             _close(self._staging / name, manifest)
 
-        doing = f"{name} could not be saved in"
+        with self._tidying_after_failure():
+            parts = self._on_all(seal_part, _unsaved(name))
+            self._on_leaders(lambda: assemble(parts), _unsaved(name))
+            self._on_leaders(lambda: self._put_in_place(name), _unsaved(name))
         self.tidy()
-        try:
-            parts = self._on_all(write_part, doing)
-            self._on_leaders(lambda: assemble(parts), doing)
-            self._on_leaders(lambda: self._put_in_place(name), doing)
-        except OSError:
-            self.tidy()  # which frees the space
-            raise
-        self.tidy()
-        return self.folder / name
+
+    def is_staging(self, path: Path) -> bool:
+        return path.is_relative_to(self._staging)
 
     def write_pickle(self, value: object, path: Path) -> None:
         """Writes and checksums a file on one rank alone, inside a `write`.
 
-        That spares `save` the reading of a large file.
+        That spares `commit` the reading of a large file.
         """
         with showing_progress(f"Saving {path.name}", sum(map(len, storages_in(value)))) as advance:
             record = save_pickle(value, path, advance)
         self._records[_stamp(path)] = record
 
-    def amend(self, checkpoint: Path, write: Callable[[Path], None], progress: Progress) -> None:
-        """Replaces files of the checkpoint just saved, all or none, with those that `write` makes in its folder.
+    def amend(self, checkpoint: Path, amendment: Amendment) -> None:
+        """Replaces files of the checkpoint just saved, all or none.
 
         What a callback has rewritten since the save is taken into the manifest too.
         """
@@ -114,11 +138,12 @@ class Store:
             if (manifest := read_manifest(checkpoint)) is None:
                 return  # a callback has moved the checkpoint away
             (draft := self._staging / _AMENDMENT).mkdir(parents=True, exist_ok=True)
-            write(draft)
+            for file, content in amendment.files.items():
+                (draft / file).write_bytes(content)
             amended = self._seal(draft, files_in(draft))
             manifest.files |= self._seal(checkpoint, manifest.files.keys() & files_in(checkpoint)) | amended
             manifest.elsewhere = {file: each for file, each in manifest.elsewhere.items() if file not in amended}
-            _close(draft, manifest.model_copy(update={"save_id": save_id, "progress": progress}))
+            _close(draft, manifest.model_copy(update={"save_id": save_id, "progress": amendment.progress}))
 
         def apply() -> None:
             if (self._staging / _AMENDMENT).exists():
@@ -185,8 +210,10 @@ class Store:
 
         paths = {name: folder / name for name in names}
         with ThreadPoolExecutor() as pool:
-            syncs = pool.map(sync, paths.values())
-            records = dict(zip(paths, pool.map(record, paths.values()), strict=True))
+            # The background thread works alone: it may run after the script's end, when no other can be started.
+            run: Any = pool.map if self._ranks is self._mesh else map
+            syncs = run(sync, paths.values())
+            records = dict(zip(paths, run(record, paths.values()), strict=True))
             list(syncs)  # which raises their errors
         return records
 
@@ -209,10 +236,22 @@ class Store:
         return versions
 
     def _put_in_place(self, name: str) -> None:
-        if (self.folder / name).exists():
-            move(name, self.folder, self._staging / "replaced")
+        checkpoint, replaced = self.folder / name, self._staging / "replaced" / name
+        if checkpoint.exists():
+            move(name, self.folder, replaced.parent)
         move(name, self._staging, self.folder)
+        for file in files_in(replaced):  # a script may have put files of its own there since the save began
+            if _stamp(replaced / file) not in self._earlier_files and not (checkpoint / file).exists():
+                move(file, replaced, checkpoint)
         sync(self.folder)
+
+    @contextmanager
+    def _tidying_after_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            self.tidy()  # which frees the space
+            raise
 
     def _clear_staging(self) -> None:
         shutil.rmtree(self._staging, ignore_errors=True)  # NFS keeps a file for as long as it is open
@@ -222,11 +261,15 @@ class Store:
 
     def _on_all(self, action: Callable[[], T], failed: str) -> list[T]:
         way_out = "Earlier checkpoints are intact: mend the cause, and resume with resume_from_checkpoint=True."
-        return self._mesh.run_on_all(action, lambda reason: OSError(f"{failed} {self.folder}: {reason}. {way_out}"))
+        return self._ranks.run_on_all(action, lambda reason: OSError(f"{failed} {self.folder}: {reason}. {way_out}"))
 
 
 def unwritable(output_dir: Path, reason: str) -> OSError:
     return OSError(f"output_dir {output_dir} cannot be written: {reason}. Choose a folder that all ranks can write to.")
+
+
+def _unsaved(name: str) -> str:
+    return f"{name} could not be saved in"
 
 
 def _stamp(path: Path) -> _Stamp:

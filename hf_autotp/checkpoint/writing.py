@@ -13,6 +13,7 @@ from torch import nn
 from hf_autotp import _upstream
 from hf_autotp.checkpoint.manifest import JobLayout
 from hf_autotp.checkpoint.shards import MISSED_STEPS
+from hf_autotp.checkpoint.snapshot import Snapshot
 from hf_autotp.checkpoint.store import Store
 from hf_autotp.engine.sharded_model import updater_of
 from hf_autotp.mesh import Mesh
@@ -33,10 +34,10 @@ class _Collector(TorchCheckpointEngine):
 
 
 @contextmanager
-def writing_afterwards(engine: DeepSpeedEngine, store: Store, mesh: Mesh) -> Iterator[None]:
+def writing_afterwards(engine: DeepSpeedEngine, store: Store, mesh: Mesh, snapshot: Snapshot | None) -> Iterator[None]:
     """Lets `engine.save_checkpoint` run as DeepSpeed's, without an adapter's frozen base, and then writes its files.
 
-    What it would write between its barriers is written when the block ends.
+    What it would write between its barriers is written when the block ends, or put into the snapshot if there is one.
     """
     collector, updater = _Collector(), updater_of(engine)
     # DP replicas have the same weights. One copy on each disk lets every rank resume from its own.
@@ -54,8 +55,12 @@ def writing_afterwards(engine: DeepSpeedEngine, store: Store, mesh: Mesh) -> Ite
         if "module" in state:
             _mend_tied_weights(state, engine.module, drops_frozen=has_adapters)
             state[MISSED_STEPS] = updater.missed_by_name()
-        store.write_pickle(state, path)
+        if snapshot is not None and store.is_staging(path):
+            snapshot.put_pickle(state, path)
+        else:
+            store.write_pickle(state, path)
         if store.is_leader:
+            path.parent.mkdir(parents=True, exist_ok=True)
             (path.parent.parent / "latest").write_text(path.parent.name)  # for DeepSpeed's own tools
 
 

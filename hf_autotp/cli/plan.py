@@ -34,6 +34,7 @@ def plan(
     pairs: Annotated[bool, typer.Option("--pairs", help="Each row is a pair, as in DPO and reward modelling.")] = False,
     frozen: Annotated[list[str] | None, typer.Option(help="A reference, teacher or reward model. Repeatable.")] = None,
     generation_batch: Annotated[int | None, typer.Option(help="The rows that the model generates at a time.")] = None,
+    async_save: Annotated[bool, typer.Option("--async-save", help="Count the buffers of autotp_async_save.")] = False,
 ) -> None:
     """Estimate the memory and speed of each layout from a model's config, and recommend one. It needs no GPU."""
     try:
@@ -59,6 +60,7 @@ def plan(
                 pairs=pairs,
                 frozen=frozen or (),
                 generation_batch=generation_batch,
+                async_save=async_save,
             )
         if write is not None and report.recommended is not None:
             write.write_text(json.dumps(report.deepspeed_config(), indent=2) + "\n")

@@ -40,6 +40,10 @@ def show(report: Report, every_layout: bool, config_file: str | None) -> None:
         print(f"Recommended: {best.choice}\n  {best.memory}\n\n{report.launch_command(config_file=config_file)}")
         if report.low_precision.four_bit:
             print("The script must give load_model a quantization_config=BitsAndBytesConfig(load_in_4bit=True).")
+        if report.job.async_save:
+            print(f"Of a node's host memory, {best.save_buffer_bytes / GIB:.3g} GiB are buffers for checkpoints.")
+            if best.host_bytes > report.hardware.host_memory * GIB:
+                print("The host has no room for them, so saves would stop training.")
 
 
 def _best_of_each_kind(report: Report) -> list[Estimate]:

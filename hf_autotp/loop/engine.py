@@ -30,6 +30,7 @@ from hf_autotp.run.checkpointer import Batching, Checkpointer, Position
 from hf_autotp.run.job import Job
 from hf_autotp.run.preemption import NOTICES, SignalWatch
 from hf_autotp.run.replica_check import check_losses, check_replicas
+from hf_autotp.run.resumer import Resumer
 from hf_autotp.run.steps import Stepper, require_progress, weighted_term
 from hf_autotp.sharding.survey import inner_models
 from hf_autotp.weights import DEFAULT_SHARD_SIZE
@@ -49,6 +50,7 @@ class Engine(DeepSpeedEngine):
     _stepper: Stepper
     _watch: Watch
     _checkpointer: Checkpointer
+    _resumer: Resumer
     _loader: StepLoader | None
     _batching: Batching
     _replica_check_steps: int
@@ -59,11 +61,18 @@ class Engine(DeepSpeedEngine):
 
     @classmethod
     def adopt(
-        cls, engine: DeepSpeedEngine, job: Job, stepper: Stepper, loader: StepLoader | None, replica_check_steps: int
+        cls,
+        engine: DeepSpeedEngine,
+        job: Job,
+        stepper: Stepper,
+        loader: StepLoader | None,
+        replica_check_steps: int,
+        async_save: bool,
     ) -> Self:
         """Converts the engine that DeepSpeed has made, since it offers no way to choose the class."""
         engine.__class__ = cls
-        engine.mesh, engine._stepper, engine._checkpointer = job.mesh, stepper, Checkpointer(job.mesh)
+        engine.mesh, engine._stepper = job.mesh, stepper
+        engine._checkpointer, engine._resumer = Checkpointer(job.mesh), Resumer(job.mesh)
         engine._loader, engine._replica_check_steps = loader, replica_check_steps
         engine._watch = updater_of(engine).watch
         engine._batching = Batching(
@@ -71,6 +80,8 @@ class Engine(DeepSpeedEngine):
         )
         if loader is not None:
             loader.between_steps = engine._between_steps
+        if async_save:
+            engine._checkpointer.use_background(engine, saves_model=engine.is_main_process)
         return engine
 
     @property
@@ -120,6 +131,8 @@ class Engine(DeepSpeedEngine):
             super().step(lr_kwargs)
         if ends_step and (self.global_steps == 1 or self.global_steps % max(1, self._replica_check_steps) == 0):
             self._check_replicas()
+        if ends_step:
+            self._checkpointer.poll()
 
     @contextmanager
     def coalesce_grad_reduction(self) -> Iterator[None]:
@@ -138,6 +151,7 @@ class Engine(DeepSpeedEngine):
     ) -> None:
         """Writes plain safetensors, or a PEFT model's adapter."""
         self._write_model(Path(folder), tokenizer, max_shard_size)
+        self.wait_for_checkpoint()
         self._check_replicas()  # afterwards, so that a finished run is never lost
         require_progress(self, self.global_steps, self.skipped_steps)
 
@@ -149,7 +163,10 @@ class Engine(DeepSpeedEngine):
     def save_checkpoint(
         self, save_dir: str | Path, tag: None = None, client_state: ClientState | None = None, keep: int | None = None
     ) -> Path:
-        """Writes `save_dir/checkpoint-<step>` atomically, and then removes all but the newest `keep`."""
+        """Writes `save_dir/checkpoint-<step>` atomically, and then removes all but the newest `keep`.
+
+        With `autotp_async_save`, the path that it returns exists only after `wait_for_checkpoint`.
+        """
         _refuse_tag(tag)
         if self._loss_so_far is not None:
             raise RuntimeError(
@@ -168,10 +185,16 @@ class Engine(DeepSpeedEngine):
 
         loader_state = LoaderState() if self._loader is None else self._loader.state
         position = Position(self.global_steps, loader_state, self._batching)
-        saved = self._checkpointer.save(self, Path(save_dir), position, write)
+        saved = self._checkpointer.save(
+            self, Path(save_dir), position, write, in_background=self._checkpointer.has_background
+        )
         if keep is not None:
             self._checkpointer.rotate(keep, self.global_steps, [saved])
         return saved
+
+    def wait_for_checkpoint(self) -> None:
+        """Waits until a save in the background is whole, and raises if it has failed. A rank may call it alone."""
+        self._checkpointer.wait()
 
     def load_checkpoint(
         self, load_dir: str | Path, tag: None = None, ignore_data_skip: bool = False
@@ -182,14 +205,15 @@ class Engine(DeepSpeedEngine):
         """
         _refuse_tag(tag)
         self.mesh.barrier("load a checkpoint")
+        self.wait_for_checkpoint()
         if (checkpoint := self._find(Path(load_dir))) is None:
             return None, None
         place = None
         if self._loader is not None and not ignore_data_skip:
-            place = self._checkpointer.find_place(checkpoint, self._batching)
-        self._checkpointer.restore(self, checkpoint)
+            place = self._resumer.find_place(checkpoint, self._batching)
+        self._resumer.restore(self, checkpoint, self._checkpointer.settings)
         if checkpoint.manifest is not None:
-            place = self._checkpointer.restore_rng(checkpoint, place or LoaderState(checkpoint.manifest.progress.epoch))
+            place = self._resumer.restore_rng(checkpoint, place or LoaderState(checkpoint.manifest.progress.epoch))
             if self._loader is not None:
                 self._loader.resume_at(place)
         own_state = open_shards(checkpoint.folder).engine_state.get(_OWN_STATE, {})
@@ -220,6 +244,7 @@ class Engine(DeepSpeedEngine):
         def save_if_preempted() -> None:
             if number := watch.received_by_any(self.mesh):
                 self.save_checkpoint(save_dir, client_state=client_state() if client_state else None, keep=keep)
+                self.wait_for_checkpoint()
                 watch.end_run(number, self.global_steps, self.is_main_process)
 
         watch.start(signals)
@@ -227,6 +252,7 @@ class Engine(DeepSpeedEngine):
             with temporarily(self, _save_if_preempted=save_if_preempted):
                 yield
                 self._between_steps()
+                self.wait_for_checkpoint()  # while a signal still cannot end the process
         finally:
             watch.stop()
 
@@ -269,9 +295,9 @@ class Engine(DeepSpeedEngine):
 
     def _find(self, path: Path) -> Checkpoint | None:
         if path.name.startswith("checkpoint-") or any(self.mesh.all_gather(shard_folder(path) is not None)):
-            return self._checkpointer.find_named(path, "Name another, or the folder that holds the checkpoints.")
+            return self._resumer.find_named(path, "Name another, or the folder that holds the checkpoints.")
         self._checkpointer.tidy(path)
-        return self._checkpointer.find_newest(path) if any(self.mesh.all_gather(checkpoints_in(path))) else None
+        return self._resumer.find_newest(path) if any(self.mesh.all_gather(checkpoints_in(path))) else None
 
     def _write_model(self, folder: Path, tokenizer: PreTrainedTokenizerBase | None, max_shard_size: str) -> None:
         def write_files(scratch: Path, weights: dict[str, Tensor]) -> None:
@@ -283,7 +309,8 @@ class Engine(DeepSpeedEngine):
                 tokenizer.save_pretrained(scratch)
 
         limit = check_shard_size(max_shard_size)
-        ModelSaver(self.module, self.mesh, self.is_main_process, write_files, limit).save(folder)
+        put_later = self._checkpointer.put_later(folder)
+        ModelSaver(self.module, self.mesh, self.is_main_process, write_files, limit, put_later=put_later).save(folder)
 
 
 def _refuse_tag(tag: object) -> None:

@@ -55,6 +55,7 @@ def initialize(
     autotp_deal_experts: bool = True,
     autotp_offload_activations: bool = False,
     autotp_keep_attention: bool = False,
+    autotp_async_save: bool = False,
 ) -> tuple[Engine, Any, StepLoader | None, Any]:
     """Gives the engine, the optimizer, the loader and the scheduler, as DeepSpeed does. All ranks must call it.
 
@@ -75,6 +76,7 @@ def initialize(
         autotp_deal_experts: Whether narrow experts are dealt to the ranks whole, and not each split by features.
         autotp_offload_activations: Whether what checkpointed layers keep goes to the host.
         autotp_keep_attention: Whether they keep attention's output. Either of these two switches checkpointing on.
+        autotp_async_save: Whether `save_checkpoint` returns once the state is in host memory, and writes it meanwhile.
     """
     if model is None:
         raise RefusalError("initialize needs a model: an object, a name or a config.")
@@ -87,6 +89,7 @@ def initialize(
             "autotp_deal_experts": autotp_deal_experts,
             "autotp_offload_activations": autotp_offload_activations,
             "autotp_keep_attention": autotp_keep_attention,
+            "autotp_async_save": autotp_async_save,
         }
     )
     job = _start_job(args, config, autotp_size)
@@ -131,7 +134,8 @@ def initialize(
     stepper.use_seed(torch.initial_seed())
     count = count_targets or partial(count_own_targets, shifts=shifts_labels(module))
     loader = None if batches is None else StepLoader(batches, stepper, job.accumulation, count)
-    engine = Engine.adopt(engine, job, stepper, loader, replica_check_steps)
+    async_save = autotp_async_save or getattr(args, "autotp_async_save", False)
+    engine = Engine.adopt(engine, job, stepper, loader, replica_check_steps, async_save)
     return engine, engine.optimizer, loader, engine.lr_scheduler
 
 

@@ -77,6 +77,19 @@ def host_bytes(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
     return _PROCESS + (states + weights) / choice.dp_size + offloaded_bytes(sizes, workload, choice)
 
 
+def save_buffer_bytes(sizes: ShardSizes, workload: Workload, choice: Choice, ranks: int) -> float:
+    """Returns the bytes in which a node's `ranks` hold a checkpoint, on the node that also has the whole weights."""
+    if not workload.async_save:
+        return 0
+    states = ranks * 3 * _FP32 * sizes.trained / choice.dp_size
+    frozen = 0 if sizes.is_adapted else sizes.weights - sizes.trained
+    if choice.zero_stage == 3:  # a trained weight is stored as its master copy alone
+        weights = ranks * frozen / choice.dp_size
+    else:  # one replica's. ZeRO-2 stores frozen weights twice.
+        weights = choice.tp_size * (sizes.trained + (2 if choice.zero_stage == 2 else 1) * frozen)
+    return states + workload.value_bytes * (weights + (0 if sizes.is_adapted else sizes.full_weights))
+
+
 def offloaded_bytes(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
     """Returns the activations of a micro-batch that a rank sends to the host."""
     return sum(_checkpoint_bytes(each, workload, choice) for each in sizes.layers) if choice.offload_activations else 0

@@ -48,6 +48,7 @@ def plan_layouts(
     pairs: bool = False,
     frozen: Sequence[Source] = (),
     generation_batch: int | None = None,
+    async_save: bool = False,
 ) -> Report:
     """Estimates every layout of a bf16 job with AdamW, and recommends one. It needs no weights and no GPU.
 
@@ -67,12 +68,13 @@ def plan_layouts(
         pairs: For DPO and reward models, where each of the batch's rows is a chosen and a rejected one.
         frozen: The models that run beside it, each given as `model` is: a reference, teachers, reward models.
         generation_batch: The rows that the model itself generates at a time, over all replicas.
+        async_save: For `autotp_async_save=True`, whose buffers then count as host memory.
     """
     hosts = inf if host_memory is None else host_memory
     hardware = Hardware(gpus, gpu_memory, nodes, _bandwidth(interconnect), network, tflops, hosts)
     frozen_sources = frozen if isinstance(frozen, list | tuple) else [frozen]
     method = Method(frozen_sources, pairs, generation_batch, holds_cache=generation_batch is not None)
-    workload = Workload(seq_len, gpus if global_batch is None else global_batch, method=method)
+    workload = Workload(seq_len, gpus if global_batch is None else global_batch, method=method, async_save=async_save)
     if isinstance(model, nn.Module) and lora_rank is not None:
         raise RefusalError("lora_rank needs a name or a config. A model is planned with the adapters that it has.")
     skeleton = model if isinstance(model, nn.Module) else _skeleton(model, trust_remote_code)
@@ -185,9 +187,9 @@ def _fits(all_sizes: list[ShardSizes], workload: Workload, hardware: Hardware) -
 def _remedies(all_sizes: list[ShardSizes], workload: Workload, hardware: Hardware) -> Iterator[str]:
     """Returns changes that would make the job fit. Each is enough on its own."""
     layouts = estimates_of(all_sizes, workload, hardware)
-    least = min(each.memory.total for each in layouts if hardware.has_host_for(each.choice, each.host_bytes))
+    least = min(each.memory.total for each in layouts if hardware.has_host_for(each.choice, each.required_host_bytes))
     yield f"GPUs of {ceil(Hardware.memory_for(least))} GiB"
-    if offloading := [each.host_bytes for each in layouts if each.memory.total <= hardware.usable_bytes]:
+    if offloading := [each.required_host_bytes for each in layouts if each.memory.total <= hardware.usable_bytes]:
         yield f"{ceil(min(offloading) / GIB)} GiB of host memory a node"
     factors = [2**power for power in range(1, _DOUBLINGS + 1)]
     for factor in factors:

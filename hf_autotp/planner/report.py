@@ -42,6 +42,8 @@ class Report:
         flags |= dict.fromkeys(Replay(choice.offload_activations, choice.keep_attention).names, "true")
         if self.low_precision.fp8:
             flags["autotp_fp8"] = "true"
+        if self.job.async_save:
+            flags["autotp_async_save"] = "true"
         words = (str(word) for name, value in flags.items() for word in (f"--{name}", value))
         return f"{launcher} {shlex.join([script, *words])}"
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from hf_autotp.errors import RefusalError
 from hf_autotp.parallel.replay import PLAIN_REPLAY, Replay
-from hf_autotp.planner.memory import Memory, host_bytes, peak_memory
+from hf_autotp.planner.memory import Memory, host_bytes, peak_memory, save_buffer_bytes
 from hf_autotp.planner.sizes import ShardSizes, measure_shards
 from hf_autotp.planner.speed import step_seconds
 from hf_autotp.planner.terms import NO_LOW_PRECISION, Choice, Hardware, LowPrecision, Workload
@@ -33,6 +33,11 @@ class Estimate:
     wire_seconds: float  # that the traffic adds to a step, apart from what is hidden
     tokens_per_second: float  # of a GPU
     fits: bool
+    save_buffer_bytes: float = 0  # among the host bytes. A layout fits without room for them, but its saves stop it.
+
+    @property
+    def required_host_bytes(self) -> float:
+        return self.host_bytes - self.save_buffer_bytes
 
 
 def estimate(sizes: ShardSizes, workload: Workload, choice: Choice, hardware: Hardware) -> Estimate:
@@ -45,7 +50,8 @@ def estimate(sizes: ShardSizes, workload: Workload, choice: Choice, hardware: Ha
     compute, wire = step_seconds(sizes, workload, in_rows, hardware, sent)
     tokens = in_rows.micro_batch * choice.accumulation * workload.seq_len / choice.tp_size
     fits = memory.total <= hardware.usable_bytes and hardware.has_host_for(choice, host)
-    return Estimate(choice, memory, host, sent, compute, wire, tokens / (compute + wire), fits)
+    buffers = save_buffer_bytes(sizes, workload, choice, hardware.gpus_per_node)
+    return Estimate(choice, memory, host + buffers, sent, compute, wire, tokens / (compute + wire), fits, buffers)
 
 
 def sizes_by_tp(

@@ -26,6 +26,7 @@ class ShardSizes:
     tp_size: int
     weights: float
     trained: float
+    full_weights: float  # of the whole model
     largest: float  # tensor
     layers: list[Layer]
     vocabulary: int  # whole
@@ -62,6 +63,7 @@ def measure_shards(model: nn.Module, plan: Plan, low: LowPrecision = NO_LOW_PREC
         plan.tp_size,
         weights=sum(sizes.values()),
         trained=sum(size for weight, size in sizes.items() if weight.requires_grad),
+        full_weights=sum(unpacked_shape(weight).numel() for weight in model.parameters()),
         largest=max(sizes.values()),
         layers=[layer for stack in plan.stacks for layer in describe_layers(stack, sizes, plan)],
         vocabulary=0 if head is None else max(shape_of(weight)[0] for weight in head.parameters()),

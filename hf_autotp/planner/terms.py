@@ -33,6 +33,7 @@ class Workload:
     global_batch: int
     value_bytes: int = 2  # of a weight, a gradient and an activation
     method: Method = PLAIN_TRAINING
+    async_save: bool = False
 
     def __post_init__(self) -> None:
         _require_positive(self)
@@ -143,7 +144,7 @@ class Choice:
 
 def _require_positive(settings: Workload | Hardware) -> None:
     for field in fields(settings):
-        if field.type is Method:
+        if field.type in (Method, bool):
             continue
         value, is_count = getattr(settings, field.name), field.type is int
         if isinstance(value, bool) or not isinstance(value, int if is_count else int | float) or not value > 0:

@@ -1,35 +1,32 @@
-"""Finds, restores and saves a run's checkpoints, for every front."""
+"""Saves and rotates a run's checkpoints, in the foreground or the background, for every front."""
 
 import warnings
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
+from uuid import uuid4
 
 from deepspeed import DeepSpeedEngine
 
+from hf_autotp.checkpoint.background import Channel, background, channel_of
 from hf_autotp.checkpoint.claim import Claim
-from hf_autotp.checkpoint.integrity import (
-    Checkpoint,
-    check_has_optimizer,
-    check_same_optimizer,
-    check_same_steps,
-    newest_intact,
-    verify_named,
-)
-from hf_autotp.checkpoint.manifest import Progress
-from hf_autotp.checkpoint.restoring import Restorer
-from hf_autotp.checkpoint.rng_states import gather_rng_states, restore_rng_states, write_rng_states
-from hf_autotp.checkpoint.settings import changed_settings, settings_of
-from hf_autotp.checkpoint.shards import open_shards
-from hf_autotp.checkpoint.store import Store, has_unfinished_save
+from hf_autotp.checkpoint.manifest import Manifest, Progress
+from hf_autotp.checkpoint.rng_states import gather_rng_states, write_rng_states
+from hf_autotp.checkpoint.room import lack_of_room, model_bytes, offloaded_moment_bytes, shard_bytes
+from hf_autotp.checkpoint.settings import settings_of
+from hf_autotp.checkpoint.snapshot import Snapshot
+from hf_autotp.checkpoint.store import Amendment, Store, has_unfinished_save
 from hf_autotp.checkpoint.writing import job_layout, writing_afterwards
 from hf_autotp.data.loader import LoaderState
-from hf_autotp.engine.groups import Regrouping
+from hf_autotp.durable import files_in
 from hf_autotp.engine.sharded_model import updater_of
 from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Mesh
+from hf_autotp.overrides import temporarily
+from hf_autotp.weights.files import Put
 
 Write = Callable[[Path], None]
 
@@ -51,25 +48,33 @@ class Position(NamedTuple):
 
 
 class Checkpointer:
-    """Reads and writes one run's checkpoints.
+    """Writes one run's checkpoints.
 
     All ranks must call its methods together. What fails on one rank raises on all.
     """
 
     _store: Store
+    _channel: Channel
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self._claims: dict[Path, Claim] = {}  # for the folders that this rank is its disk's leader in
-        self.holds_claims = False  # until `release`, and not only during each save
+        self.holds_claims = False  # until `close`, and not only during each save
         self.settings: dict[str, Any] = {}  # a front's, which a checkpoint records and a resume compares
+        self._snapshot: Snapshot | None = None  # for saves in the background
+        self._filling: Snapshot | None = None  # that one, while such a save copies the state
+
+    @property
+    def has_background(self) -> bool:
+        return self._snapshot is not None
 
     def open(self, folder: Path) -> None:
         """Makes `folder` the one that is saved to and rotated, and raises unless all ranks can write to it."""
+        self.wait()
         self._store = Store(folder, self._mesh)
 
     def claim(self) -> None:
-        """Refuses the open folder if another job is saving into it, and keeps others out until `release`."""
+        """Refuses the open folder if another job is saving into it, and keeps others out until `close`."""
         folder = self._store.folder
 
         def lock() -> None:
@@ -78,83 +83,48 @@ class Checkpointer:
 
         self._mesh.run_on_all(lock, lambda reason: RefusalError(f"No checkpoint can be saved in {folder}: {reason}."))
 
-    def release(self) -> None:
-        for claim in self._claims.values():
-            claim.unlock()
-
     def tidy(self, folder: Path) -> None:
         """Clears away an unfinished save. A folder that has none is not written to."""
+        self.wait()
         if not any(self._mesh.all_gather(has_unfinished_save(folder))):
             return
         self.open(folder)
         with self._claiming():  # or the save may be a running job's
             self._store.tidy()
 
-    def find_newest(self, folder: Path) -> Checkpoint:
-        """Returns the newest intact checkpoint in `folder`, or raises if that cannot be resumed."""
-        return self._resumable(newest_intact(folder, self._mesh))
+    def use_background(
+        self,
+        engine: DeepSpeedEngine,
+        saves_model: bool,
+        saves_shards: bool = True,
+        activation_bytes: int = 0,
+        obstacle: str | None = None,
+    ) -> None:
+        """Reserves the buffers with which saves go on in the background, or warns why they will not.
 
-    def find_named(self, path: Path, way_out: str) -> Checkpoint:
-        """Returns the checkpoint at `path`, or raises if it is damaged or cannot be resumed."""
-        return self._resumable(verify_named(path, self._mesh, way_out))
-
-    def find_place(self, checkpoint: Checkpoint, batching: Batching) -> LoaderState | None:
-        """Returns the checkpoint's place in the data, or None for a stock one, which has only its step."""
-        global_batch, accumulation, steps_per_epoch = batching
-        self.load(checkpoint, partial(check_same_steps, checkpoint, global_batch, steps_per_epoch, self._mesh.dp.size))
-        if checkpoint.manifest is None:
-            return None
-        progress = checkpoint.manifest.progress
-        return LoaderState(progress.epoch, progress.steps_in_epoch * accumulation)
-
-    def restore(self, engine: DeepSpeedEngine, checkpoint: Checkpoint) -> Regrouping:
-        """Loads the weights, the optimizer's state and the engine's counters, and warns of changed settings."""
-        optimizer, manifest, updater = engine.optimizer.optimizer, checkpoint.manifest, updater_of(engine)
-        regroupings, changes, missed = list[Regrouping](), list[str](), dict[str, int]()
-
-        def load() -> None:
-            check_same_optimizer(checkpoint, type(optimizer).__name__, optimizer.defaults)
+        Args:
+            saves_model: Whether this rank writes the whole weights.
+            activation_bytes: What this rank will offload to the host in a step.
+            obstacle: The front's reason to save in the foreground, if it has one on this rank.
+        """
+        size = (shard_bytes(engine, self._mesh) if saves_shards else 0) + (model_bytes(engine) if saves_model else 0)
+        other_bytes, snapshot = activation_bytes + offloaded_moment_bytes(engine), Snapshot(self._mesh.device)
+        obstacle = self._mesh.first_reason(obstacle) or lack_of_room(self._mesh, size, other_bytes)
+        if obstacle := obstacle or self._mesh.first_reason(snapshot.reserve(size)):
+            snapshot.release()
             if self._mesh.rank == 0:
-                changes.extend(changed_settings(checkpoint, engine, self.settings | settings_of(engine)))
-            restorer = Restorer(engine, shards := open_shards(checkpoint.folder), self._mesh)
-            restorer.load_weights()
-            regroupings.append(restorer.load_optimizer(manifest.progress.learning_rates if manifest else None))
-            missed.update(shards.missed_steps)
-
-        with updater.watch.paused():
-            self.load(checkpoint, load)
-            layout = job_layout(engine, self._mesh)
-            # The master weights may have more digits. ZeRO-3 has taken its weights from them already.
-            if layout.zero_stage < 3 and (manifest is None or manifest.layout.dtype != layout.dtype):
-                engine.optimizer.update_lp_params()
-            updater.after_restore(missed)
-        for change in dict.fromkeys(changes):
-            warnings.warn(f"This run differs from that of {checkpoint.folder}: {change}", stacklevel=2)
-        return regroupings[0]
-
-    def restore_weights(self, engine: DeepSpeedEngine, path: Path, way_out: str) -> None:
-        """Loads the weights alone from the checkpoint at `path`."""
-        checkpoint = verify_named(path, self._mesh, way_out)
-
-        def load() -> None:
-            Restorer(engine, open_shards(checkpoint.folder), self._mesh).load_weights()
-            engine.optimizer.refresh_fp32_params()
-
-        with updater_of(engine).watch.paused():
-            self.load(checkpoint, load)
-
-    def restore_rng(self, checkpoint: Checkpoint, loader_state: LoaderState) -> LoaderState:
-        """Sets the global generators, and returns `loader_state` with the random states that the loader needs."""
-        if checkpoint.manifest is None:
-            return loader_state
-        return restore_rng_states(checkpoint.folder, loader_state, self._mesh)
-
-    def load(self, checkpoint: Checkpoint, action: Callable[[], None]) -> None:
-        """Runs an action that reads or checks the checkpoint, and refuses that on all ranks if it fails on any."""
-        self._mesh.run_on_all(action, lambda reason: RefusalError(f"{checkpoint.folder} cannot be loaded: {reason}."))
+                warnings.warn(f"autotp_async_save is off, and saves will stop training: {obstacle}.", stacklevel=2)
+        else:
+            self._snapshot, self._channel = snapshot, channel_of(self._mesh)
 
     def save(
-        self, engine: DeepSpeedEngine, folder: Path, position: Position, write: Write, write_state: Write | None = None
+        self,
+        engine: DeepSpeedEngine,
+        folder: Path,
+        position: Position,
+        write: Write,
+        write_state: Write | None = None,
+        in_background: bool = False,
     ) -> Path:
         """Writes `folder/checkpoint-<step>` atomically, and returns that path.
 
@@ -162,31 +132,93 @@ class Checkpointer:
             write: Runs on every rank, and writes its part into the checkpoint folder that it gets. It calls
                 `engine.save_checkpoint` inside `writing_shards`.
             write_state: Runs once on each disk, and writes the front's small files, which `amend` can replace.
+            in_background: Whether to return once the state is copied. It needs `has_background`.
         """
         self._mesh.barrier_without_timeout("save a checkpoint")
         self.open(folder)
         updater_of(engine).take_edits()
-        settings = self._mesh.broadcast(lambda: self.settings | settings_of(engine))
-        write_small_files = self._small_files_writer(position, write_state)
+        name, write_small_files = f"checkpoint-{position.step}", self._small_files_writer(position, write_state)
+        draft = self._mesh.broadcast(partial(self._draft, engine, position))
+        snapshot = self._snapshot if in_background else None
 
         def write_part(checkpoint: Path) -> None:
-            write(checkpoint)
+            with nullcontext() if snapshot is None else snapshot.filling(), temporarily(self, _filling=snapshot):
+                write(checkpoint)
             if self._store.is_leader:
                 write_small_files(checkpoint)
 
-        with self._claiming():
-            return self._store.save(write_part, job_layout(engine, self._mesh), _progress(engine, position), settings)
+        with ExitStack() as claim:
+            claim.enter_context(self._claiming())
+            self._store.stage(name, write_part)
+            if snapshot is None:
+                self._store.commit(name, draft)
+            else:
+                background.submit(partial(self._commit_in_background, name, draft, snapshot, claim.pop_all()))
+        return folder / name
 
     def writing_shards(self, engine: DeepSpeedEngine) -> AbstractContextManager[None]:
-        return writing_afterwards(engine, self._store, self._mesh)
+        return writing_afterwards(engine, self._store, self._mesh, self._filling)
 
-    def amend(self, engine: DeepSpeedEngine, checkpoint: Path, position: Position, write_state: Write) -> None:
-        """Replaces the small files of the checkpoint just saved, all or none, after an evaluation has changed them."""
-        self._store.amend(checkpoint, self._small_files_writer(position, write_state), _progress(engine, position))
+    def put_later(self, folder: Path) -> Put | None:
+        """Returns what takes a model's weights, if `folder` is part of a checkpoint for the background."""
+        return self._filling.put if self._filling is not None and self._store.is_staging(folder) else None
+
+    def amendment(self, engine: DeepSpeedEngine, position: Position, write_state: Write) -> Amendment:
+        """Returns the small files as they are now, after an evaluation or a callback may have changed them."""
+        write, files = self._small_files_writer(position, write_state), dict[str, bytes]()
+
+        def take_files() -> None:
+            if self._store.is_leader:
+                with TemporaryDirectory() as scratch:
+                    write(folder := Path(scratch))
+                    files.update({name: (folder / name).read_bytes() for name in files_in(folder)})
+
+        self._mesh.run_on_all(take_files, lambda reason: OSError(f"A checkpoint could not be completed: {reason}."))
+        return Amendment(files, _progress(engine, position))
+
+    def amend(self, checkpoint: Path, amendment: Amendment) -> None:
+        """Replaces the small files of the checkpoint just saved, all or none."""
+        self._store.amend(checkpoint, amendment)
 
     def rotate(self, limit: int, step: int, protected: Collection[Path]) -> None:
         """Removes old checkpoints from the open folder, until `limit` or the `protected` ones are left."""
-        self._store.rotate(limit, step, protected)
+        if self.has_background:  # deleting a large file takes seconds
+            background.submit(partial(self._store.over(self._channel).rotate, limit, step, protected))
+        else:
+            self._store.rotate(limit, step, protected)
+
+    def poll(self) -> bool:
+        """Tells whether nothing is under way in the background, and raises if something has failed there."""
+        return not self.has_background or background.poll(self._mesh)
+
+    def wait(self) -> None:
+        """Waits for what is under way in the background, and raises if that fails. A rank may call it alone."""
+        background.wait()
+
+    def close(self) -> None:
+        """Gives up the folder and the buffers, at the end of a run."""
+        if background.is_busy:  # the wait for it was interrupted
+            return
+        self.holds_claims = False
+        self._release()
+        if self._snapshot is not None:
+            self._snapshot.release()
+            self._snapshot = None
+
+    def _commit_in_background(self, name: str, draft: Manifest, snapshot: Snapshot, claim: ExitStack) -> None:
+        with claim:
+            write_rest = partial(snapshot.write, f"Writing {name}", background.is_abandoned)
+            self._store.over(self._channel).commit(name, draft, write_rest)
+
+    def _draft(self, engine: DeepSpeedEngine, position: Position) -> Manifest:
+        return Manifest(
+            save_id=uuid4().hex,
+            layout=job_layout(engine, self._mesh),
+            progress=_progress(engine, position),
+            files={},
+            elsewhere={},
+            settings=self.settings | settings_of(engine),
+        )
 
     @contextmanager
     def _claiming(self) -> Iterator[None]:
@@ -197,11 +229,11 @@ class Checkpointer:
                 self._claims[self._store.folder.resolve()].note_checkpoints()
         finally:
             if not self.holds_claims:
-                self.release()
+                self._release()
 
-    def _resumable(self, checkpoint: Checkpoint) -> Checkpoint:
-        self.load(checkpoint, partial(check_has_optimizer, checkpoint))
-        return checkpoint
+    def _release(self) -> None:
+        for claim in self._claims.values():
+            claim.unlock()
 
     def _small_files_writer(self, position: Position, write_state: Write | None) -> Write:
         rng_states = gather_rng_states(position.loader_state, self._mesh)

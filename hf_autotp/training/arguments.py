@@ -14,7 +14,7 @@ from hf_autotp.training.loss_mean import MEANS, check_loss_mean
 from hf_autotp.weights import DEFAULT_SHARD_SIZE
 from hf_autotp.weights.files import check_shard_size
 
-_NEED_ENGINE = "autotp_fp8", "autotp_offload_activations", "autotp_keep_attention"
+_NEED_ENGINE = "autotp_fp8", "autotp_offload_activations", "autotp_keep_attention", "autotp_async_save"
 
 
 @dataclass
@@ -69,6 +69,10 @@ class TrainingArguments(transformers.TrainingArguments):
     autotp_keep_attention: bool = field(
         default=False,
         metadata={"help": "Whether checkpointed layers keep attention's output. It switches checkpointing on."},
+    )
+    autotp_async_save: bool = field(
+        default=False,
+        metadata={"help": "Whether checkpoints are copied to host memory, and written while training goes on."},
     )
 
     refuses_stock_trainers = True  # which ours clear

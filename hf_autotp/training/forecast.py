@@ -12,6 +12,7 @@ from transformers import TrainingArguments
 
 from hf_autotp.config.tp_specs import users_tp_specs
 from hf_autotp.log import logger
+from hf_autotp.planner.memory import offloaded_bytes
 from hf_autotp.planner.planning import skeleton_like
 from hf_autotp.planner.search import Estimate, best_of, divisors, estimate, estimates_of, sizes_by_tp, with_frozen
 from hf_autotp.planner.sizes import ShardSizes, measure_shards
@@ -64,6 +65,12 @@ class Forecast:
             warnings.warn(f"This run is not expected to fit. {self._advice(self._sizes)}", stacklevel=2)
         if job.mesh.rank == 0 and self._sizes is not None and job.replay.offload_activations:
             self._warn_of_small_host(self._estimate(self._sizes).host_bytes / GIB)
+
+    def offloaded_bytes(self) -> int:
+        """Returns the activations that this rank is expected to hold on the host."""
+        if self._sizes is None:
+            return 0
+        return int(offloaded_bytes(self._sizes, self._workload, choice_of(self._job, self._args)))
 
     def note_batch(self, batch: Mapping[str, Any]) -> None:
         if self._sizes is not None and hasattr(batch, "get") and isinstance(tokens := batch.get("input_ids"), Tensor):

@@ -33,8 +33,16 @@ from hf_autotp.run.replica_check import check_losses
 from hf_autotp.run.steps import require_progress
 from hf_autotp.run.teachers import serve_teachers
 from hf_autotp.training.accelerator import MeshAccelerator
+from hf_autotp.training.async_saving import start_async_saving
 from hf_autotp.training.auto_layout import choose_layout
-from hf_autotp.training.checkpointing import Checkpointing, publish_checkpoint, rotate_at_the_end, wait_for_pushes
+from hf_autotp.training.checkpointing import (
+    Checkpointing,
+    ending_step,
+    finish_checkpoint,
+    finishing_saves,
+    rotate_at_the_end,
+    wait_for_pushes,
+)
 from hf_autotp.training.evaluation import Evaluation
 from hf_autotp.training.limits import check_optimizer_sources, check_trainer, require_all_optimized
 from hf_autotp.training.loss_mean import LossMean, overrides
@@ -123,14 +131,14 @@ class AutoTPMixin(Steps, Evaluation, Checkpointing, Resuming):
         try:
             run.resumed = choose_checkpoint(self, resume_from_checkpoint)
             # The filter would log a non-finite loss as the mean so far, which is 0 at the first step after each log.
-            with temporarily(self.args, logging_nan_inf_filter=False), run.forecast.explaining():
+            with temporarily(self.args, logging_nan_inf_filter=False), run.forecast.explaining(), finishing_saves(self):
                 return super().train(None if run.resumed is None else str(run.resumed.folder), *args, **kwargs)
         except Preempted:
             wait_for_pushes(self)
             raise
         finally:
-            run.sharded.watch.postponed, run.checkpointer.holds_claims = None, False
-            run.checkpointer.release()
+            run.sharded.watch.postponed = None
+            run.checkpointer.close()
             for callback in self.callback_handler.callbacks:
                 if isinstance(callback, PreemptionCallback):
                     callback.release()  # callbacks do not hear of an error
@@ -175,6 +183,7 @@ class AutoTPMixin(Steps, Evaluation, Checkpointing, Resuming):
         run.job.log_summary(sharded)
         if run.resumed is not None:
             restore_engine(self, run.resumed)
+        start_async_saving(self)
         run.steps_before, run.skipped_before = engine.global_steps, engine.skipped_steps
         sharded.watch.postponed = []
         return engine, loader
@@ -199,8 +208,8 @@ class AutoTPMixin(Steps, Evaluation, Checkpointing, Resuming):
             check_losses(tr_loss, self._autotp.mesh, self.state.global_step)
         if logs and grad_norm is None and (norm := self.model_wrapped.get_global_grad_norm()) is not None:
             grad_norm = float(norm)
-        super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
-        publish_checkpoint(self)
+        with ending_step(self):
+            super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
         if logs:
             tr_loss.zero_()  # transformers subtracts it from itself, which keeps a NaN for ever
 
@@ -208,6 +217,7 @@ class AutoTPMixin(Steps, Evaluation, Checkpointing, Resuming):
     def _finalize_training(self, *args: Any, **kwargs: Any) -> TrainOutput:
         mesh = self._autotp.mesh
         mesh.barrier("add up the last steps' loss")  # transformers would take this replica's for the job's
+        finish_checkpoint(self)
         steps = self.state.global_step - self._autotp.steps_before
         require_progress(self.model_wrapped, steps, self.model_wrapped.skipped_steps - self._autotp.skipped_before)
         self._tr_loss = all_reduce(self._tr_loss, mesh.dp) / mesh.dp.size

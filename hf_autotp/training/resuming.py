@@ -23,11 +23,11 @@ class Resuming(MeshTrainer):
     def _init_training_state(self, max_steps: int, steps_per_epoch: int, epochs: int, *args: Any) -> tuple[int, int]:
         run = self._autotp
         run.loader_state = LoaderState(*super()._init_training_state(max_steps, steps_per_epoch, epochs, *args))
-        run.saved, run.unpublished_step, run.owed = {}, None, None
+        run.saved, run.unpublished, run.owed = {}, None, None
         if run.resumed is None:
             return 0, 0
         if not self.args.ignore_data_skip:  # the step alone does not tell how often a stream has been read through
-            run.loader_state = run.checkpointer.find_place(run.resumed, run.batching) or run.loader_state
+            run.loader_state = run.resumer.find_place(run.resumed, run.batching) or run.loader_state
         _find_best(self, run.resumed.folder)
         run.owed = _find_what_is_owed(self, is_finished=run.loader_state.epoch >= epochs)
         # Even a finished run enters an epoch, since it may owe an evaluation.
@@ -41,7 +41,7 @@ class Resuming(MeshTrainer):
     def _run_epoch(self, *, train_dataloader: GroupLoader, **loop: Any) -> None:
         run = self._autotp
         if run.resumed is not None and run.owed is not None:
-            run.loader_state = run.checkpointer.restore_rng(run.resumed, run.loader_state)
+            run.loader_state = run.resumer.restore_rng(run.resumed, run.loader_state)
             self.control, run.owed = run.owed, None
             context = (loop[name] for name in ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time"))
             self._maybe_log_save_evaluate(self._tr_loss, None, *context)
@@ -61,12 +61,12 @@ class Resuming(MeshTrainer):
     def _load_best_model(self) -> None:
         self._autotp.mesh.barrier("load the best model")
         best, way_out = Path(self.state.best_model_checkpoint), "The model still has the last step's weights."
-        self._autotp.checkpointer.restore_weights(self.model_wrapped, best, way_out)
+        self._autotp.resumer.restore_weights(self.model_wrapped, best, way_out)
 
 
 def choose_checkpoint(trainer: MeshTrainer, wanted: str | Path | bool | None) -> Checkpoint | None:
     """Checks that the output folder can be written, and returns the checkpoint that `resume_from_checkpoint` means."""
-    checkpointer, folder = trainer._autotp.checkpointer, Path(trainer.args.output_dir)
+    checkpointer, resumer, folder = trainer._autotp.checkpointer, trainer._autotp.resumer, Path(trainer.args.output_dir)
     checkpointer.open(folder)
     checkpointer.holds_claims = True
     checkpointer.settings = {"seed": trainer._autotp.stepper.seed, "data_seed": trainer.args.data_seed}
@@ -80,20 +80,20 @@ def choose_checkpoint(trainer: MeshTrainer, wanted: str | Path | bool | None) ->
         return None
     checkpointer.tidy(folder)
     if isinstance(wanted, str | Path):
-        checkpoint = checkpointer.find_named(Path(wanted), "Name another, or pass resume_from_checkpoint=True.")
+        checkpoint = resumer.find_named(Path(wanted), "Name another, or pass resume_from_checkpoint=True.")
     else:
-        checkpoint = checkpointer.find_newest(folder)
-    checkpointer.load(checkpoint, partial(_check_has_trainer_state, checkpoint))
+        checkpoint = resumer.find_newest(folder)
+    resumer.load(checkpoint, partial(_check_has_trainer_state, checkpoint))
     return checkpoint
 
 
 def restore_engine(trainer: MeshTrainer, checkpoint: Checkpoint) -> None:
     """Loads a checkpoint into the engine that has just been built."""
     run = trainer._autotp
-    regrouping = run.checkpointer.restore(trainer.model_wrapped, checkpoint)
+    regrouping = run.resumer.restore(trainer.model_wrapped, checkpoint, run.checkpointer.settings)
     load_state = trainer.lr_scheduler.load_state_dict
     with temporarily(trainer.lr_scheduler, load_state_dict=lambda state: load_state(regrouping.rearranged(state))):
-        run.checkpointer.load(checkpoint, partial(trainer._load_optimizer_and_scheduler, str(checkpoint.folder)))
+        run.resumer.load(checkpoint, partial(trainer._load_optimizer_and_scheduler, str(checkpoint.folder)))
     run.read_files(checkpoint.folder)
     if run.mesh.rank == 0:
         logger.info("  resuming from %s", checkpoint.folder)

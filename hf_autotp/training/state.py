@@ -1,6 +1,7 @@
 """The one object in which `AutoTPMixin` keeps its state, and the switch that turns its overrides on."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property, wraps
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -10,18 +11,31 @@ import transformers
 from torch.optim.lr_scheduler import LRScheduler
 
 from hf_autotp.checkpoint.integrity import Checkpoint
+from hf_autotp.checkpoint.store import Amendment
 from hf_autotp.data.loader import LoaderState
 from hf_autotp.engine.sharded_model import ShardedModel
 from hf_autotp.mesh import Mesh
 from hf_autotp.planner.terms import Method
 from hf_autotp.run.checkpointer import Batching, Checkpointer
 from hf_autotp.run.job import Job
+from hf_autotp.run.resumer import Resumer
 from hf_autotp.run.steps import MicroBatch, Stepper
 from hf_autotp.training.forecast import Forecast
 from hf_autotp.training.loss_mean import LossMean
 from hf_autotp.weights.gathering import ParameterCounts
 
 Override = TypeVar("Override", bound=Callable[..., Any])
+
+
+@dataclass
+class Unpublished:
+    """A checkpoint that is yet to be amended, pushed and rotated. In the background, it may not even be whole."""
+
+    step: int
+    epoch: float | None
+    is_in_background: bool
+    owes_on_save: bool = False
+    amendment: Amendment | None = None  # from the end of its step
 
 
 class RunState:
@@ -39,6 +53,7 @@ class RunState:
     job: Job
     stepper: Stepper
     checkpointer: Checkpointer
+    resumer: Resumer
     forecast: Forecast
     sharded: ShardedModel
     counts: ParameterCounts
@@ -57,7 +72,8 @@ class RunState:
     resumed: Checkpoint | None = None
     owed: transformers.TrainerControl | None = None  # what an unbroken run would do between that and the next step
     saved: dict[int, Path]  # by step: this run's checkpoints, and the one that it resumed from
-    unpublished_step: int | None = None  # of a checkpoint that is yet to be amended, pushed and rotated
+    unpublished: Unpublished | None = None
+    is_ending_step = False  # whether a save would be the training loop's own, and so may go on in the background
     being_pushed: tuple[Path, ...] = ()
 
     # Within a step or an evaluation:
@@ -69,7 +85,8 @@ class RunState:
 
     def start(self, job: Job) -> None:
         if not self.uses_engine:  # a hyperparameter search comes here again, inside `train`
-            self.stepper, self.checkpointer, self.forecast = Stepper(job.mesh), Checkpointer(job.mesh), Forecast()
+            self.stepper, self.forecast = Stepper(job.mesh), Forecast()
+            self.checkpointer, self.resumer = Checkpointer(job.mesh), Resumer(job.mesh)
         self.uses_engine, self.job = True, job
 
     @property

@@ -23,7 +23,14 @@ from hf_autotp.overrides import temporarily
 from hf_autotp.parallel.layer import shardings_of
 from hf_autotp.sharding.peft import saves_adapters
 from hf_autotp.weights import DEFAULT_SHARD_SIZE
-from hf_autotp.weights.files import check_shard_size, replacing_model, without_progress_bars, write_weights
+from hf_autotp.weights.files import (
+    Put,
+    check_shard_size,
+    put_on_disk,
+    replacing_model,
+    without_progress_bars,
+    write_weights,
+)
 from hf_autotp.weights.gathering import (
     FullWeights,
     adapter_names,
@@ -42,6 +49,7 @@ class ModelSaver:
     write_files: Callable[[Path, dict[str, Tensor]], None]  # through `save_pretrained`, with the weights that it gets
     max_shard_size: int | str
     needs_all_weights: bool = False  # whether `write_files` does
+    put_later: Put | None = None  # takes the weights' bytes, for a checkpoint that is written and synced afterwards
 
     def save(self, folder: Path) -> None:
         """Saves the full model. All ranks must call it. When it returns on one, the files are complete."""
@@ -64,10 +72,10 @@ class ModelSaver:
         tensors = weights.gather()
         try:
             if self.is_writer:
-                with replacing_model(folder, self.mesh.rank) as scratch:
+                with self._scratch(folder) as scratch:
                     with without_progress_bars("Writing model shards"):  # it would announce that there are none
                         self._write(scratch, weights={})
-                    write_weights(scratch, weights.outline, tensors, self.max_shard_size)
+                    write_weights(scratch, weights.outline, tensors, self.max_shard_size, self.put_later or put_on_disk)
         finally:
             deque(tensors, maxlen=0)  # the other ranks, and a writer that has failed, still take part in each gather
 
@@ -75,8 +83,14 @@ class ModelSaver:
         names = None if self.needs_all_weights else self.mesh.broadcast(lambda: adapter_names(self.model))
         weights = full_state_dict(self.model, self.mesh, keep=self.is_writer, names=names)
         if self.is_writer:
-            with replacing_model(folder, self.mesh.rank) as scratch:
+            with self._scratch(folder) as scratch:
                 self._write(scratch, weights)
+
+    def _scratch(self, folder: Path) -> AbstractContextManager[Path]:
+        if self.put_later is None:
+            return replacing_model(folder, self.mesh.rank)
+        folder.mkdir(parents=True, exist_ok=True)
+        return nullcontext(folder)
 
     def _write(self, folder: Path, weights: dict[str, Tensor]) -> None:
         own_method = {}  # in place of the one that would come here again

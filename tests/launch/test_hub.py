@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
+from background_saves import MODES, in_mode, slowly
 from cases import make_trainer, train
 from huggingface_hub import HfApi
 from interrupted import EVALUATES, JOB, assert_identical, changed, checkpoints, resume
@@ -79,11 +80,14 @@ def test_push_to_hub_sends_whole_weights(hub, tmp_path):
 
 
 @pytest.mark.full
-def test_pushed_checkpoints_are_whole_and_outlive_rotation_until_they_are_sent(hub, tmp_path):
+@pytest.mark.parametrize("mode", MODES)
+def test_pushed_checkpoints_are_whole_and_outlive_rotation_until_they_are_sent(hub, mode, tmp_path):
     ranks, commits = hub
     pushing = {"push_to_hub": True, "hub_model_id": "tester/model", "hub_strategy": "all_checkpoints"}
-    job = changed(JOB, **EVALUATES)
-    unbroken = ranks.run(train, changed(job, **pushing, hub_always_push=True, save_total_limit=1), tmp_path / "out", 2)
+    job = changed(in_mode(JOB, mode), **EVALUATES)
+    unbroken = ranks.run(
+        slowly, train, changed(job, **pushing, hub_always_push=True, save_total_limit=1), tmp_path / "out", 2
+    )
     assert checkpoints(tmp_path / "out") == ["checkpoint-6"]
 
     for name, content in (file for files in commits for file in files.items()):

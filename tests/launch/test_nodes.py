@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from background_saves import MODES, in_mode, slowly
 from cases import assert_same_run, rank, train, zero3
 from interrupted import EVALUATES, JOB, assert_identical, changed, checkpoints, partly_frozen, resume, truncate
 from processes import Ranks
@@ -43,10 +44,11 @@ def disks(unbroken, tmp_path):
 
 
 @pytest.mark.parametrize("each_node", [True, False])
-@pytest.mark.covering("True")
-def test_each_node_resumes_and_rotates_on_its_own_disk(nodes, unbroken, each_node, tmp_path):
-    job = changed(EACH_NODE, save_on_each_node=each_node, save_total_limit=2)
-    nodes.run(on_own_disk, tmp_path, train, job, 2)
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.covering("foreground-True", "background-False")
+def test_each_node_resumes_and_rotates_on_its_own_disk(nodes, unbroken, mode, each_node, tmp_path):
+    job = changed(in_mode(EACH_NODE, mode), save_on_each_node=each_node, save_total_limit=2)
+    nodes.run(slowly, on_own_disk, tmp_path, train, job, 2)
     assert (tmp_path / "node1/out/checkpoint-6/model.safetensors").exists() == each_node
     assert [checkpoints(tmp_path / node / "out") for node in ("node0", "node1")] == [
         ["checkpoint-4", "checkpoint-6"]

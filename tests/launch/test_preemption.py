@@ -10,6 +10,7 @@ from dataclasses import replace
 import psutil
 import pytest
 import transformers
+from background_saves import MODES, assert_whole, in_mode, slowly
 from cases import Case, Stream, make_rows, make_trainer, on, rank, train
 from commands import ROOT, output_of, start, torchrun
 from interrupted import DROPPING_JOB, EVALUATES, assert_identical, changed, checkpoints, resume
@@ -37,12 +38,15 @@ def exit_code(case, folder, tp):
         (signal.SIGUSR1, 0, 4, {**EVALUATES, "save_total_limit": 1}),
         (signal.SIGTERM, 1, 3, {"eval_strategy": "epoch", "save_strategy": "epoch", "enable_jit_checkpoint": True}),
         (signal.SIGUSR1, 2, 2, {**EVALUATES, "save_strategy": "best", "metric_for_best_model": "loss"}),
+        (signal.SIGTERM, 1, 3, {**EVALUATES, "save_total_limit": 1}),  # a step after a save
     ],
 )
-@pytest.mark.covering("10-0-4-arguments1")
-def test_a_signal_to_one_rank_saves_and_ends_all(tp2xdp2, number, to, step, arguments, tmp_path):
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.covering("foreground-10-0-4-arguments1", "background-15-1-3-arguments4")
+def test_a_signal_to_one_rank_saves_and_ends_all(tp2xdp2, mode, number, to, step, arguments, tmp_path):
     job = changed(DROPPING_JOB, **arguments)
-    codes = tp2xdp2.run(exit_code, changed(job, lambda: [notice(step, number, to)]), tmp_path / "broken", 2)
+    signalled = changed(in_mode(job, mode), lambda: [notice(step, number, to)])
+    codes = tp2xdp2.run(slowly, exit_code, signalled, tmp_path / "broken", 2)
     assert codes == [128 + number] * 4
     assert checkpoints(tmp_path / "broken") == [f"checkpoint-{step}"]
 
@@ -119,8 +123,10 @@ def test_on_a_plain_trainer_in_one_process(tmp_path):
 
 
 @pytest.mark.full
-def test_a_signal_to_torchrun_saves_and_fails_the_job(tmp_path):
+@pytest.mark.parametrize("mode", MODES)
+def test_a_signal_to_torchrun_saves_and_fails_the_job(mode, tmp_path):
     flags = ["--output_dir", tmp_path, "--autotp_size", 2, "--max_steps", 100_000, "--save_steps", 20]
+    flags += ["--autotp_async_save", mode == "background"]
     job = start(
         [*torchrun(2), ROOT / "tests/support/launched.py", *flags, "--disable_tqdm", True, "--save_total_limit", 1]
     )
@@ -131,6 +137,7 @@ def test_a_signal_to_torchrun_saves_and_fails_the_job(tmp_path):
     output = output_of(job, succeeds=False)
 
     (checkpoint,) = tmp_path.glob("checkpoint-*")
+    assert_whole(checkpoint)
     step = json.loads((checkpoint / "manifest.json").read_text())["progress"]["step"]
     assert f"SIGTERM ended training. Step {step} is saved." in output
     assert not any(tmp_path.glob("rank*.json"))  # the script did not go on

@@ -54,6 +54,21 @@ def test_a_million_tokens_are_offloaded_if_the_host_has_room():
     assert tight.recommended.choice == Choice(8, 1, 1, 1, 1, checkpointing=True)
 
 
+def test_the_buffers_for_checkpoints_count_as_host_memory_and_change_no_advice(qwen):
+    plain, saving = (plan_layouts(QWEN, **NODE, host_memory=100, async_save=each) for each in (False, True))
+    assert [each.fits for each in saving.layouts] == [each.fits for each in plain.layouts]
+    assert saving.recommended.choice == plain.recommended.choice
+    for without, beside in zip(plain.layouts, saving.layouts, strict=True):
+        per_weight = 14 if beside.choice.zero_stage == 3 else 16
+        if beside.choice.tp_size <= 4:  # beyond that, ranks hold copies of the key-value heads
+            assert beside.host_bytes - without.host_bytes == pytest.approx(per_weight * 7.62e9, rel=0.01)
+    assert "--autotp_async_save true" in saving.launch_command()
+    for memory in (100, 1000):
+        output = plan(qwen, *FLAGS, "--async-save", "--host-memory", memory)
+        assert "GiB are buffers for checkpoints" in output
+        assert ("no room for them" in output) == (memory == 100)
+
+
 def test_pairs_count_as_two_rows():
     pairs, rows = plan_layouts(QWEN, **NODE, pairs=True), plan_layouts(QWEN, **NODE, global_batch=16)
     by_choice = {each.choice: each for each in rows.layouts}

@@ -8,14 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from background_saves import MODES, assert_whole, in_mode, slowly
 from cases import assert_same_run, finish, make_trainer, on, rank, train
 from interrupted import EVALUATES, JOB, changed, checkpoints, overwrite, resume
 from processes import Ranks
 from safetensors.torch import load_file
-
-from hf_autotp.checkpoint.integrity import check_file
-from hf_autotp.checkpoint.manifest import read_manifest
-from hf_autotp.durable import files_in
 
 SCORES = {1: 3, 2: 5, 3: 9, 4: 7, 5: 4, 6: 6}
 
@@ -33,13 +30,6 @@ def scored(case, **arguments):
         return Scored
 
     return replace(changed(case, metric_for_best_model="score", **arguments), trainer=trainer)
-
-
-def assert_whole(checkpoint):
-    manifest = read_manifest(checkpoint)
-    assert files_in(checkpoint) == sorted([*manifest.files, "manifest.json"])
-    for name, record in manifest.files.items():
-        check_file(checkpoint, name, [record])
 
 
 @pytest.mark.parametrize(
@@ -94,11 +84,12 @@ def outcome(case, folder, tp):
         {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True},
     ],
 )
-@pytest.mark.covering("arguments0", "arguments4")
-def test_the_same_checkpoints_are_kept_as_in_one_process(tp2, arguments, tmp_path):
-    job = scored(JOB, **arguments)
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.covering("foreground-arguments0", "foreground-arguments4", "background-arguments1")
+def test_the_same_checkpoints_are_kept_as_in_one_process(tp2, arguments, mode, tmp_path):
+    job = in_mode(scored(JOB, **arguments), mode)
     reference, expected = outcome(job, tmp_path / "one", None)
-    for run, left in tp2.run(outcome, job, tmp_path / "ranks", 2):
+    for run, left in tp2.run(slowly, outcome, job, tmp_path / "ranks", 2):
         assert left == expected
         assert_same_run([run], reference, job.model())
 
@@ -163,7 +154,8 @@ def test_rotation_spares_the_new_checkpoint_among_those_of_a_longer_run(tp2, tmp
     assert checkpoints(tmp_path) == ["checkpoint-1"]
 
 
-def test_the_files_of_a_subclass_are_part_of_the_checkpoint(tp2, tmp_path):
+@pytest.mark.parametrize("mode", MODES)
+def test_the_files_of_a_subclass_are_part_of_the_checkpoint(tp2, mode, tmp_path):
     class Theirs(transformers.Trainer):
         def _save_checkpoint(self, model, trial):
             super()._save_checkpoint(model, trial)
@@ -172,26 +164,28 @@ def test_the_files_of_a_subclass_are_part_of_the_checkpoint(tp2, tmp_path):
                 (folder / name).write_text(str(rank()))
 
     job = replace(JOB, trainer=lambda library: type("Mine", (library.AutoTPMixin, Theirs), {}))
-    tp2.run(train, job, tmp_path, 2)
-    assert_whole(tmp_path / "checkpoint-6")
-    assert [path.read_text() for path in sorted(tmp_path.glob("checkpoint-6/*.txt"))] == ["0", "0", "1"]
+    tp2.run(slowly, train, in_mode(job, mode), tmp_path, 2)
+    assert_whole(tmp_path / "checkpoint-4")
+    assert [path.read_text() for path in sorted(tmp_path.glob("checkpoint-4/*.txt"))] == ["0", "0", "1"]
 
 
-def test_a_file_that_on_save_rewrites_is_not_damage(tp2, tmp_path):
+@pytest.mark.parametrize("mode", MODES)
+def test_a_file_that_on_save_rewrites_is_not_damage(tp2, mode, tmp_path):
     def rewrite():
         if rank() == 0:
             (tmp_path / "checkpoint-2/config.json").write_text("{}")
 
-    tp2.run(train, changed(JOB, lambda: [on("on_save", rewrite, 2)]), tmp_path, 2)
+    tp2.run(slowly, train, changed(in_mode(JOB, mode), lambda: [on("on_save", rewrite, 2)]), tmp_path, 2)
     assert (tmp_path / "checkpoint-2/config.json").read_text() == "{}"
     assert_whole(tmp_path / "checkpoint-2")
 
 
-def test_on_save_may_move_the_checkpoint_away(tp2, tmp_path):
+@pytest.mark.parametrize("mode", MODES)
+def test_on_save_may_move_the_checkpoint_away(tp2, mode, tmp_path):
     def archive():
         if rank() == 0:
             (tmp_path / "checkpoint-2").rename(tmp_path / "archived")
 
-    tp2.run(train, changed(JOB, lambda: [on("on_save", archive, 2)]), tmp_path, 2)
+    tp2.run(slowly, train, changed(in_mode(JOB, mode), lambda: [on("on_save", archive, 2)]), tmp_path, 2)
     assert checkpoints(tmp_path) == ["checkpoint-4", "checkpoint-6"]
     assert_whole(tmp_path / "archived")

@@ -50,8 +50,8 @@ def train_on(batch, engine, logs):
     return ends_step
 
 
-def run_loop(loop, folder, tp, checkpoint=None, keep=None):
-    engine, _, loader, _ = start(loop, tp)
+def run_loop(loop, folder, tp, checkpoint=None, keep=None, **options):
+    engine, _, loader, _ = start(loop, tp, **options)
     logs = engine.load_checkpoint(checkpoint)[1]["logs"] if checkpoint else []
     for _ in range(loader.epoch, EPOCHS):
         for batch in loader:

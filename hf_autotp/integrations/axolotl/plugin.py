@@ -27,6 +27,7 @@ class AutoTPSettings(BaseModel):
     autotp_deal_experts: bool = True
     autotp_offload_activations: bool = False
     autotp_keep_attention: bool = False
+    autotp_async_save: bool = False
 
 
 class AutoTPPlugin(BasePlugin):

@@ -20,6 +20,7 @@ def register(
     autotp_deal_experts: bool = True,
     autotp_offload_activations: bool = False,
     autotp_keep_attention: bool = False,
+    autotp_async_save: bool = False,
 ) -> None:
     """Has `swift sft` and `swift pt` train with hf_autotp if they get `--deepspeed_autotp_size` or `--deepspeed`.
 
@@ -33,6 +34,7 @@ def register(
         "autotp_deal_experts": autotp_deal_experts,
         "autotp_offload_activations": autotp_offload_activations,
         "autotp_keep_attention": autotp_keep_attention,
+        "autotp_async_save": autotp_async_save,
     }
     TrainerFactory.get_training_args = partial(_training_arguments, TrainerFactory.get_training_args, options)
 

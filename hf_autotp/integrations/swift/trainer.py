@@ -12,6 +12,7 @@ from swift.metrics import compute_acc
 from swift.trainers import Seq2SeqTrainer, Seq2SeqTrainingArguments, mixin
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
+from transformers import TrainerCallback
 
 from hf_autotp.data.loader import GroupLoader
 from hf_autotp.overrides import temporarily
@@ -45,6 +46,7 @@ class AutoTPTrainer(AutoTPMixin, Seq2SeqTrainer):
         run.has_plain_save = not hasattr(template, "save_callback")
         _unwrap_adapters(model)
         super().__init__(model=model, args=args, template=template, **kwargs)
+        self.add_callback(_LinkingLastCheckpoint(self))
 
     def get_train_dataloader(self, skip_batches: int = 0) -> GroupLoader:
         def undispatched(loader: DataLoader[Any], *args: Any, **kwargs: Any) -> DataLoader[Any]:
@@ -80,7 +82,16 @@ class AutoTPTrainer(AutoTPMixin, Seq2SeqTrainer):
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         with temporarily(self, _update_last_checkpoint_symlink=lambda: None):
             super()._save_checkpoint(model, trial)
-        self._update_last_checkpoint_symlink(barrier=False)
+
+
+class _LinkingLastCheckpoint(TrainerCallback):
+    """Has ms-swift point its `last-checkpoint` at a checkpoint once that has its name."""
+
+    def __init__(self, trainer: AutoTPTrainer) -> None:
+        self._link = trainer._update_last_checkpoint_symlink
+
+    def on_save(self, *args: Any, **kwargs: Any) -> None:
+        self._link(barrier=False)
 
 
 def _unwrap_adapters(model: nn.Module) -> None:
