@@ -29,6 +29,7 @@ Records = dict[str, FileRecord]
 _Stamp = tuple[str, int, int, int]
 
 _STAGING, _AMENDMENT = "_staging", "_amendment"  # a push to the Hub leaves out names that start with "_"
+_MARKER = "_disk-"  # starts the name of the file by which ranks find out that they share a disk
 
 
 class Amendment(NamedTuple):
@@ -171,19 +172,21 @@ class Store:
         self._on_leaders(remove_surplus, "Old checkpoints could not be removed from")
 
     def tidy(self) -> None:
-        """Clears away an unfinished save, and put back the checkpoint that it was about to replace."""
+        """Clears away an unfinished save, and puts back the checkpoint that it was about to replace."""
 
         def restore_and_clear() -> None:
             for replaced in checkpoints_in(self._staging / "replaced").values():
                 if not (self.folder / replaced.name).exists():
                     replaced.rename(self.folder / replaced.name)
+            for marker in self.folder.glob(f"{_MARKER}*"):  # left by a kill
+                marker.unlink(missing_ok=True)
             self._clear_staging()
 
         self._on_leaders(restore_and_clear, "An unfinished save could not be cleared from")
 
     def _find_disks(self) -> list[int]:
         """Returns a number for each rank, which it shares with exactly those that see the same folder."""
-        marker = self.folder / self._mesh.broadcast(lambda: f"_disk-{uuid4().hex}")
+        marker = self.folder / self._mesh.broadcast(lambda: _MARKER + uuid4().hex)
 
         def claim() -> None:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -203,7 +206,7 @@ class Store:
         return self._staging / f"rank-{rank}" / name
 
     def _seal(self, folder: Path, names: Iterable[str]) -> Records:
-        """Syncs the files, and meanwhile take the checksums that are not known."""
+        """Syncs the files, and meanwhile takes the checksums that are not known."""
 
         def record(path: Path) -> FileRecord:
             return self._records.get(_stamp(path)) or FileRecord.of(path)

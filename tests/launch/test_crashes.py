@@ -87,6 +87,7 @@ def crash(case, folder, step, watcher, operation, victim, **options):
 
 # The rank at work, its next file operation, and the newest checkpoint after rank 0 or rank 1 is killed there.
 STAGES = {
+    "finding the disks": (0, r"^os.remove \S+/_disk-", 2, 2),
     "writing the weights": (0, r"^open \S+model.safetensors [rw]", 2, 2),
     "writing rank 0's shard": (0, r"^open \S+optim_states.pt w", 2, 2),
     "writing rank 1's shard": (1, r"^open \S+optim_states.pt w", 2, 2),
