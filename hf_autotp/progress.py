@@ -15,8 +15,9 @@ Advance = Callable[[int], object]  # takes the bytes since its last call
 def showing_progress(description: str, total_bytes: int) -> Iterator[Advance]:
     """Shows how far the first rank has come with its own share, unless transformers' bars are switched off."""
     is_first_rank = os.environ.get("RANK", "0") == "0"
+    timing = {"delay": DELAY, "mininterval": DELAY / 2}  # a job's log file keeps each update
     with tqdm(
-        desc=description, total=total_bytes, unit="B", unit_scale=True, delay=DELAY, disable=not is_first_rank
+        desc=description, total=total_bytes, unit="B", unit_scale=True, disable=not is_first_rank, **timing
     ) as bar:
         yield bar.update
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hf_autotp import _upstream
 from hf_autotp.durable import FileRecord, RecordingWriter, storages_in, without_crcs
+from hf_autotp.overrides import temporarily
 from hf_autotp.parallel.offload import CHUNK_BYTES
 from hf_autotp.progress import showing_progress
 
@@ -24,10 +25,10 @@ class Snapshot:
     """Files in buffers that each save uses again. Beside a GPU the buffers are pinned."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.is_filling, self._device = False, device
         self._chunks: list[Tensor] = []
         self._used = 0  # bytes of them
-        self._files = defaultdict[Path, list[tuple[int, bytes | Tensor]]](list)  # pieces, with their offsets
+        self._files = defaultdict[Path, list[tuple[int, bytes | range]]](list)  # by offset; a range is in the buffers
 
     def reserve(self, size: int) -> str | None:
         """Makes the buffers for `size` bytes, or returns why it cannot. Pinning takes far longer than filling."""
@@ -48,19 +49,27 @@ class Snapshot:
     def filling(self) -> Iterator[None]:
         """Surrounds the calls of `put` for one checkpoint. Afterwards, training may change the originals."""
         self._clear()
-        yield
+        with temporarily(self, is_filling=True):
+            yield
         if self._device.type == "cuda":
             torch.cuda.synchronize()
         self._shrink()
 
     def put(self, path: Path, offset: int, values: Tensor) -> None:
         """Starts to copy a file's bytes from the device or the host."""
-        done = 0
-        while done < len(values):
-            target = self._take(len(values) - done)
-            target.copy_(values[done : done + len(target)], non_blocking=True)
-            self._files[path].append((offset + done, target))
+        span, pieces, done = range(self._used, self._used + len(values)), self._files[path], 0
+        self._used += ceil(len(values) / _ALIGNMENT) * _ALIGNMENT
+        while len(self._chunks) * CHUNK_BYTES < self._used:
+            self._add_chunk()
+        for target in self._views(span):
+            target.copy_(values[done : done + len(target)], non_blocking=values.device == self._device)
             done += len(target)
+        # Neighbours become one piece, since each write takes the GIL from the training thread several times.
+        last_offset, last = pieces[-1] if pieces else (0, b"")
+        if isinstance(last, range) and (last_offset + len(last), last.stop) == (offset, span.start):
+            pieces[-1] = last_offset, range(last.start, span.stop)
+        else:
+            pieces.append((offset, span))
 
     def put_pickle(self, value: Any, path: Path) -> None:
         """Takes the file that `save_pickle` would write. torch lays it out, and leaves gaps for the tensors."""
@@ -79,15 +88,15 @@ class Snapshot:
         records: dict[Path, FileRecord] = {}
         total = sum(len(piece) for pieces in self._files.values() for _, piece in pieces)
         with showing_progress(description, total) as advance:
-            for path, pieces in self._files.items():
+            for path in self._files:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with path.open("wb") as file:
                     writer = RecordingWriter(file, advance)
-                    for _, piece in sorted(pieces, key=itemgetter(0)):
+                    for piece in self._contents(path):
                         if is_abandoned.is_set():
                             path.unlink()  # which spares its sync
                             return records
-                        writer.write(piece if isinstance(piece, bytes) else piece.numpy().data)
+                        writer.write(piece)
                     records[path] = writer.record()
         return records
 
@@ -102,14 +111,18 @@ class Snapshot:
             if self._device.type == "cuda":
                 _upstream.empty_host_cache()
 
-    def _take(self, size: int) -> Tensor:
-        """Returns the next `size` bytes of the buffers, or those that are left in the present chunk."""
-        index, start = divmod(self._used, CHUNK_BYTES)
-        if index == len(self._chunks):
-            self._add_chunk()
-        piece = self._chunks[index][start : start + size]
-        self._used += ceil(len(piece) / _ALIGNMENT) * _ALIGNMENT
-        return piece
+    def _contents(self, path: Path) -> Iterator[bytes | memoryview]:
+        for _, piece in sorted(self._files[path], key=itemgetter(0)):
+            if isinstance(piece, bytes):
+                yield piece
+            else:
+                yield from (view.numpy().data for view in self._views(piece))
+
+    def _views(self, span: range) -> Iterator[Tensor]:
+        """Yields the parts of the chunks that a span of the buffers covers."""
+        for index in range(span.start // CHUNK_BYTES, ceil(span.stop / CHUNK_BYTES)):
+            first = index * CHUNK_BYTES
+            yield self._chunks[index][max(0, span.start - first) : span.stop - first]
 
     def _add_chunk(self) -> None:
         is_pinned = self._device.type == "cuda"

@@ -185,9 +185,7 @@ class Engine(DeepSpeedEngine):
 
         loader_state = LoaderState() if self._loader is None else self._loader.state
         position = Position(self.global_steps, loader_state, self._batching)
-        saved = self._checkpointer.save(
-            self, Path(save_dir), position, write, in_background=self._checkpointer.has_background
-        )
+        saved = self._checkpointer.save(self, Path(save_dir), position, write)
         if keep is not None:
             self._checkpointer.rotate(keep, self.global_steps, [saved])
         return saved

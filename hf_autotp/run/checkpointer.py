@@ -25,7 +25,6 @@ from hf_autotp.durable import files_in
 from hf_autotp.engine.sharded_model import updater_of
 from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Mesh
-from hf_autotp.overrides import temporarily
 from hf_autotp.weights.files import Put
 
 Write = Callable[[Path], None]
@@ -62,7 +61,6 @@ class Checkpointer:
         self.holds_claims = False  # until `close`, and not only during each save
         self.settings: dict[str, Any] = {}  # a front's, which a checkpoint records and a resume compares
         self._snapshot: Snapshot | None = None  # for saves in the background
-        self._filling: Snapshot | None = None  # that one, while such a save copies the state
 
     @property
     def has_background(self) -> bool:
@@ -118,31 +116,26 @@ class Checkpointer:
             self._snapshot, self._channel = snapshot, channel_of(self._mesh)
 
     def save(
-        self,
-        engine: DeepSpeedEngine,
-        folder: Path,
-        position: Position,
-        write: Write,
-        write_state: Write | None = None,
-        in_background: bool = False,
+        self, engine: DeepSpeedEngine, folder: Path, position: Position, write: Write, write_state: Write | None = None
     ) -> Path:
         """Writes `folder/checkpoint-<step>` atomically, and returns that path.
+
+        If it `has_background`, it returns once the state is copied, and the checkpoint is there after `wait`.
 
         Args:
             write: Runs on every rank, and writes its part into the checkpoint folder that it gets. It calls
                 `engine.save_checkpoint` inside `writing_shards`.
             write_state: Runs once on each disk, and writes the front's small files, which `amend` can replace.
-            in_background: Whether to return once the state is copied. It needs `has_background`.
         """
         self._mesh.barrier_without_timeout("save a checkpoint")
         self.open(folder)
         updater_of(engine).take_edits()
         name, write_small_files = f"checkpoint-{position.step}", self._small_files_writer(position, write_state)
         draft = self._mesh.broadcast(partial(self._draft, engine, position))
-        snapshot = self._snapshot if in_background else None
+        snapshot = self._snapshot
 
         def write_part(checkpoint: Path) -> None:
-            with nullcontext() if snapshot is None else snapshot.filling(), temporarily(self, _filling=snapshot):
+            with nullcontext() if snapshot is None else snapshot.filling():
                 write(checkpoint)
             if self._store.is_leader:
                 write_small_files(checkpoint)
@@ -157,11 +150,14 @@ class Checkpointer:
         return folder / name
 
     def writing_shards(self, engine: DeepSpeedEngine) -> AbstractContextManager[None]:
-        return writing_afterwards(engine, self._store, self._mesh, self._filling)
+        return writing_afterwards(engine, self._store, self._mesh, self._snapshot)
 
     def put_later(self, folder: Path) -> Put | None:
         """Returns what takes a model's weights, if `folder` is part of a checkpoint for the background."""
-        return self._filling.put if self._filling is not None and self._store.is_staging(folder) else None
+        snapshot = self._snapshot
+        if snapshot is not None and snapshot.is_filling and self._store.is_staging(folder):
+            return snapshot.put
+        return None
 
     def amendment(self, engine: DeepSpeedEngine, position: Position, write_state: Write) -> Amendment:
         """Returns the small files as they are now, after an evaluation or a callback may have changed them."""

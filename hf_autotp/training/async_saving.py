@@ -2,13 +2,12 @@
 
 import dis
 import inspect
-from itertools import takewhile
 
 from transformers import TrainerCallback
 
-from hf_autotp.training.checkpointing import Checkpointing
 from hf_autotp.training.state import MeshTrainer
 
+_WRITING_METHODS = {"_save_checkpoint", "_save_optimizer_and_scheduler", "save_model"}
 # By the time of a late on_save, the first have moved on, and the others would act some steps too late.
 _OF_THE_MOMENT = {"model", "optimizer", "lr_scheduler", "should_training_stop", "should_epoch_stop"}
 
@@ -27,11 +26,13 @@ def start_async_saving(trainer: MeshTrainer) -> None:
 
 
 def _obstacle_in(trainer: MeshTrainer) -> str | None:
-    for kind in takewhile(lambda kind: kind is not Checkpointing, type(trainer).__mro__):
-        if "_save_checkpoint" in vars(kind) and not kind.__module__.startswith("hf_autotp."):
+    kinds = type(trainer).__mro__
+    tested = {base for kind in kinds if kind.__module__.startswith("hf_autotp.") for base in kind.__mro__}
+    for kind in kinds:
+        if kind not in tested and (overridden := _WRITING_METHODS & vars(kind).keys()):
             return (
-                f"{kind.__name__}._save_checkpoint may need the checkpoint as soon as the inherited method returns. "
-                "Add its files in a callback's on_save, or put AutoTPMixin before it among the bases"
+                f"{kind.__name__}.{min(overridden)} may need the files as soon as the inherited method returns. "
+                "Move its work to a callback's on_save"
             )
     for callback in trainer.callback_handler.callbacks:
         if used := _OF_THE_MOMENT & _names_in_on_save(callback):

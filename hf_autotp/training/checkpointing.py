@@ -78,11 +78,12 @@ class Checkpointing(MeshTrainer):
             ):
                 write_files(model, trial)
 
-        # The last save, which may be for a pre-emption, has no steps to hide behind.
+        write_state = partial(_write_state, self)
+        run.saved[step] = run.checkpointer.save(self.model_wrapped, folder, _position(self), write, write_state)
+        # A script that calls this expects the files, and so does a pre-emption, which stops the training.
         in_background = run.checkpointer.has_background and run.is_ending_step and not self.control.should_training_stop
-        run.saved[step] = run.checkpointer.save(
-            self.model_wrapped, folder, _position(self), write, partial(_write_state, self), in_background
-        )
+        if not in_background:
+            run.checkpointer.wait()
         run.unpublished = Unpublished(step, self.state.epoch, in_background)
 
     @with_engine

@@ -1,6 +1,7 @@
 """`axolotl train` with the plug-in, against the same command in one process."""
 
 import pytest
+from background_saves import ASYNC
 from commands import torchrun
 from frameworks import NOT_REENTRANT, SGD, Framework
 from long_rows import KEPT, OFFLOADED
@@ -76,6 +77,10 @@ def test_streamed_pretraining_with_packing(axolotl):
     axolotl.in_one_piece = False
     settings = FULL | STREAM | {"sample_packing": True, "sequence_len": 32, "micro_batch_size": 1}
     axolotl.assert_equals_one_process(settings, tp=2, also=TOKENS)
+
+
+def test_saves_in_the_background(axolotl):
+    axolotl.assert_saves_in_the_background(FULL | ASYNC)
 
 
 def test_offloaded_activations_and_kept_attention(axolotl):

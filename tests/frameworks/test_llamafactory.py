@@ -4,6 +4,7 @@ import json
 import tarfile
 
 import pytest
+from background_saves import ASYNC
 from commands import output_of, start, torchrun
 from frameworks import SGD, Framework
 from long_rows import KEPT, OFFLOADED
@@ -85,6 +86,10 @@ def test_pretraining(factory):
     (factory.folder / "out/chat/dataset_info.json").write_text(json.dumps(texts))
     settings = {"stage": "pt", "dataset_dir": "out/chat", "dataset": "texts", "cutoff_len": 24}
     factory.assert_equals_one_process(FULL | settings, tp=2)
+
+
+def test_saves_in_the_background(factory):
+    factory.assert_saves_in_the_background(FULL | ASYNC)
 
 
 def test_offloaded_activations_and_kept_attention(factory):

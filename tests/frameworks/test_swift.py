@@ -72,6 +72,13 @@ def test_the_default_global_batch_counts_replicas(swift):
     assert "global batch 16 = micro-batch 4 x accumulation 4" in swift.run("ranks", settings, ranks=2).output
 
 
+def test_saves_in_the_background(swift):
+    plugin = swift.folder / swift.example["external_plugins"]
+    plugin.write_text(plugin.read_text().replace("register()", "register(autotp_async_save=True)"))
+    run = swift.assert_saves_in_the_background(FULL)
+    assert (run.folder / "last-checkpoint").resolve() == run.checkpoints[-1]
+
+
 def test_offloaded_activations_and_kept_attention(swift):
     plugin = swift.folder / swift.example["external_plugins"]
     plugin.write_text(plugin.read_text().replace("register()", f"register(**{OFFLOADED | KEPT})"))

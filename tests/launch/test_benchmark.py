@@ -1,5 +1,6 @@
 """The benchmark's model of the wire, against the bytes that real ranks send, and its works."""
 
+import re
 from functools import partial
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from cases import Case, make_model, make_rows, make_trainer, on, zero, zero3
+from commands import ROOT, output_of, start
 from fake_job import WithoutPeers, join_fake_job
 from processes import Ranks
 from real_ranks import measure_on
@@ -126,3 +128,11 @@ def test_real_ranks_are_measured_with_no_model_of_the_wire():
     assert figures["tokens_per_second"] == pytest.approx(4 * 128 / 2 / figures["seconds"])
     # Two micro-batches of [256, 128] in bf16, of which a collective sends half; ten for each of two layers.
     assert figures["sent_gib"] * 2**30 > 2 * (256 * 128 * 2 / 2) * 10 * 2
+
+
+@pytest.mark.full
+def test_the_benchmark_of_saves_runs_both_modes(tmp_path):
+    output = output_of(
+        start(["python", ROOT / "benchmarks/save_pause.py", "--check", "--saves", 1, "--folder", tmp_path])
+    )
+    assert re.findall(r"(\w+): [\d.]+ GB a checkpoint; pauses of", output) == ["foreground", "background"]

@@ -67,7 +67,7 @@ VARIANTS = {
     "several files": replace(EVALUATED, engine={"max_shard_size": "20KB"}),
     "only the model": changed(EVALUATED, save_only_model=True),
     "by epoch": changed(EVALUATED, save_strategy="epoch", eval_steps=3),
-    "the best": changed(EVALUATED, save_strategy="best", metric_for_best_model="loss", save_total_limit=2),
+    "the best": changed(EVALUATED, save_strategy="best", metric_for_best_model="loss", greater_is_better=True),
 }
 
 
@@ -208,6 +208,19 @@ def test_a_loop_holds_its_folder_only_until_the_write_is_done(tp2, tmp_path):
 
     engines = []
     assert tp2.run(slowly, script) == [str(tmp_path / "checkpoint-0")] * 2
+
+
+def test_a_save_that_a_script_asks_for_is_whole_at_once(tp2, tmp_path):
+    def script():
+        def save():
+            trainer._save_checkpoint(trainer.model_wrapped, None)
+            assert_whole(tmp_path / "checkpoint-3")
+
+        trainer = make_trainer(changed(in_mode(JOB), lambda: [on("on_step_end", save, 3)]), tmp_path, 2)
+        trainer.train()
+
+    tp2.run(slowly, script)
+    assert checkpoints(tmp_path) == ["checkpoint-2", "checkpoint-3", "checkpoint-4", "checkpoint-6"]
 
 
 class ExportingAdapter(transformers.TrainerCallback):

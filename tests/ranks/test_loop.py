@@ -11,6 +11,7 @@ from itertools import islice
 import pytest
 import torch
 import transformers
+from background_saves import MODES, slowly
 from cases import (
     OFFLOAD_BOTH,
     Case,
@@ -208,11 +209,13 @@ def test_drifted_replicas_stop_the_loop_before_they_are_saved(tp2, interval, ste
     assert not checkpoints(tmp_path)
 
 
-def test_a_signal_to_one_rank_saves_after_the_step_and_ends_all(tp2xdp2, tmp_path):
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.covering("background")
+def test_a_signal_to_one_rank_saves_after_the_step_and_ends_all(tp2xdp2, mode, tmp_path):
     loop = Loop(optimizer=ADAMW)
 
     def script():
-        engine, _, loader, _ = start(loop, 2)
+        engine, _, loader, _ = start(loop, 2, autotp_async_save=mode == "background")
         logs, handler = [], signal.getsignal(signal.SIGTERM)
         with pytest.raises(Preempted) as ended, engine.saving_on_preemption(tmp_path, lambda: {"logs": logs}):  # noqa: PT012
             for index, batch in enumerate(loader):
@@ -221,7 +224,7 @@ def test_a_signal_to_one_rank_saves_after_the_step_and_ends_all(tp2xdp2, tmp_pat
                 train_on(batch, engine, logs)
         return ended.value.code, signal.getsignal(signal.SIGTERM) is handler
 
-    assert tp2xdp2.run(script) == [(128 + signal.SIGTERM, True)] * 4
+    assert tp2xdp2.run(slowly, script) == [(128 + signal.SIGTERM, True)] * 4
     assert checkpoints(tmp_path) == ["checkpoint-2"]
     resumed = tp2xdp2.run(run_loop, loop, tmp_path / "resumed", 2, tmp_path)[0]
     assert_identical(resumed, tp2xdp2.run(run_loop, loop, tmp_path / "unbroken", 2)[0])

@@ -154,8 +154,7 @@ def test_rotation_spares_the_new_checkpoint_among_those_of_a_longer_run(tp2, tmp
     assert checkpoints(tmp_path) == ["checkpoint-1"]
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_the_files_of_a_subclass_are_part_of_the_checkpoint(tp2, mode, tmp_path):
+def test_the_files_of_a_subclass_are_part_of_the_checkpoint(tp2, tmp_path):
     class Theirs(transformers.Trainer):
         def _save_checkpoint(self, model, trial):
             super()._save_checkpoint(model, trial)
@@ -164,9 +163,9 @@ def test_the_files_of_a_subclass_are_part_of_the_checkpoint(tp2, mode, tmp_path)
                 (folder / name).write_text(str(rank()))
 
     job = replace(JOB, trainer=lambda library: type("Mine", (library.AutoTPMixin, Theirs), {}))
-    tp2.run(slowly, train, in_mode(job, mode), tmp_path, 2)
-    assert_whole(tmp_path / "checkpoint-4")
-    assert [path.read_text() for path in sorted(tmp_path.glob("checkpoint-4/*.txt"))] == ["0", "0", "1"]
+    tp2.run(train, job, tmp_path, 2)
+    assert_whole(tmp_path / "checkpoint-6")
+    assert [path.read_text() for path in sorted(tmp_path.glob("checkpoint-6/*.txt"))] == ["0", "0", "1"]
 
 
 @pytest.mark.parametrize("mode", MODES)

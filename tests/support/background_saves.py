@@ -88,7 +88,7 @@ def assert_saves_as_in_the_foreground(ranks, job, folder, run=train):
 
     tp = ranks.tp
     ranks.run(run, job, folder / "foreground", tp)
-    assert min(ranks.run(with_held_writes)) > 0
+    assert min(ranks.run(with_held_writes)) > 1  # the last save is waited for at once
     assert_same_checkpoints(folder / "background", folder / "foreground")
 
 

@@ -12,6 +12,7 @@ import picture_chats
 import pytest
 import transformers
 import yaml
+from background_saves import ASYNC
 from cases import GLOBAL_BATCH, TOLERANCE, Run, assert_same_run, make_model
 from commands import ROOT, output_of, start
 from long_rows import KEPT, OFFLOADED
@@ -98,7 +99,7 @@ class Framework:
         batching = {self.micro_batch: micro_batch, "gradient_accumulation_steps": GLOBAL_BATCH // (micro_batch * dp)}
         settings = self.example | self.tiny | {self.tp_size: tp} | settings | batching
         if tp is None:
-            settings |= self.alone | dict.fromkeys(["deepspeed", *OFFLOADED, *KEPT])
+            settings |= self.alone | dict.fromkeys(["deepspeed", *OFFLOADED, *KEPT, *ASYNC])
         return self.run(label, settings, None if tp is None else tp * dp, succeeds)
 
     def run(self, label, settings, ranks, succeeds=True):
@@ -174,6 +175,11 @@ class Framework:
         run, _ = self.assert_equals_one_process(settings, tp=2)
         assert all(run.noted("offloaded"))
         assert all(run.noted("attention recalled"))
+
+    def assert_saves_in_the_background(self, settings):
+        run = self.assert_resumes_on_another_layout(settings)
+        assert all(run.noted("written in the background"))
+        return run
 
     def assert_merged(self, folder):
         """The framework's own merge, with the plug-in still in its settings, has changed just the adapted layers."""

@@ -94,3 +94,11 @@ def note_replays(module):
     def _(function, instance, args, kwargs):
         note("attention recalled", True)
         return function(*args, **kwargs)
+
+
+@wrapt.when_imported("hf_autotp.checkpoint.snapshot")
+def note_background_writes(module):
+    @wrapt.patch_function_wrapper(module.Snapshot, "write")
+    def _(function, instance, args, kwargs):
+        note("written in the background", True)
+        return function(*args, **kwargs)
