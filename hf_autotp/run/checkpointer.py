@@ -179,7 +179,8 @@ class Checkpointer:
     def rotate(self, limit: int, step: int, protected: Collection[Path]) -> None:
         """Removes old checkpoints from the open folder, until `limit` or the `protected` ones are left."""
         if self.has_background:  # deleting a large file takes seconds
-            background.submit(partial(self._store.over(self._channel).rotate, limit, step, protected))
+            spared = [path.absolute() for path in protected]
+            background.submit(partial(self._store.over(self._channel).rotate, limit, step, spared))
         else:
             self._store.rotate(limit, step, protected)
 

@@ -3,7 +3,7 @@
 import re
 import shutil
 import warnings
-from contextlib import nullcontext
+from contextlib import chdir, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -66,6 +66,8 @@ VARIANTS = {
     "experts": replace(EVALUATED, model=partial(make_model, "qwen3_moe")),
     "several files": replace(EVALUATED, engine={"max_shard_size": "20KB"}),
     "only the model": changed(EVALUATED, save_only_model=True),
+    "loader workers": changed(EVALUATED, dataloader_num_workers=1, dataloader_multiprocessing_context="fork"),
+    "8-bit moments": changed(EVALUATED, optim="adamw_bnb_8bit"),
     "by epoch": changed(EVALUATED, save_strategy="epoch", eval_steps=3),
     "the best": changed(EVALUATED, save_strategy="best", metric_for_best_model="loss", greater_is_better=True),
 }
@@ -182,6 +184,18 @@ def test_a_file_that_a_script_puts_into_the_unnamed_checkpoint_is_kept(tp2, tmp_
         return engine.load_checkpoint(tmp_path)[0]
 
     assert tp2.run(slowly, script) == [str(tmp_path / "checkpoint-1")] * 2
+
+
+def test_a_loop_may_change_its_directory_and_its_client_state_during_the_write(tp2, tmp_path):
+    def script():
+        engine, average = start(Loop(), 2, **ASYNC)[0], torch.arange(6.0)
+        with chdir(tmp_path):
+            engine.save_checkpoint("out", client_state={"average": average, "part": average[2:4]}, keep=1)
+        average.zero_()
+        return engine.load_checkpoint(tmp_path / "out")[1]
+
+    for state in tp2.run(slowly, script):
+        assert (state["average"].tolist(), state["part"].tolist()) == ([0, 1, 2, 3, 4, 5], [2, 3])
 
 
 def test_one_rank_of_a_loop_may_wait_alone(tp2, tmp_path):
