@@ -39,6 +39,7 @@ from cases import (
 )
 from interrupted import DROPPING_JOB, EVALUATES, JOB, changed, checkpoints, partly_frozen, resume
 from loops import ADAMW, Loop, run_loop, start, train_on
+from releases import needs_our_trl
 from trl_data import store
 from trl_jobs import JOBS
 
@@ -88,6 +89,7 @@ def test_the_files_are_those_of_a_save_in_the_foreground(layouts, layout, varian
 
 @pytest.mark.parametrize("method", ["SFT", "DPO", "GRPO"])
 @pytest.mark.covering("GRPO")
+@needs_our_trl
 def test_trls_trainers_save_the_same_files(tp2, method, tmp_path):
     job = JOBS[method].having(generation_batch_size=16) if method == "GRPO" else JOBS[method]
     model = store(tmp_path / "model", job.family)
