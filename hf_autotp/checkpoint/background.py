@@ -30,7 +30,7 @@ class Channel:
     def __init__(self, mesh: Mesh) -> None:
         self._size = mesh.size
         self._group: Any = None
-        if mesh.size > 1 and dist.get_backend() != "fake":
+        if mesh.size > 1 and not (mesh.tp.is_simulated or mesh.dp.is_simulated):
             world: Any = dist.group.WORLD
             store = dist.PrefixStore("hf_autotp.background", world.get_group_store())
             with naming_the_network():

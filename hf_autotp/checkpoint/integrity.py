@@ -16,7 +16,7 @@ from hf_autotp.checkpoint.store import checkpoints_in, finish_amendment
 from hf_autotp.durable import FileRecord, files_in
 from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Mesh
-from hf_autotp.progress import Advance, showing_progress, unseen
+from hf_autotp.progress import Advance, showing_progress
 
 T = TypeVar("T")
 
@@ -104,14 +104,14 @@ def expected_files(folder: Path, manifest: Manifest | None) -> dict[str, list[Fi
 
 
 def check_files(folder: Path, files: Mapping[str, Sequence[FileRecord]]) -> None:
+    """Raises a DamageError that names a damaged file. Of one with no known versions, only the format is checked."""
     total = sum((folder / name).stat().st_size for name in files if (folder / name).is_file())
     with showing_progress(f"Checking {folder.name}", total) as advance:
         for name, versions in files.items():
-            check_file(folder, name, versions, advance)
+            _check_file(folder, name, versions, advance)
 
 
-def check_file(folder: Path, name: str, versions: Sequence[FileRecord], advance: Advance = unseen) -> None:
-    """Raises a DamageError that names the file. With no known `versions`, only the file's own format is checked."""
+def _check_file(folder: Path, name: str, versions: Sequence[FileRecord], advance: Advance) -> None:
     path = folder / name
     try:
         size = path.stat().st_size

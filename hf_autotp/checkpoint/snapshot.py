@@ -25,7 +25,8 @@ class Snapshot:
     """Files in buffers that each save uses again. Beside a GPU the buffers are pinned."""
 
     def __init__(self, device: torch.device) -> None:
-        self.is_filling, self._device = False, device
+        self._device = device
+        self._folder: Path | None = None  # while it is being filled
         self._chunks: list[Tensor] = []
         self._used = 0  # bytes of them
         self._files = defaultdict[Path, list[tuple[int, bytes | range]]](list)  # by offset; a range is in the buffers
@@ -46,14 +47,17 @@ class Snapshot:
         self._shrink()
 
     @contextmanager
-    def filling(self) -> Iterator[None]:
-        """Surrounds the calls of `put` for one checkpoint. Afterwards, training may change the originals."""
+    def filling(self, folder: Path) -> Iterator[None]:
+        """Surrounds the calls of `put` for a folder's files. Afterwards, training may change the originals."""
         self._clear()
-        with temporarily(self, is_filling=True):
+        with temporarily(self, _folder=folder):
             yield
         if self._device.type == "cuda":
             torch.cuda.synchronize()
         self._shrink()
+
+    def takes(self, path: Path) -> bool:
+        return self._folder is not None and path.is_relative_to(self._folder)
 
     def put(self, path: Path, offset: int, values: Tensor) -> None:
         """Starts to copy a file's bytes from the device or the host."""

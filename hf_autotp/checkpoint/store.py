@@ -116,9 +116,6 @@ class Store:
             self._on_leaders(lambda: self._put_in_place(name), _unsaved(name))
         self.tidy()
 
-    def is_staging(self, path: Path) -> bool:
-        return path.is_relative_to(self._staging)
-
     def write_pickle(self, value: object, path: Path) -> None:
         """Writes and checksums a file on one rank alone, inside a `write`.
 

@@ -55,7 +55,7 @@ def writing_afterwards(engine: DeepSpeedEngine, store: Store, mesh: Mesh, snapsh
         if "module" in state:
             _mend_tied_weights(state, engine.module, drops_frozen=has_adapters)
             state[MISSED_STEPS] = updater.missed_by_name()
-        if snapshot is not None and store.is_staging(path):
+        if snapshot is not None and snapshot.takes(path):
             snapshot.put_pickle(state, path)
         else:
             store.write_pickle(state, path)

@@ -53,6 +53,7 @@ def measure_shards(model: nn.Module, plan: Plan, low: LowPrecision = NO_LOW_PREC
     if not plan.stacks:
         raise RefusalError(f"{type(core).__name__} has no stack of layers whose activations could be estimated.")
     sizes: dict[Tensor, float] = {weight: unpacked_shape(weight).numel() for weight in model.parameters()}
+    full_weights = sum(sizes.values())
     specs = {getattr(module, name): spec for module, own in plan.specs().items() for name, spec in own.items()}
     for weight, spec in specs.items():
         sizes[weight] *= max(spec.sizes) / spec.total
@@ -63,7 +64,7 @@ def measure_shards(model: nn.Module, plan: Plan, low: LowPrecision = NO_LOW_PREC
         plan.tp_size,
         weights=sum(sizes.values()),
         trained=sum(size for weight, size in sizes.items() if weight.requires_grad),
-        full_weights=sum(unpacked_shape(weight).numel() for weight in model.parameters()),
+        full_weights=full_weights,
         largest=max(sizes.values()),
         layers=[layer for stack in plan.stacks for layer in describe_layers(stack, sizes, plan)],
         vocabulary=0 if head is None else max(shape_of(weight)[0] for weight in head.parameters()),

@@ -83,7 +83,6 @@ class Checkpointer:
 
     def tidy(self, folder: Path) -> None:
         """Clears away an unfinished save. A folder that has none is not written to."""
-        self.wait()
         if not any(self._mesh.all_gather(has_unfinished_save(folder))):
             return
         self.open(folder)
@@ -135,7 +134,7 @@ class Checkpointer:
         snapshot = self._snapshot
 
         def write_part(checkpoint: Path) -> None:
-            with nullcontext() if snapshot is None else snapshot.filling():
+            with nullcontext() if snapshot is None else snapshot.filling(checkpoint):
                 write(checkpoint)
             if self._store.is_leader:
                 write_small_files(checkpoint)
@@ -154,10 +153,7 @@ class Checkpointer:
 
     def put_later(self, folder: Path) -> Put | None:
         """Returns what takes a model's weights, if `folder` is part of a checkpoint for the background."""
-        snapshot = self._snapshot
-        if snapshot is not None and snapshot.is_filling and self._store.is_staging(folder):
-            return snapshot.put
-        return None
+        return self._snapshot.put if self._snapshot is not None and self._snapshot.takes(folder) else None
 
     def amendment(self, engine: DeepSpeedEngine, position: Position, write_state: Write) -> Amendment:
         """Returns the small files as they are now, after an evaluation or a callback may have changed them."""
