@@ -88,7 +88,7 @@ def crash(case, folder, step, watcher, operation, victim, **options):
 # The rank at work, its next file operation, and the newest checkpoint after rank 0 or rank 1 is killed there.
 STAGES = {
     "finding the disks": (0, r"^os.remove \S+/_disk-", 2, 2),
-    "writing the weights": (0, r"^open \S+model.safetensors [rw]", 2, 2),
+    "writing the weights": (0, r"^open \S+model.safetensors r\+?b?", 2, 2),
     "writing rank 0's shard": (0, r"^open \S+optim_states.pt w", 2, 2),
     "writing rank 1's shard": (1, r"^open \S+optim_states.pt w", 2, 2),
     "syncing": (1, r"^open \S+optim_states.pt None", 2, 2),
@@ -114,6 +114,8 @@ STAGES = {
 )
 def test_a_rank_killed_at_each_stage_of_a_save(tp2, unbroken, mode, stage, victim, tmp_path):
     watcher, operation, *newest = STAGES[stage]
+    if (mode, stage) == ("background", "writing the weights"):
+        operation = r"^open \S+model.safetensors w"  # a snapshot's file is opened only once
     crash(in_mode(KEEPS_ONE, mode), tmp_path, 4, watcher, operation, victim)
     run = tp2.run(resume, in_mode(KEEPS_ONE, mode), tmp_path, 2)[0]
 

@@ -13,7 +13,7 @@ from processes import TIME_LIMIT
 from safetensors.torch import load_file
 
 from hf_autotp.checkpoint.background import background
-from hf_autotp.checkpoint.integrity import check_files, expected_files
+from hf_autotp.checkpoint.integrity import check_files
 from hf_autotp.checkpoint.manifest import read_manifest
 from hf_autotp.checkpoint.snapshot import Snapshot
 from hf_autotp.durable import files_in
@@ -52,15 +52,15 @@ def slowly(function, *args, **kwargs):
         return function(*args, **kwargs)
 
 
-def catching_up(step=None):
+def catching_up():
     """A callback after which the background is idle, as on the fastest disk."""
-    return on("on_step_end", background.wait, step)
+    return on("on_step_end", background.wait)
 
 
 def assert_whole(checkpoint):
     manifest = read_manifest(checkpoint)
     assert files_in(checkpoint) == sorted([*manifest.files, "manifest.json"])
-    check_files(checkpoint, expected_files(checkpoint, manifest))
+    check_files(checkpoint, {name: [record] for name, record in manifest.files.items()})
 
 
 def assert_same_checkpoints(folder, reference):
