@@ -15,7 +15,7 @@ import transformers
 from fake_job import WithoutPeers, join_fake_job, require_steps
 from one_rank import WIRE
 from timing import make_trainer
-from works import LLAMA, LONG_ROWS, ROW
+from works import HALF_A_MILLION, LLAMA, LONG_ROWS
 
 SHORT_ROW = 4096
 
@@ -36,7 +36,8 @@ class LastStep(transformers.TrainerCallback):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=2**20)
-    run, step = replace(ROW, model=LLAMA, setup=LONG_ROWS, length=parser.parse_args().tokens), LastStep()
+    run = replace(HALF_A_MILLION, model=LLAMA, setup=LONG_ROWS, length=parser.parse_args().tokens)
+    step = LastStep()
     join_fake_job(run.ranks)
     with tempfile.TemporaryDirectory() as folder:
         trainer = make_trainer(run, folder, [step, WithoutPeers()])

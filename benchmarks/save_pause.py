@@ -19,7 +19,7 @@ from deepspeed.accelerator import get_accelerator
 from fake_job import WithoutPeers, join_fake_job, require_steps
 from one_rank import LINKS, WIRE
 from timing import make_trainer
-from works import CHECK, LEAN, Run, ours
+from works import CHECK, MICRO_1, Run, ours
 
 MODES = "foreground", "background"
 WARM_UP_STEPS, QUIET_STEPS = 2, 5  # the second come before each save, and after the last
@@ -113,7 +113,7 @@ def main() -> None:
     parser.add_argument("--check", action="store_true", help="Take a tiny model, to see that the benchmark runs.")
     chosen = parser.parse_args()
     if chosen.mode:
-        measure(CHECK.ours if chosen.check else LEAN, chosen.mode, chosen.saves, chosen.folder)
+        measure(CHECK.ours if chosen.check else MICRO_1, chosen.mode, chosen.saves, chosen.folder)
         return
     for mode in MODES:
         subprocess.run([sys.executable, *sys.argv, "--mode", mode], check=True)

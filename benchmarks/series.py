@@ -26,6 +26,6 @@ class Series:
             self.results[run] = (
                 self._waiting.pop(run).measure(run) if self._gpus is None else measure_on(self._gpus, run)
             )
-            records = (json.dumps({**asdict(each), "result": result}) for each, result in self.results.items())
+            records = (json.dumps({**asdict(each), "result": result}) for each, result in dict(self.results).items())
             self._file.write_text("\n".join(records) + "\n")
         return self.results[run]

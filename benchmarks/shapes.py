@@ -26,6 +26,12 @@ def _t5(width: int, mlp: int, heads: int) -> dict[str, Any]:
     return {"model_type": "t5", **sizes, "feed_forward_proj": "gated-gelu", "decoder_start_token_id": 0}
 
 
+def _with_tower(kind: str, text: dict[str, Any], sections: list[int], **tower: Any) -> dict[str, Any]:
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": sections}
+    tower["out_hidden_size"] = text["hidden_size"]
+    return {"model_type": kind, "text_config": text | {"rope_parameters": rope}, "vision_config": tower}
+
+
 _QWEN3_EXPERTS = {"head_dim": 128, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
 _GPT_OSS_EXPERTS = {"head_dim": 64, "num_local_experts": 32, "num_experts_per_tok": 4}
 _GEMMA3 = {"head_dim": 256, "sliding_window": 1024, "tie_word_embeddings": False}
@@ -46,6 +52,30 @@ MODELS = {
     "Gemma-3-12B, 24 layers": _decoder("gemma3_text", 3840, 15360, 24, (16, 8), 262208) | _GEMMA3,
     "Olmo-3-7B": _decoder("olmo3", 4096, 11008, 32, (32, 32), 100278),
     "Ministral-3-8B": _decoder("ministral3", 4096, 14336, 34, (32, 8), 131072) | {"head_dim": 128},
+    "Qwen2.5-3B": _decoder("qwen2", 2048, 11008, 36, (16, 2), 151936) | {"tie_word_embeddings": True},
+    "Llama-3.2-1B": _decoder("llama", 2048, 8192, 16, (32, 8), 128256) | {"tie_word_embeddings": True},
+    "Llama-3.2-3B": _decoder("llama", 3072, 8192, 28, (24, 8), 128256) | {"tie_word_embeddings": True},
+    "Llama-2-70B, 16 layers": _decoder("llama", 8192, 28672, 16, (64, 8), 32000),
+    "Mistral-7B, 16 layers": _decoder("mistral", 4096, 14336, 16, (32, 8), 32768) | {"sliding_window": None},
+    "Qwen3-14B, 10 layers": _decoder("qwen3", 5120, 17408, 10, (40, 8), 151936) | {"head_dim": 128},
+    "Qwen3.5-4B, 12 layers": _decoder("qwen3_5_text", 2560, 9216, 12, (16, 4), 248320) | {"head_dim": 256},
+    "OLMoE-1B-7B, 8 layers": _decoder("olmoe", 2048, 1024, 8, (16, 16), 50304),
+    "Qwen3-VL-2B": _with_tower(
+        "qwen3_vl",
+        _decoder("qwen3_vl_text", 2048, 6144, 28, (16, 8), 151936),
+        [24, 20, 20],
+        depth=24,
+        hidden_size=1024,
+        intermediate_size=4096,
+        deepstack_visual_indexes=[5, 11, 17],
+    ),
+    "Qwen2.5-VL-3B": _with_tower(
+        "qwen2_5_vl",
+        _decoder("qwen2_5_vl_text", 2048, 11008, 36, (16, 2), 151936),
+        [16, 24, 24],
+        hidden_size=1280,
+        intermediate_size=3420,
+    ),
     "Flan-T5-xl": _t5(2048, 5120, 32),
     "Flan-T5-xxl": _t5(4096, 10240, 64),
     "Pythia-1b": _neox(2048, 16, 8, 50304),

@@ -19,6 +19,7 @@ import transformers
 from datasets import Dataset
 from deepspeed.accelerator import get_accelerator
 from fake_job import require_steps
+from picture_rows import with_a_picture_each
 from routing import force_routing
 from shapes import LORA, MODELS, NF4
 from transformers.quantizers import AutoHfQuantizer
@@ -98,12 +99,18 @@ def arguments_class(run: Run, library: Any) -> Any:
     return partial(library.SFTConfig, max_length=None) if hasattr(library, "SFTConfig") else library.TrainingArguments
 
 
+def model_kind(config: Any) -> Any:
+    if hasattr(config, "vision_config"):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+
+
 def make_trainer(run: Run, folder: str, callbacks: Sequence[object]) -> Any:
     library = import_module(run.setup.library)
-    sizes = MODELS[run.model] | {"max_position_embeddings": run.length}
+    sizes = deepcopy(MODELS[run.model]) | {"max_position_embeddings": run.length}
     config = transformers.AutoConfig.for_model(**sizes, use_cache=run.generated > 0)
     torch.manual_seed(0)  # all ranks need the same weights and rows
-    kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    kind = model_kind(config)
     with torch.device(get_accelerator().device_name()):
         model = kind.from_config(config, dtype=torch.bfloat16)
         frozen = run.method and kind.from_config(deepcopy(config), dtype=torch.bfloat16)
@@ -114,6 +121,7 @@ def make_trainer(run: Run, folder: str, callbacks: Sequence[object]) -> Any:
         activation_checkpointing=run.checkpointing,
         max_steps=WARM_UP_STEPS + TIMED_STEPS + 1,
         learning_rate=1e-6,
+        optim=run.optimizer,
         bf16=True,
         use_cpu=get_accelerator().device_name() == "cpu",
         save_strategy="no",
@@ -133,9 +141,11 @@ def make_trainer(run: Run, folder: str, callbacks: Sequence[object]) -> Any:
             layer.compile()
     if run.lora_dropout is not None:
         model = peft.get_peft_model(model, peft.LoraConfig(**LORA | {"lora_dropout": run.lora_dropout}))
-    ids = torch.randint(config.vocab_size, (run.length,))
+    ids = torch.randint(config.get_text_config().vocab_size, (run.length,))
     rows = [{"input_ids": ids, "labels": ids}] * 1024
     options = {"model": model, "args": args, "callbacks": list(callbacks)}
+    if run.patches:
+        options["data_collator"] = partial(with_a_picture_each, config, run.patches)
     if run.method:
         return post_training.make_trainer(run, library, frozen, **options)
     if hasattr(library, "SFTTrainer"):

@@ -9,6 +9,8 @@ from shapes import LORA
 RANKS = 8
 BATCH_KEYS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 
+OFFLOADED = {"none": [], "optimizer": ["offload_optimizer"], "all": ["offload_optimizer", "offload_param"]}
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -21,6 +23,7 @@ class Setup:
     compiles_layers: bool = False
     fp8: str | None = None  # the scaling of its FP8 matmuls, which for a peer are torchao's
     switches: tuple[tuple[str, bool], ...] = ()  # further arguments of ours
+    offload: str = "none"  # or "optimizer", or "all"
 
     @property
     def is_ours(self) -> bool:
@@ -33,8 +36,10 @@ class Setup:
     def arguments(self) -> dict[str, Any]:
         if self.fsdp:
             return {"fsdp": True, "fsdp_config": {"reshard_after_forward": True}, "use_liger_kernel": self.liger}
-        if self.zero_stage is None:
-            return {"autotp_size": self.tp_size, "autotp_fp8": self.fp8 is not None, **dict(self.switches)}
+        if self.is_ours:
+            flags = {"autotp_size": self.tp_size, "autotp_fp8": self.fp8 is not None, **dict(self.switches)}
+            zero = {"stage": self.zero_stage, **{key: {"device": "cpu"} for key in OFFLOADED[self.offload]}}
+            return flags if self.zero_stage is None else flags | {"deepspeed": {"zero_optimization": zero}}
         config = {
             **dict.fromkeys([*BATCH_KEYS, "gradient_clipping"], "auto"),
             "bf16": {"enabled": "auto"},
@@ -45,8 +50,12 @@ class Setup:
         return {"deepspeed": config, "use_liger_kernel": self.liger}
 
 
-def ours(tp_size: int, zero_stage: int | None = None, **switches: bool) -> Setup:
-    return Setup("TP {tp}", "hf_autotp", tp_size, zero_stage, switches=tuple(switches.items()))
+def ours(tp_size: int, zero_stage: int | None = None, offload: str = "none", **switches: bool) -> Setup:
+    return Setup("TP {tp}", "hf_autotp", tp_size, zero_stage, switches=tuple(switches.items()), offload=offload)
+
+
+def with_fp8(setup: Setup) -> Setup:
+    return replace(setup, name="TP {tp}, FP8", fp8="rowwise")
 
 
 FSDP_LIGER = Setup("FSDP2 + Liger", "transformers", fsdp=True, liger=True)
@@ -76,6 +85,8 @@ class Run:
     method: str | None = None  # DPO, where a row is a pair, or Distillation. Each has a second model of the same shape.
     generated: int = 0  # the tokens of each row that the model generates itself
     first_ranks_share: float | None = None  # of the routed rows, over an even one. None: as the random routers choose.
+    patches: int = 0  # of the square picture in each row
+    optimizer: str = "adamw_torch_fused"
 
     @property
     def rows(self) -> int:
@@ -114,7 +125,7 @@ def against(peer: Setup, run: Run, micro_batch: int = 1) -> Work:
 def in_fp8(work: Work, peers_scaling: str | None = None) -> Work:
     """Has our run multiply in FP8. The peer stays in bf16, unless it is given a scaling for torchao."""
     assert work.peer is not None
-    run = replace(work.ours, setup=replace(work.ours.setup, name="TP {tp}, FP8", fp8="rowwise"))
+    run = replace(work.ours, setup=with_fp8(work.ours.setup))
     if peers_scaling is None:
         return Work(run, work.peer)
     torchao = replace(FSDP_LIGER, name=f"FSDP2, torchao {peers_scaling}", compiles_layers=True, fp8=peers_scaling)
@@ -122,50 +133,49 @@ def in_fp8(work: Work, peers_scaling: str | None = None) -> Work:
 
 
 QWEN, LLAMA = "Qwen2.5-7B", "Llama-3-8B"
-LEAN, FAST = Run(QWEN, ours(4), 4096, 1, 4), Run(QWEN, ours(4), 4096, 4)
+MICRO_1, MICRO_4 = Run(QWEN, ours(4), 4096, 1, 4), Run(QWEN, ours(4), 4096, 4)
 DISTILLATION = Run(QWEN, OUR_TRL, 4096, 4, 2, method="Distillation")
 EXPERTS = Run("Qwen3-30B-A3B, 12 layers", ours(4), 4096, 4, 4)
 GPT_OSS = Run("GPT-OSS-20B, 6 layers", ours(4), 1024, 16, 2, first_ranks_share=1)  # whose attention is eager
-ROW = Run("Llama-3-8B, 2 layers", ours(8), 524288, 1, checkpointing=True)
+HALF_A_MILLION = Run("Llama-3-8B, 2 layers", ours(8), 524288, 1, checkpointing=True)
 LONG_ROWS = ours(8, autotp_offload_activations=True, autotp_keep_attention=True)
 WORKS = {
-    "lean": against(FSDP_LIGER, LEAN),
-    "fast": against(FSDP_LIGER, FAST),
-    "usual": against(FSDP_LIGER, Run(QWEN, ours(4), 4096, 4, 4), micro_batch=2),
-    "wide": against(FSDP_LIGER, Run(LLAMA, ours(8), 8192, 1, 8)),
-    "long": against(FSDP_LIGER, Run(LLAMA, ours(8), 32768, 1, checkpointing=True)),
-    "big": against(FSDP_LIGER, Run("Qwen3-32B, 16 layers", ours(8), 4096, 4, 2)),
-    "lora": against(ZERO_LIGER, replace(LEAN, lora_dropout=0)),
-    "lora-fast": against(ZERO_LIGER, replace(FAST, lora_dropout=0)),
-    "qlora": against(ZERO_LIGER, replace(LEAN, lora_dropout=0, four_bit=True)),
-    "qlora-fast": against(ZERO_LIGER, replace(FAST, lora_dropout=0, four_bit=True)),
-    "no-tp": against(ZERO_LIGER, Run(QWEN, ours(1), 4096, 1, 4)),
-    "experts": against(FSDP_LIGER, EXPERTS, micro_batch=2),
-    "experts-even": Work(replace(EXPERTS, first_ranks_share=1), None),
-    "experts-skewed": Work(replace(EXPERTS, first_ranks_share=2), None),
+    "qwen-7b-micro-batch-1": against(FSDP_LIGER, MICRO_1),
+    "qwen-7b": against(FSDP_LIGER, MICRO_4),
+    "qwen-7b-32-rows": against(FSDP_LIGER, Run(QWEN, ours(4), 4096, 4, 4), micro_batch=2),
+    "qwen-32b": against(FSDP_LIGER, Run("Qwen3-32B, 16 layers", ours(8), 4096, 4, 2)),
+    "llama-8b-8k-tokens": against(FSDP_LIGER, Run(LLAMA, ours(8), 8192, 1, 8)),
+    "llama-8b-32k-tokens": against(FSDP_LIGER, Run(LLAMA, ours(8), 32768, 1, checkpointing=True)),
+    "qwen-7b-lora-micro-batch-1": against(ZERO_LIGER, replace(MICRO_1, lora_dropout=0)),
+    "qwen-7b-lora": against(ZERO_LIGER, replace(MICRO_4, lora_dropout=0)),
+    "qwen-7b-lora-dropout": against(ZERO_LIGER, replace(MICRO_4, lora_dropout=LORA["lora_dropout"])),
+    "qwen-7b-qlora-micro-batch-1": against(ZERO_LIGER, replace(MICRO_1, lora_dropout=0, four_bit=True)),
+    "qwen-7b-qlora": against(ZERO_LIGER, replace(MICRO_4, lora_dropout=0, four_bit=True)),
+    "qwen-7b-no-tp": against(ZERO_LIGER, Run(QWEN, ours(1), 4096, 1, 4)),
+    "qwen-7b-against-stock-autotp": against(STOCK_AUTOTP, MICRO_1),
+    "qwen-moe": against(FSDP_LIGER, EXPERTS, micro_batch=2),
+    "qwen-moe-even-routing": Work(replace(EXPERTS, first_ranks_share=1), None),
+    "qwen-moe-skewed-routing": Work(replace(EXPERTS, first_ranks_share=2), None),
+    "qwen-moe-split-by-features": Work(replace(EXPERTS, setup=ours(4, autotp_deal_experts=False)), None),
     "gpt-oss": Work(GPT_OSS, None),
-    "gpt-oss-skewed": Work(replace(GPT_OSS, first_ranks_share=2), None),
     "mixtral": Work(Run("Mixtral, 4 layers", ours(4), 4096, 4, 2), None),
     "gemma3": against(FSDP_LIGER, Run("Gemma-3-12B, 24 layers", ours(4), 4096, 2, 2)),
     "olmo3": against(FSDP_LIGER, Run("Olmo-3-7B", ours(4), 4096, 2, 2)),
     "ministral3": against(FSDP_COMPILED, Run("Ministral-3-8B", ours(4), 4096, 2, 2)),  # which Liger lacks
     "qwen3.5": against(FSDP_LIGER, Run("Qwen3.5-9B, 8 layers", ours(4), 4096, 2, 2)),
-    "row": Work(ROW, None),
-    "row-kept": Work(replace(ROW, setup=LONG_ROWS), None),
-    "lora-dropout": against(ZERO_LIGER, replace(FAST, lora_dropout=LORA["lora_dropout"])),
-    "sft": against(FSDP_LIGER, replace(LEAN, setup=OUR_SFT)),
+    "llama-512k-tokens": Work(HALF_A_MILLION, None),
+    "llama-512k-tokens-offloaded": Work(replace(HALF_A_MILLION, setup=LONG_ROWS), None),
+    "sft": against(FSDP_LIGER, replace(MICRO_1, setup=OUR_SFT)),
     "dpo": against(TRL_LIGER, Run(QWEN, OUR_TRL, 2048, 4, 2, method="DPO"), micro_batch=2),
     "distillation": against(TRL_LIGER, DISTILLATION, micro_batch=2),
     "distillation-generating": against(TRL_LIGER, replace(DISTILLATION, length=512, generated=128), micro_batch=2),
-    "stock-tp": against(STOCK_AUTOTP, LEAN),
 }
-WORKS |= {f"{name}-fp8": in_fp8(WORKS[name]) for name in ("usual", "big")}
-WORKS |= {
-    f"{name}-{each}": in_fp8(WORKS[name], each) for name in ("usual", "big") for each in ("rowwise", "tensorwise")
-}
-WORKS |= {f"{name}-pcie": WORKS[name].over("PCIe") for name in ("lean", "fast", "usual", "lora-fast")}
-WORKS |= {
-    f"{name}-plain": against(TRL_ZERO3, WORKS[name].ours, micro_batch=2)
-    for name in ("dpo", "distillation", "distillation-generating")
-}
+for name in ("qwen-7b-32-rows", "qwen-32b"):
+    WORKS[f"{name}-fp8"] = in_fp8(WORKS[name])
+    for scaling in ("rowwise", "tensorwise"):
+        WORKS[f"{name}-fp8-against-{scaling}"] = in_fp8(WORKS[name], scaling)
+for name in ("qwen-7b-micro-batch-1", "qwen-7b", "qwen-7b-32-rows", "qwen-7b-lora"):
+    WORKS[f"{name}-pcie"] = WORKS[name].over("PCIe")
+for name in ("dpo", "distillation", "distillation-generating"):
+    WORKS[f"{name}-against-plain-trl"] = against(TRL_ZERO3, WORKS[name].ours, micro_batch=2)
 CHECK = against(Setup("ZeRO-1", "transformers", zero_stage=1), Run("Qwen2.5, 2 small layers", ours(2), 128, 2, 2))

@@ -115,7 +115,7 @@ def test_a_peer_does_the_same_work(name):
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4, 8])
-@pytest.mark.parametrize("name", ["usual", "wide", "stock-tp"])
+@pytest.mark.parametrize("name", ["qwen-7b-32-rows", "llama-8b-8k-tokens", "qwen-7b-against-stock-autotp"])
 def test_on_fewer_gpus_a_peer_still_does_the_same_work(name, ranks):
     work = WORKS[name].on_real_ranks(ranks)
     assert work.peer.rows == max(work.ours.rows, ranks // work.peer.setup.tp_size)
