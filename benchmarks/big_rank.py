@@ -11,8 +11,9 @@ import torch
 import transformers
 from big_jobs import LENGTH, OFFLOAD, Job
 from fake_job import WithoutPeers, answer_with_own_values, join_fake_job, require_steps
-from shapes import LORA, MODELS, NF4
+from shapes import LORA, NF4, config_of
 
+from hf_autotp.sharding.model_configs import language_model_class
 from hf_autotp.sharding.quantization import unpacked_shape
 
 STEPS = 4  # ZeRO-3 starts to prefetch in the third
@@ -38,7 +39,7 @@ class FlanT5(transformers.T5ForConditionalGeneration):
 
 
 def model_class_of(config: Any) -> Any:
-    return FlanT5 if config.is_encoder_decoder else transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return FlanT5 if config.is_encoder_decoder else language_model_class(config)
 
 
 def make_arguments(job: Job, library: Any, folder: str) -> Any:
@@ -71,7 +72,7 @@ def context_bytes() -> int:
 def measure(job: Job, library_name: str) -> dict[str, float]:
     join_fake_job(job.gpus)
     answer_with_own_values()
-    library, config = import_module(library_name), transformers.AutoConfig.for_model(**MODELS[job.model])
+    library, config = import_module(library_name), config_of(job.model)
     model_class = model_class_of(config)
     with tempfile.TemporaryDirectory() as folder:
         args = make_arguments(job, library, folder)

@@ -9,12 +9,11 @@ import transformers
 from deepspeed.accelerator import get_accelerator
 from fake_job import WithoutPeers, join_fake_job
 from timing import Meter, time_run
-from wire import NVLINK, PCIE, Traffic, Wire
+from wire import LINKS, Traffic, Wire
 from works import Run
 
 ENOUGH_SECONDS = 5
 CONTROL_BYTES = 2**20  # of a step, for the batches and barriers, which go between the hosts
-LINKS = {link.name: link for link in (NVLINK, PCIE)}
 
 WIRE = Wire(get_accelerator().device_name())
 WIRE.install()  # before hf_autotp is imported, which keeps references to two collectives

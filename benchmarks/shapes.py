@@ -1,6 +1,9 @@
 """The true shapes of the benchmarks' models, whose weights are random."""
 
+from copy import deepcopy
 from typing import Any
+
+import transformers
 
 LORA = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.05, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
 NF4 = {
@@ -93,3 +96,7 @@ MODELS = {
         "vocab_size": 65024,
     },
 }
+
+
+def config_of(model: str, **changes: Any) -> Any:
+    return transformers.AutoConfig.for_model(**deepcopy(MODELS[model]) | changes)

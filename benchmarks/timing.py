@@ -21,7 +21,7 @@ from deepspeed.accelerator import get_accelerator
 from fake_job import require_steps
 from picture_rows import with_a_picture_each
 from routing import force_routing
-from shapes import LORA, MODELS, NF4
+from shapes import LORA, NF4, config_of
 from transformers.quantizers import AutoHfQuantizer
 from wire_counter import WireCounter
 from works import Run
@@ -107,8 +107,7 @@ def model_kind(config: Any) -> Any:
 
 def make_trainer(run: Run, folder: str, callbacks: Sequence[object]) -> Any:
     library = import_module(run.setup.library)
-    sizes = deepcopy(MODELS[run.model]) | {"max_position_embeddings": run.length}
-    config = transformers.AutoConfig.for_model(**sizes, use_cache=run.generated > 0)
+    config = config_of(run.model, max_position_embeddings=run.length, use_cache=run.generated > 0)
     torch.manual_seed(0)  # all ranks need the same weights and rows
     kind = model_kind(config)
     with torch.device(get_accelerator().device_name()):

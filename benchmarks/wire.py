@@ -28,6 +28,7 @@ class Link:
 
 
 NVLINK, PCIE = Link("NVLink", 360e9, all_reduce_factor=0.8), Link("PCIe", 25e9)
+LINKS = {link.name: link for link in (NVLINK, PCIE)}
 
 
 class Transfer(NamedTuple):

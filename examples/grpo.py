@@ -1,6 +1,7 @@
 """Teaches a model to give sums and differences as a bare number, with GRPO and a reward that checks the answer.
 
-    torchrun --nproc_per_node 2 examples/grpo.py --autotp_size 2 --output_dir grpo --max_completion_length 4
+    torchrun --nproc_per_node 2 examples/grpo.py --autotp_size 2 --output_dir grpo --max_completion_length 4 \\
+        --max_steps 16 --bf16 false
 
 Every flag of `GRPOConfig` works too.
 """

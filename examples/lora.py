@@ -1,6 +1,7 @@
 """Teaches a language model to answer questions about Python, with LoRA. `make demo-lora` runs all three steps.
 
-    accelerate launch --use_deepspeed --num_processes 2 examples/lora.py --autotp_size 2 --output_dir out/lora
+    accelerate launch --use_deepspeed --num_processes 2 examples/lora.py --autotp_size 2 --output_dir out/lora \\
+        --num_train_epochs 1 --learning_rate 1e-3
     hf-autotp export --merge out/lora out/merged
     python examples/chat.py out/merged
 

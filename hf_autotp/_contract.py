@@ -133,6 +133,7 @@ REQUIRED: Contract = {
         "_ZERO_PARAM_INTRA_PARALLEL_GROUP": "is hpZ's group, which must not mix TP ranks",
         "_init_tp_mesh_device(tensor_model_parallel_size)": "makes the TP and DP groups before the engine exists",
     },
+    "datasets:Dataset": {"self._indices": "tells which rows of its table a filter or a selection has left"},
     "datasets:IterableDataset": {"self._distributed": "tells of a stream that is already split by node"},
     "accelerate:Accelerator": {"self._models": "tells evaluation that the model needs no engine"},
     "accelerate:DeepSpeedPlugin": {"select(_from_accelerator_state)": "puts a trainer's own config in force"},

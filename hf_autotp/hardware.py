@@ -1,16 +1,24 @@
-"""What this rank can tell of the machine that it runs on."""
+"""Tells what the machine that this rank runs on has: its memory, its GPUs' speed and their links."""
 
-import subprocess
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import psutil
+import pynvml
 import torch
 
-# Dense 16-bit TFLOP/s. The first name that the GPU's name contains counts.
-_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
+# Dense 16-bit TFLOP/s with sums in fp32, by the makers' data sheets. The first whose words a GPU's name has counts.
+_PEAK_TFLOPS = {
+    **{"GB300": 2500, "GB200": 2500, "B300": 2250, "B200": 2250},
+    **{"H100 PCIe": 756, "H800 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835},
+    **{"H100": 989, "H800": 989, "H200": 989, "GH200": 989, "H20": 148},
+    **{"A100": 312, "A800": 312, "A40": 150, "A10": 125, "A6000": 155, "V100": 125},
+    **{"L40S": 362, "L40": 181, "L4": 121, "RTX 5090": 210, "RTX 4090": 165, "RTX 3090": 71},
+    **{"MI355X": 2500, "MI325X": 1307, "MI300X": 1307, "MI300A": 981},
+}
 
 OWN_CGROUPS, CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # By controller, for cgroup versions 2 and 1: the files of the limit and the use, and how the page cache's lines start.
@@ -21,8 +29,8 @@ _MEMORY_FILES = {
 
 
 def known_tflops(device: torch.device) -> float | None:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((tflops for gpu, tflops in _PEAK_TFLOPS.items() if gpu in name), None)
+    words = set(re.findall(r"\w+", torch.cuda.get_device_name(device) if device.type == "cuda" else ""))
+    return next((tflops for gpu, tflops in _PEAK_TFLOPS.items() if words.issuperset(gpu.split())), None)
 
 
 def lacks_fp8(device: torch.device) -> bool:
@@ -35,15 +43,21 @@ def lacks_fp8(device: torch.device) -> bool:
 def device_bytes(device: torch.device, ranks_on_node: int) -> float:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total / ranks_on_node
+    return total_host_bytes() / ranks_on_node
+
+
+def total_host_bytes() -> int:
+    """Returns the host's memory, or the limit of this process's container or Slurm job if that is less."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _limits_and_uses())])
 
 
 def free_host_bytes() -> int:
-    """Returns the host memory that this process could still take, within the limit of its container or Slurm job."""
-    return min([psutil.virtual_memory().available, *_free_in_cgroups()])
+    """Returns the host memory that this process could still take, within that limit."""
+    return min([psutil.virtual_memory().available, *(limit - use for limit, use in _limits_and_uses())])
 
 
-def _free_in_cgroups() -> Iterator[int]:
+def _limits_and_uses() -> Iterator[tuple[int, int]]:
+    """Yields them for each of this process's cgroups that has a limit. The page cache is no use, since it gives way."""
     for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
         _, controller, group = line.split(":", 2)
         if controller not in _MEMORY_FILES:
@@ -54,12 +68,33 @@ def _free_in_cgroups() -> Iterator[int]:
             with suppress(OSError, ValueError):  # a group that is hidden from a container, or has the limit "max"
                 counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                 cached = sum(int(counts.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
-                yield int((folder / limit_file).read_text()) - int((folder / use_file).read_text()) + cached
+                yield int((folder / limit_file).read_text()), int((folder / use_file).read_text()) - cached
 
 
 @cache
-def has_nvlink() -> bool:
+def nvlink_reach(gpus: int) -> tuple[int, int]:
+    """Returns in groups of how many NVLink joins this node's first `gpus`, and the first GPU's number of links."""
     try:
-        return "GB/s" in subprocess.check_output(["nvidia-smi", "nvlink", "--status"], text=True, timeout=20)
-    except (OSError, subprocess.SubprocessError):
+        pynvml.nvmlInit()
+        uuids = (torch.cuda.get_device_properties(index).uuid for index in range(min(gpus, torch.cuda.device_count())))
+        handles = [pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}") for uuid in uuids]
+        links = sum(_is_active(handles[0], link) for link in range(pynvml.NVML_NVLINK_MAX_LINKS))
+        if len(handles) < gpus:  # each rank sees only its own
+            return gpus if links else 1, links
+        return max(size for size in range(1, gpus + 1) if gpus % size == 0 and _are_joined(handles, size)), links
+    except pynvml.NVMLError:
+        return 1, 0
+
+
+def _is_active(gpu: object, link: int) -> bool:
+    try:
+        return bool(pynvml.nvmlDeviceGetNvLinkState(gpu, link))
+    except pynvml.NVMLError:  # it has fewer links
         return False
+
+
+def _are_joined(gpus: Sequence[object], size: int) -> bool:
+    """Tells whether NVLink joins each GPU to the first of its `size` neighbours."""
+    pairs = ((gpus[index - index % size], gpu) for index, gpu in enumerate(gpus) if index % size)
+    states = (pynvml.nvmlDeviceGetP2PStatus(*pair, pynvml.NVML_P2P_CAPS_INDEX_NVLINK) for pair in pairs)
+    return all(state == pynvml.NVML_P2P_STATUS_OK for state in states)

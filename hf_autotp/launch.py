@@ -37,9 +37,17 @@ def local_rank() -> int:
     return int(os.environ["LOCAL_RANK"])
 
 
+def has_several_nodes() -> bool:
+    return rank_count() > int(os.environ["LOCAL_WORLD_SIZE"])
+
+
 def join_ranks(timeout: timedelta) -> torch.device:
     """Starts torch's and DeepSpeed's communication, unless they run already, and returns this rank's device."""
     _complete_environment()
+    if not on_cpu() and local_rank() >= (gpus := get_accelerator().device_count()):
+        raise RefusalError(
+            f"LOCAL_RANK is {local_rank()}, but this node has {gpus} visible GPUs. Start one process for each."
+        )
     get_accelerator().set_device(local_rank())
     with _upstream.without_shared_memory_op(), naming_the_network() if on_cpu() else nullcontext():
         deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False, timeout=timeout)
@@ -57,7 +65,7 @@ def current_device() -> torch.device:
 def naming_the_network() -> Iterator[None]:
     """Surrounds the making of gloo's groups, which take the address that the host's name resolves to."""
     advice = "Set GLOO_SOCKET_IFNAME to the interface that the other nodes can reach, such as eth0."
-    has_nodes = rank_count() > int(os.environ["LOCAL_WORLD_SIZE"]) and "GLOO_SOCKET_IFNAME" not in os.environ
+    has_nodes = has_several_nodes() and "GLOO_SOCKET_IFNAME" not in os.environ
     if has_nodes and local_rank() == 0 and _is_named_for_loopback():  # the others might wait without an error
         warnings.warn(f"This job has several nodes, and this host's name resolves to loopback. {advice}", stacklevel=2)
     try:

@@ -1,4 +1,4 @@
-"""Calls of transformers', accelerate's and PEFT's private names."""
+"""Calls of transformers', accelerate's, datasets' and PEFT's private names."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -119,3 +119,8 @@ def checkpoint_function_of(layer: Any) -> Callable[..., Any]:
 
 def set_checkpoint_function(layer: Any, function: Callable[..., Any]) -> None:
     layer._gradient_checkpointing_func = function
+
+
+def selected_rows(dataset: Any) -> Any:
+    """Returns the places in a `datasets.Dataset`'s table of the rows that it has, or None if it has them all."""
+    return None if dataset._indices is None else dataset._indices.column(0)

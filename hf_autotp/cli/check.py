@@ -1,4 +1,4 @@
-"""`hf-autotp check`."""
+"""Defines the options of `hf-autotp check`, and words its answer."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`hf-autotp export`."""
+"""Defines the options of `hf-autotp export`."""
 
 from enum import StrEnum, auto
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`hf-autotp plan`."""
+"""Defines the options of `hf-autotp plan`."""
 
 import json
 import sys
@@ -9,7 +9,9 @@ from typing import Annotated
 import typer
 
 from hf_autotp.errors import RefusalError
-from hf_autotp.planner.terms import USUAL_LORA_RANK, Hardware
+from hf_autotp.planner.machines import Hardware
+from hf_autotp.planner.terms import USUAL_LORA_RANK
+from hf_autotp.planner.trainers import TRAINERS
 
 
 def plan(
@@ -21,7 +23,7 @@ def plan(
     lora: Annotated[bool, typer.Option("--lora", help="LoRA on all linear layers, in place of full training.")] = False,
     lora_rank: Annotated[int | None, typer.Option(help="It implies --lora, whose rank is otherwise 16.")] = None,
     nodes: Annotated[int, typer.Option(help="The machines that the GPUs are in.")] = 1,
-    interconnect: Annotated[str, typer.Option(help="Inside a node: nvlink, pcie, or a GPU's GB/s.")] = "nvlink",
+    interconnect: Annotated[str, typer.Option(help="In a node: nvlink, nvlink-pairs, pcie, or GB/s.")] = "nvlink",
     network: Annotated[float, typer.Option(help="A GPU's GB/s between nodes.")] = Hardware.network,
     tflops: Annotated[float, typer.Option(help="A GPU's peak in 16 bits. The default is an H100's.")] = Hardware.tflops,
     host_memory: Annotated[float | None, typer.Option(help="GiB of one node, which limits offload.")] = None,
@@ -35,6 +37,13 @@ def plan(
     frozen: Annotated[list[str] | None, typer.Option(help="A reference, teacher or reward model. Repeatable.")] = None,
     generation_batch: Annotated[int | None, typer.Option(help="The rows that the model generates at a time.")] = None,
     async_save: Annotated[bool, typer.Option("--async-save", help="Count the buffers of autotp_async_save.")] = False,
+    trainer: Annotated[str, typer.Option(help=f"One of {', '.join(TRAINERS)}.")] = "trainer",
+    optimizer: Annotated[str | None, typer.Option("--optimizer", "--optim", help="Such as adamw_8bit or sgd.")] = None,
+    vllm: Annotated[bool, typer.Option("--vllm", help="A server generates, and not the model itself.")] = False,
+    completion_len: Annotated[int | None, typer.Option(help="The generated tokens of a row.")] = None,
+    patches: Annotated[int, typer.Option(help="Those of a row's pictures, for the vision tower.")] = 0,
+    gpus_per_node: Annotated[int | None, typer.Option(help="In place of --nodes.")] = None,
+    rates: Annotated[Path | None, typer.Option(help="The file from `hf-autotp doctor --write`.")] = None,
 ) -> None:
     """Estimate the memory and speed of each layout from a model's config, and recommend one. It needs no GPU."""
     try:
@@ -61,6 +70,13 @@ def plan(
                 frozen=frozen or (),
                 generation_batch=generation_batch,
                 async_save=async_save,
+                trainer=trainer,
+                optimizer=optimizer,
+                vllm=vllm,
+                completion_len=completion_len,
+                patches=patches,
+                gpus_per_node=gpus_per_node,
+                rates=rates,
             )
         if write is not None and report.recommended is not None:
             write.write_text(json.dumps(report.deepspeed_config(), indent=2) + "\n")

@@ -1,5 +1,6 @@
 """Shows the planner's report in a terminal."""
 
+from collections.abc import Iterator
 from itertools import accumulate, groupby, pairwise
 
 from rich.console import Console
@@ -13,17 +14,17 @@ from hf_autotp.planner.terms import GIB
 
 _BAR = 24  # characters for a GPU's memory
 _COLOURS = dict(zip(Memory._fields, ["blue", "cyan", "magenta", "green", "yellow", "white"], strict=True))
-_COLUMNS = "", "TP", "ZeRO", "Batch", "Ckpt", "Offload", "GiB", "Memory of a GPU", "Host GiB", "tokens/s", "Wire"
+_COLUMNS = "", "TP", "ZeRO", "Batch", "Ckpt", "Offload", "GiB", "Memory", "Host GiB", "Step s", "tokens/s", "Wire"
 
 
 def show(report: Report, every_layout: bool, config_file: str | None) -> None:
     table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
     for name in _COLUMNS:
-        table.add_column(name, justify="left" if name in ("Offload", "Memory of a GPU") else "right", no_wrap=True)
+        table.add_column(name, justify="left" if name in ("Offload", "Memory") else "right", no_wrap=True)
     for estimate in report.layouts if every_layout else _best_of_each_kind(report):
         table.add_row(*_cells(estimate, report), style="bold" if estimate is report.recommended else None)
     console = Console(highlight=False)
-    console.width = max(console.width, 90)
+    console.width = max(console.width, 100)
     console.print(table)
     legend = (Text(f"{name[0]} {name}", colour) for name, colour in _COLOURS.items())
     console.print(Text("\n") + Text("  ").join(legend))
@@ -34,16 +35,29 @@ def show(report: Report, every_layout: bool, config_file: str | None) -> None:
         "Wire is the part of a step that waits for traffic.\n"
         "ZeRO already divides the optimizer among all GPUs, so TP shrinks only the rest.\n"
     )
-    if (best := report.recommended) is None:
+    for warning in report.warnings:
+        print(f"Warning: {warning}\n")
+    if report.recommended is None:
         print("No layout fits. One would with any of these:", *report.remedies, sep="\n  ")
     else:
-        print(f"Recommended: {best.choice}\n  {best.memory}\n\n{report.launch_command(config_file=config_file)}")
-        if report.low_precision.four_bit:
-            print("The script must give load_model a quantization_config=BitsAndBytesConfig(load_in_4bit=True).")
-        if report.job.async_save:
-            print(f"Of a node's host memory, {best.save_buffer_bytes / GIB:.3g} GiB are buffers for checkpoints.")
-            if best.host_bytes > report.hardware.host_memory * GIB:
-                print("The host has no room for them, so saves would stop training.")
+        print(f"Recommended: {report.recommended.choice}", *_details(report.recommended, report), sep="\n  ")
+        print(f"\n{report.launch_command(config_file=config_file)}")
+
+
+def _details(best: Estimate, report: Report) -> Iterator[str]:
+    yield f"A GPU needs {best.memory}."
+    yield f"A node needs {best.host_bytes / GIB:,.0f} GiB of host memory."
+    if report.job.async_save:
+        yield f"Of that, {best.save_buffer_bytes / GIB:.3g} GiB are buffers for checkpoints."
+        if best.host_bytes > report.hardware.host_memory * GIB:
+            yield "The host has no room for them, so saves would stop training."
+    yield f"A step of {report.job.global_batch:,} rows takes about {best.step_seconds:,.2f} s."
+    if best.unmeasured:
+        yield f"Never measured: {'; '.join(best.unmeasured)}."
+    if report.hardware.measured is None:
+        yield "`hf-autotp doctor --write FILE` measures your machine's rates, for --rates."
+    if report.low_precision.four_bit:
+        yield "The script must give load_model a quantization_config=BitsAndBytesConfig(load_in_4bit=True)."
 
 
 def _best_of_each_kind(report: Report) -> list[Estimate]:
@@ -57,7 +71,7 @@ def _best_of_each_kind(report: Report) -> list[Estimate]:
 
 
 def _cells(estimate: Estimate, report: Report) -> list[str | Text]:
-    choice, wire = estimate.choice, estimate.wire_seconds
+    choice = estimate.choice
     return [
         _mark(estimate, report),
         str(choice.tp_size),
@@ -68,8 +82,9 @@ def _cells(estimate: Estimate, report: Report) -> list[str | Text]:
         f"{estimate.memory.total / GIB:.1f}",
         _bar(estimate.memory, report.hardware.gpu_memory * GIB),
         f"{estimate.host_bytes / GIB:.0f}",
+        f"{estimate.step_seconds:,.2f}",
         f"{estimate.tokens_per_second:,.0f}",
-        f"{wire / (wire + estimate.compute_seconds):.0%}",
+        f"{estimate.wire_seconds / estimate.step_seconds:.0%}",
     ]
 
 

@@ -22,7 +22,7 @@ from hf_autotp.mesh import Mesh
 from hf_autotp.parallel.layer import Sharding
 
 
-class Copies:
+class ReplicatedWeights:
     """The trained weights that several ranks of a TP group hold. All ranks must call its methods."""
 
     def __init__(self, buffers: Buffers, shardings: Mapping[Tensor, Sharding], mesh: Mesh) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hf_autotp import _upstream
 from hf_autotp.engine.buffers import Buffers, GroupBuffers, PartitionBuffers
-from hf_autotp.engine.copies import Copies
+from hf_autotp.engine.copies import ReplicatedWeights
 from hf_autotp.engine.idleness import Idleness
 from hf_autotp.engine.reduction import reduction_for
 from hf_autotp.engine.sliced_zero import SlicedZero
@@ -40,7 +40,7 @@ class Updater:
         self._reduction = reduction_for(engine, self.buffers, self.names, mesh.dp)
         SlicedZero.adopt(engine.optimizer, gradient_sums, self.idleness, self._reduction.leaves_gradients_alone)
         shardings = shardings_of(engine.module)
-        self._copies = Copies(self.buffers, shardings, mesh)
+        self._copies = ReplicatedWeights(self.buffers, shardings, mesh)
         self._unobserved: set[Tensor] = set()  # the weights whose gradient needs none of autograd's hooks
         if self._reduction.leaves_gradients_alone:
             self._unobserved = {weight for weight, each in shardings.items() if not each.spec.has_duplicates}

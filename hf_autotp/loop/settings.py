@@ -10,15 +10,20 @@ from hf_autotp.errors import RefusalError
 from hf_autotp.run.job import ACCUMULATION, MICRO_BATCH, Job
 
 
-def complete_without_arguments(job: Job, loaders_batch: int | None, model_dtype: torch.dtype | None) -> Job:
+def complete_without_arguments(
+    job: Job, loaders_batch: int | None, model_dtype: torch.dtype | None, keeps_global_batch: bool
+) -> Job:
     """Completes a job from its config alone. Any two of the three batch sizes give the third, as in DeepSpeed."""
+    if keeps_global_batch:
+        job = job.keeping_global_batch()
     total, micro_batch, accumulation = (
         None if job.config[key] == "auto" else job.config[key]
         for key in ("train_batch_size", MICRO_BATCH, ACCUMULATION)
     )
     replicas_rows = (total or 0) // job.mesh.dp.size
-    micro_batch = micro_batch or loaders_batch or max(1, replicas_rows // (accumulation or 1))
-    accumulation = accumulation or max(1, replicas_rows // micro_batch)
+    default_accumulation = job.mesh.tp.size if keeps_global_batch else 1
+    micro_batch = micro_batch or loaders_batch or max(1, replicas_rows // (accumulation or default_accumulation))
+    accumulation = accumulation or replicas_rows // micro_batch or default_accumulation
     job = job.completed(micro_batch, accumulation, precision_flags=(), model_dtype=model_dtype)
     del job.config["train_batch_size"]
     if job.config["gradient_clipping"] == "auto":

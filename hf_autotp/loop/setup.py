@@ -56,6 +56,7 @@ def initialize(
     autotp_offload_activations: bool = False,
     autotp_keep_attention: bool = False,
     autotp_async_save: bool = False,
+    autotp_keep_global_batch: bool = False,
 ) -> tuple[Engine, Any, StepLoader | None, Any]:
     """Gives the engine, the optimizer, the loader and the scheduler, as DeepSpeed does. All ranks must call it.
 
@@ -77,6 +78,8 @@ def initialize(
         autotp_offload_activations: Whether what checkpointed layers keep goes to the host.
         autotp_keep_attention: Whether they keep attention's output. Either of these two switches checkpointing on.
         autotp_async_save: Whether `save_checkpoint` returns once the state is in host memory, and writes it meanwhile.
+        autotp_keep_global_batch: Whether the accumulation is multiplied by the TP size. With `TrainingArguments`, give
+            it to them.
     """
     if model is None:
         raise RefusalError("initialize needs a model: an object, a name or a config.")
@@ -90,8 +93,11 @@ def initialize(
             "autotp_offload_activations": autotp_offload_activations,
             "autotp_keep_attention": autotp_keep_attention,
             "autotp_async_save": autotp_async_save,
+            "autotp_keep_global_batch": autotp_keep_global_batch,
         }
     )
+    if autotp_keep_global_batch and isinstance(args, transformers.TrainingArguments):
+        raise RefusalError("With TrainingArguments, give autotp_keep_global_batch to them and not to initialize.")
     job = _start_job(args, config, autotp_size)
     check_configured_optimizer(job.config)
     check_given_once(job.config, "initialize", optimizer=optimizer, scheduler=lr_scheduler)
@@ -102,7 +108,8 @@ def initialize(
     if isinstance(args, transformers.TrainingArguments):
         job = put_in_force(job, args, loaded_dtype(module))
     else:
-        job = complete_without_arguments(job, getattr(training_data, "batch_size", None), loaded_dtype(module))
+        loaders_batch = getattr(training_data, "batch_size", None)
+        job = complete_without_arguments(job, loaders_batch, loaded_dtype(module), autotp_keep_global_batch)
     fill_from_model(job.config, without_adapters(module))
     batches = _as_loader(training_data, job.micro_batch, collate_fn)
 

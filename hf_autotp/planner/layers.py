@@ -1,4 +1,4 @@
-"""What each layer costs one rank for one token. Memory is counted in 16-bit values, so an fp32 one counts twice."""
+"""Counts what each layer costs one rank for one token. Memory is in 16-bit values, so an fp32 one counts twice."""
 
 from collections.abc import Iterator, Mapping
 from functools import singledispatch
@@ -14,6 +14,7 @@ from hf_autotp.parallel.matmul.pieces import Sizes, is_long_row
 from hf_autotp.planner.terms import Choice
 from hf_autotp.sharding.capabilities import Capabilities
 from hf_autotp.sharding.formulas import Formula, RopeFormula
+from hf_autotp.sharding.mixers import is_mixer
 from hf_autotp.sharding.model_configs import experts_per_token, text_config_of
 from hf_autotp.sharding.parts import (
     Attention,
@@ -34,7 +35,7 @@ from hf_autotp.sharding.survey import features_of, is_linear
 
 _UNFUSED_NORM = 3  # copies of its input that it keeps: one in fp32, and one normalised
 _UNFUSED_ACTIVATIONS = {"NewGELUActivation": 3, "FastGELUActivation": 5, "QuickGELUActivation": 1}  # further copies
-_EAGER_SCORES = 3  # the softmax in fp32, and its cast
+_EAGER_SCORES, _SCORES_WITH_SINKS = 3, 1  # the softmax in fp32 and its cast; with sinks, it is in 16 bits
 _SCAN = 44  # copies of a mixer's features that its scan keeps in fp32 without a kernel, as measured on the delta rule
 _IMBALANCE = 1.25  # assumed: the routed rows of the fullest rank with dealt experts, over the mean
 _KEPT_BY_DROPOUT = 1.5  # the mask and the result
@@ -54,6 +55,7 @@ class Layer(NamedTuple):
     token_part: float  # that a rank holds of them between blocks
     blocks: int  # each of which has collectives at its ends
     deals_experts: bool
+    has_mixer: bool
     unsent: float  # the share of one block's traffic that dealt experts save
     kept: float  # for backward
     spared: float  # what fused blocks and the second gather save of that, where they apply
@@ -61,6 +63,7 @@ class Layer(NamedTuple):
     remade: float  # the norms' outputs among the rest, which backward makes again if they are large
     passing: float  # gradients of the block's full input and output, and the experts' copies of their tokens
     scores: float  # kept for each position that the token attends to
+    eager_heads: int  # whose scores those are
     window: float  # from this length on, SDPA keeps a mask, with one more value for each position
     attention_width: int
     cached: int  # keys and values, while the model generates
@@ -94,7 +97,8 @@ class Cost(NamedTuple):
     blocks: int = 0
     copied: float = 0  # for the pairs of a token and an expert, while their gradients are computed
     unsent: float = 0
-    heads: int = 0
+    eager_heads: int = 0
+    scores: float = 0
     attention_width: int = 0
     cached: int = 0
     idle_weights: float = 0  # that a token is not multiplied by
@@ -136,13 +140,15 @@ def describe_layers(stack: Stack, sizes: Mapping[Tensor, float], plan: Plan) -> 
             setting.token_part,
             total.blocks,
             any(isinstance(part, Experts) and part.owned is not None for part in parts),
+            any(is_mixer(module) for module in inside),
             total.unsent,
             kept,
             total.spared,
             gathered=width * (1 - setting.token_part) * len(ends) if _is_trained(parts) else 0,
             remade=width * setting.token_part * len(ends) if _has_norms_before_blocks(layer, setting) else 0,
             passing=2 * width + total.copied,
-            scores=_EAGER_SCORES * total.heads if config._attn_implementation == "eager" else 0,
+            scores=total.scores,
+            eager_heads=total.eager_heads,
             window=_window_of(parts) if config._attn_implementation == "sdpa" else inf,
             attention_width=total.attention_width,
             cached=total.cached,
@@ -207,7 +213,9 @@ def _cost_of_attention(block: Attention, setting: Setting) -> Cost:
         # A norm keeps the queries and keys from before RoPE. So do the values, if all are one merged projection.
         kept += (projections + output) / 2
     cost = _cost_of_block(block, setting, kept)
-    return cost._replace(heads=max(block.heads.query.sizes), attention_width=output, cached=projections - output)
+    heads = max(block.heads.query.sizes) if setting.config._attn_implementation == "eager" else 0
+    scores = heads * (_SCORES_WITH_SINKS if hasattr(block.module, "sinks") else _EAGER_SCORES)
+    return cost._replace(eager_heads=heads, scores=scores, attention_width=output, cached=projections - output)
 
 
 @cost_of.register

@@ -1,32 +1,30 @@
-"""Answers `plan_layouts`: builds a model's skeleton, estimates its layouts, and names remedies if none fits."""
+"""Answers `plan_layouts`: puts a user's question in the planner's terms, and estimates its layouts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from copy import deepcopy
 from dataclasses import replace
-from functools import partial
-from math import ceil, inf
+from math import gcd, inf
 from pathlib import Path
-from typing import TypeAlias
 
-import torch
-import transformers
 from torch import nn
 
-from hf_autotp import _upstream
+from hf_autotp.engine.optimizers import check_optimizer_name
 from hf_autotp.errors import RefusalError
-from hf_autotp.parallel.layer import shardings_of
+from hf_autotp.planner.limits import require_count
+from hf_autotp.planner.machines import NVLINK, PCIE, Hardware, Rates
+from hf_autotp.planner.optimizers import ADAMW, Optimizer, optimizer_named
+from hf_autotp.planner.remedies import any_fits, remedies_for
 from hf_autotp.planner.report import Report
 from hf_autotp.planner.search import best_of, divisors, estimates_of, sizes_by_tp
 from hf_autotp.planner.sizes import ShardSizes
-from hf_autotp.planner.terms import GIB, INTERCONNECTS, USUAL_LORA_RANK, Hardware, LowPrecision, Method, Workload
-from hf_autotp.sharding.model_configs import ModelSource, language_model_class
-from hf_autotp.sharding.peft import adapter_configs, without_adapters
+from hf_autotp.planner.skeletons import Source, frozen_models, skeleton_of, with_lora
+from hf_autotp.planner.terms import USUAL_LORA_RANK, LowPrecision, Workload
+from hf_autotp.planner.trainers import method_of, trainer_named
+from hf_autotp.sharding.peft import adapter_configs
 from hf_autotp.sharding.quantization import is_four_bit
 
-Source: TypeAlias = str | Path | transformers.PreTrainedConfig | nn.Module
-
-_DOUBLINGS = 10  # that a remedy may take
+_USUAL_NODE, _LARGE_NODE = 8, 16  # GPUs
+_LINKS = {"nvlink": (NVLINK, ()), "pcie": (PCIE, ()), "nvlink-pairs": (PCIE, ((2, NVLINK),))}  # with their bridges
 
 
 def plan_layouts(
@@ -49,8 +47,15 @@ def plan_layouts(
     frozen: Sequence[Source] = (),
     generation_batch: int | None = None,
     async_save: bool = False,
+    trainer: str = "trainer",
+    optimizer: str | None = None,
+    vllm: bool = False,
+    completion_len: int | None = None,
+    patches: int = 0,
+    gpus_per_node: int | None = None,
+    rates: str | Path | None = None,
 ) -> Report:
-    """Estimates every layout of a bf16 job with AdamW, and recommends one. It needs no weights and no GPU.
+    """Estimates every layout of a bf16 job, and recommends one. It needs no weights and no GPU.
 
     Args:
         model: A Hub name, a folder, a config file or a config; or a model, with its adapters and frozen weights.
@@ -59,7 +64,8 @@ def plan_layouts(
         seq_len: The tokens of the longest row.
         global_batch: The rows of a step; by default one for each GPU.
         lora_rank: For LoRA on all linear layers, in place of full training.
-        interconnect: Inside a node: "nvlink", "pcie", or the GB/s that a GPU's collectives reach.
+        nodes: More than 16 GPUs are taken to be in nodes of 8, unless this or `gpus_per_node` says otherwise.
+        interconnect: Inside a node: "nvlink", "nvlink-pairs", "pcie", or the GB/s that a GPU's collectives reach.
         network: The GB/s that a GPU reaches between nodes.
         tflops: A GPU's peak in 16 bits; by default an H100's.
         host_memory: GiB of one node, which limits offload.
@@ -69,64 +75,118 @@ def plan_layouts(
         frozen: The models that run beside it, each given as `model` is: a reference, teachers, reward models.
         generation_batch: The rows that the model itself generates at a time, over all replicas.
         async_save: For `autotp_async_save=True`, whose buffers then count as host memory.
+        trainer: One of TRL's, such as "sft", "dpo" or "grpo", which implies its pairs, reference and generation.
+        optimizer: A value of the argument `optim`; by default AdamW.
+        vllm: Whether a server generates, and not the model itself.
+        completion_len: The tokens that it generates for a row; by default half of `seq_len`.
+        patches: Those of a row's pictures, for a vision tower's activations.
+        gpus_per_node: In place of `nodes`.
+        rates: The file from `hf-autotp doctor --write`, in place of `interconnect`, `network` and `tflops`.
     """
-    hosts = inf if host_memory is None else host_memory
-    hardware = Hardware(gpus, gpu_memory, nodes, _bandwidth(interconnect), network, tflops, hosts)
-    frozen_sources = frozen if isinstance(frozen, list | tuple) else [frozen]
-    method = Method(frozen_sources, pairs, generation_batch, holds_cache=generation_batch is not None)
-    workload = Workload(seq_len, gpus if global_batch is None else global_batch, method=method, async_save=async_save)
+    hardware = Hardware(gpus, gpu_memory, nodes, network=network, tflops=tflops)
+    hardware = replace(hardware, host_memory=inf if host_memory is None else host_memory)
+    hardware = _with_links(replace(hardware, nodes=_node_count(hardware, gpus_per_node)), interconnect, rates)
+    workload = Workload(seq_len, gpus if global_batch is None else global_batch, async_save=async_save, patches=patches)
+    trainer, stepped_by = trainer_named(trainer), _optimizer(optimizer)
     if isinstance(model, nn.Module) and lora_rank is not None:
         raise RefusalError("lora_rank needs a name or a config. A model is planned with the adapters that it has.")
-    skeleton = model if isinstance(model, nn.Module) else _skeleton(model, trust_remote_code)
-    measure = partial(
-        sizes_by_tp, tp_sizes=divisors(hardware.gpus_per_node), frozen=frozen_models(method, trust_remote_code)
-    )
+    skeleton = model if isinstance(model, nn.Module) else skeleton_of(model, trust_remote_code, trainer == "reward")
     low = _low_precision(skeleton, quantize, fp8)
     if low.four_bit and lora_rank is None and skeleton is not model:
         lora_rank = USUAL_LORA_RANK
-    planned = skeleton if lora_rank is None else _with_lora(skeleton, lora_rank)
-    all_sizes = measure(planned, low=low)
-    if not (layouts := estimates_of(all_sizes, workload, hardware)):
-        replicas = gpus // all_sizes[-1].tp_size
-        name, rows = "global_batch", workload.global_batch
-        if rows % replicas == 0:
-            name, rows = "generation_batch", workload.generated_rows
-        raise RefusalError(
-            f"{name} is {rows}, which the replicas of no layout can share evenly. Give a multiple of {replicas}."
-        )
-    if (recommended := best_of(layouts)) is not None:
-        return Report(workload, hardware, layouts, recommended, [], low)
-    remedies = list(_remedies(all_sizes, workload, hardware))
+    planned = skeleton if lora_rank is None else with_lora(skeleton, lora_rank)
+
+    def describe(trained: nn.Module, low: LowPrecision) -> tuple[list[ShardSizes], Workload]:
+        method = method_of(trainer, trained, frozen if isinstance(frozen, list | tuple) else [frozen])
+        generates = (method.holds_cache or generation_batch is not None) and not vllm
+        method = method._replace(pairs=method.pairs or pairs, holds_cache=generates)
+        method = method._replace(generation_batch=generation_batch, completion_len=completion_len)
+        beside, tp_sizes = frozen_models(method, trust_remote_code), divisors(hardware.gpus_per_node)
+        return sizes_by_tp(trained, tp_sizes, None, low, beside), replace(workload, method=method, optimizer=stepped_by)
+
+    all_sizes, job = describe(planned, low)
+    if not (layouts := estimates_of(all_sizes, job, hardware)):
+        raise _unshared_batch(job, replicas=gpus // all_sizes[-1].tp_size)
+    remedies: list[str] = []
+    if (recommended := best_of(layouts)) is None:
+        remedies += remedies_for(all_sizes, job, hardware)
+        may_adapt = lora_rank is None and skeleton is not model
+        remedies += _smaller_training(planned, low, may_adapt, lambda *case: any_fits(*describe(*case), hardware))
+    warnings = *_doubts_about_nodes(hardware, nodes, gpus_per_node), *_doubts_about_rows(all_sizes[0], job)
+    return Report(job, hardware, layouts, recommended, remedies, low, warnings, optimizer)
+
+
+def _node_count(hardware: Hardware, gpus_per_node: int | None) -> int:
+    gpus, nodes = hardware.gpus, hardware.nodes
+    if gpus_per_node is None:
+        return gpus // gcd(gpus, _USUAL_NODE) if nodes == 1 and gpus > _LARGE_NODE else nodes
+    require_count("gpus_per_node", gpus_per_node)
+    if gpus % gpus_per_node or nodes not in (1, gpus // gpus_per_node):
+        raise RefusalError(f"gpus_per_node is {gpus_per_node}, but gpus must be that times the number of nodes.")
+    return gpus // gpus_per_node
+
+
+def _with_links(hardware: Hardware, interconnect: str | float, rates: str | Path | None) -> Hardware:
+    try:
+        rate, bridges = _LINKS.get(str(interconnect).strip().lower()) or (float(interconnect), ())
+    except ValueError:
+        raise RefusalError(f"interconnect is {interconnect!r}. Give {', '.join(_LINKS)}, or GB/s.") from None
+    hardware = replace(hardware, interconnect=rate, bridges=bridges)
+    if rates is None:
+        return hardware
+    measured = hardware.with_rates(Rates.read(rates))
+    for name in ("interconnect", "network", "tflops"):
+        if getattr(hardware, name) not in (getattr(Hardware, name), getattr(measured, name)):
+            raise RefusalError(f"{name} is given, and {rates} has a measured rate for it. Keep one.")
+    return measured
+
+
+def _optimizer(name: str | None) -> Optimizer:
+    if name is None:
+        return ADAMW
+    check_optimizer_name(str(name), f"The optimizer {name!r}")
+    return optimizer_named(name)
+
+
+def _unshared_batch(workload: Workload, replicas: int) -> RefusalError:
+    name, rows = "global_batch", workload.global_batch
+    if rows % replicas == 0:
+        name, rows = "generation_batch", workload.generated_rows
+    return RefusalError(
+        f"{name} is {rows}, which the replicas of no layout can share evenly. Give a multiple of {replicas}."
+    )
+
+
+def _smaller_training(
+    model: nn.Module, low: LowPrecision, may_adapt: bool, fits: Callable[[nn.Module, LowPrecision], bool]
+) -> list[str]:
+    """Returns LoRA as a remedy if that would fit, or else QLoRA."""
     with suppress(ImportError, RefusalError):  # PEFT is missing, or refuses the architecture
-        if lora_rank is None and skeleton is not model:
-            planned = _with_lora(skeleton, USUAL_LORA_RANK)
-            if _fits(measure(planned, low=low), workload, hardware):
-                return Report(workload, hardware, layouts, None, [*remedies, f"LoRA of rank {USUAL_LORA_RANK}"], low)
-        in_four_bits = measure(planned, low=LowPrecision(four_bit=True))
-        if adapter_configs(planned) and _fits(in_four_bits, workload, hardware):
-            remedies.append("QLoRA (--quantize 4bit)")
-    return Report(workload, hardware, layouts, None, remedies, low)
+        if may_adapt:
+            model = with_lora(model, USUAL_LORA_RANK)
+            if fits(model, low):
+                return [f"LoRA of rank {USUAL_LORA_RANK}"]
+        if adapter_configs(model) and fits(model, LowPrecision(four_bit=True)):
+            return ["QLoRA (--quantize 4bit)"]
+    return []
 
 
-def frozen_models(method: Method, trust_remote_code: bool) -> list[nn.Module]:
-    """Returns a method's frozen models, with a skeleton for each that is not loaded, or is sharded already."""
-    models = (each if isinstance(each, nn.Module) else _skeleton(each, trust_remote_code) for each in method.frozen)
-    return [skeleton_like(each) if shardings_of(each) else each for each in models]
+def _doubts_about_nodes(hardware: Hardware, nodes: int, gpus_per_node: int | None) -> Iterator[str]:
+    if nodes == 1 and gpus_per_node is None and hardware.gpus > _USUAL_NODE:
+        where = "one node" if hardware.nodes == 1 else f"{hardware.nodes:,} nodes of {hardware.gpus_per_node}"
+        yield f"The {hardware.gpus:,} GPUs are taken to be in {where}. If they are not, give --gpus-per-node."
 
 
-def skeleton_like(model: nn.Module) -> nn.Module:
-    """Returns a model on the meta device with this one's architecture, adapter and frozen weights, unsharded."""
-    core = without_adapters(model)
-    with torch.device("meta"), _upstream.without_zero_init():
-        skeleton = _upstream.from_config(type(core), deepcopy(core.config))
-        if adapters := adapter_configs(model):
-            import peft
-
-            return peft.get_peft_model(skeleton, deepcopy(adapters[0]))
-    frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
-    for name, weight in skeleton.named_parameters():
-        weight.requires_grad_(name not in frozen)
-    return skeleton
+def _doubts_about_rows(sizes: ShardSizes, workload: Workload) -> Iterator[str]:
+    if sizes.positions is not None and workload.seq_len > sizes.positions:
+        yield (
+            f"A row of {workload.seq_len:,} tokens is longer than the model's {sizes.positions:,} positions. A learnt "
+            "table of positions would fail, and RoPE needs scaling in the config."
+        )
+    if sizes.tower is not None and not workload.patches:
+        yield "The rows are taken to have no pictures. To count the vision tower's activations, give --patches."
+    if sizes.tower is None and workload.patches:
+        yield "The planner finds no vision tower that it can describe, so --patches counts for nothing."
 
 
 def _low_precision(model: nn.Module, quantize: str | None, fp8: bool) -> LowPrecision:
@@ -138,66 +198,3 @@ def _low_precision(model: nn.Module, quantize: str | None, fp8: bool) -> LowPrec
     if all(low):
         raise RefusalError("fp8 does not work on a 4-bit base. Leave out one of fp8 and quantize.")
     return low
-
-
-def _bandwidth(interconnect: str | float) -> float:
-    try:
-        return INTERCONNECTS.get(str(interconnect).lower()) or float(interconnect)
-    except ValueError:
-        raise RefusalError(f"interconnect is {interconnect!r}. Give {', '.join(INTERCONNECTS)}, or GB/s.") from None
-
-
-def _skeleton(
-    model: str | Path | transformers.PreTrainedConfig, trust_remote_code: bool
-) -> transformers.PreTrainedModel:
-    if isinstance(model, transformers.PreTrainedConfig):
-        model_class, config = language_model_class(model), deepcopy(model)
-    else:
-        model_class, config = ModelSource(str(model), trust_remote_code).load()
-    try:
-        with torch.device("meta"), _upstream.without_zero_init():
-            return _upstream.from_config(model_class, config)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:  # its own code, on a config that lacks a part
-        raise RefusalError(
-            f"transformers cannot build this {config.model_type} config ({error}). Give a released model's."
-        ) from error
-
-
-def _with_lora(skeleton: transformers.PreTrainedModel, rank: int) -> nn.Module:
-    if not transformers.utils.is_peft_available():
-        raise ImportError("Planning LoRA needs PEFT. Run: pip install 'hf_autotp[peft]'")
-    if not rank > 0:
-        raise RefusalError(f"lora_rank is {rank!r}. Give a whole number above 0.")
-    import peft
-
-    has_fused_experts = any(weight.ndim == 3 and "experts" in name for name, weight in skeleton.named_parameters())
-    dropout = 0 if has_fused_experts else 0.05  # PEFT has none for their adapters
-    config = peft.LoraConfig(r=rank, target_modules="all-linear", lora_dropout=dropout)
-    try:
-        with torch.device("meta"):
-            return peft.get_peft_model(skeleton, config)
-    except ValueError as error:  # PEFT's word for an architecture that it cannot adapt
-        raise RefusalError(error) from error
-
-
-def _fits(all_sizes: list[ShardSizes], workload: Workload, hardware: Hardware) -> bool:
-    return any(each.fits for each in estimates_of(all_sizes, workload, hardware))
-
-
-def _remedies(all_sizes: list[ShardSizes], workload: Workload, hardware: Hardware) -> Iterator[str]:
-    """Returns changes that would make the job fit. Each is enough on its own."""
-    layouts = estimates_of(all_sizes, workload, hardware)
-    least = min(each.memory.total for each in layouts if hardware.has_host_for(each.choice, each.required_host_bytes))
-    yield f"GPUs of {ceil(Hardware.memory_for(least))} GiB"
-    if offloading := [each.required_host_bytes for each in layouts if each.memory.total <= hardware.usable_bytes]:
-        yield f"{ceil(min(offloading) / GIB)} GiB of host memory a node"
-    factors = [2**power for power in range(1, _DOUBLINGS + 1)]
-    for factor in factors:
-        larger = replace(hardware, gpus=factor * hardware.gpus, nodes=factor * hardware.nodes)
-        method = workload.method._replace(generation_batch=factor * workload.generated_rows)
-        if _fits(all_sizes, replace(workload, global_batch=factor * workload.global_batch, method=method), larger):
-            yield f"{larger.nodes} such nodes, at a global batch of {factor * workload.global_batch}"
-            break
-    lengths = (workload.seq_len // factor for factor in factors if factor <= workload.seq_len)
-    if length := next((each for each in lengths if _fits(all_sizes, replace(workload, seq_len=each), hardware)), None):
-        yield f"rows of {length:,} tokens"

@@ -9,8 +9,9 @@ from hf_autotp._upstream import CHECKPOINTING
 from hf_autotp.config.normalise import Config
 from hf_autotp.errors import RefusalError
 from hf_autotp.parallel.replay import Replay
+from hf_autotp.planner.machines import Hardware
 from hf_autotp.planner.search import Estimate
-from hf_autotp.planner.terms import NO_LOW_PRECISION, Hardware, LowPrecision, Workload
+from hf_autotp.planner.terms import NO_LOW_PRECISION, LowPrecision, Workload
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Report:
     recommended: Estimate | None  # None if nothing fits
     remedies: list[str]  # and then these are the changes under which something would
     low_precision: LowPrecision = NO_LOW_PRECISION
+    warnings: tuple[str, ...] = ()  # about the question, whatever the layout
+    optim: str | None = None  # the argument for the optimizer that was asked about
 
     def deepspeed_config(self) -> Config:
         choice = self._chosen().choice
@@ -40,6 +43,8 @@ class Report:
             "bf16": "true",
         }
         flags |= dict.fromkeys(Replay(choice.offload_activations, choice.keep_attention).names, "true")
+        if self.optim is not None:
+            flags["optim"] = self.optim
         if self.low_precision.fp8:
             flags["autotp_fp8"] = "true"
         if self.job.async_save:
@@ -56,6 +61,7 @@ class Report:
             "deepspeed_config": self.deepspeed_config() if fits else None,
             "launch_command": self.launch_command() if fits else None,
             "remedies": self.remedies,
+            "warnings": list(self.warnings),
         }
 
     def _chosen(self) -> Estimate:
@@ -67,4 +73,5 @@ class Report:
 def _as_dict(estimate: Estimate) -> dict[str, Any]:
     memory = estimate.memory._asdict() | {"total": estimate.memory.total}
     figures = asdict(estimate) | {"memory": memory, "traffic": estimate.traffic._asdict()}
+    figures |= {"step_seconds": estimate.step_seconds, "unmeasured": list(estimate.unmeasured)}
     return figures.pop("choice") | figures

@@ -3,16 +3,19 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product, starmap
+from math import isqrt
 
 from deepspeed.module_inject.autotp_config import AutoTPConfig
 from torch import nn
 
 from hf_autotp.errors import RefusalError
 from hf_autotp.parallel.replay import PLAIN_REPLAY, Replay
+from hf_autotp.planner.evidence import unmeasured_terms
+from hf_autotp.planner.machines import Hardware
 from hf_autotp.planner.memory import Memory, host_bytes, peak_memory, save_buffer_bytes
 from hf_autotp.planner.sizes import ShardSizes, measure_shards
 from hf_autotp.planner.speed import step_seconds
-from hf_autotp.planner.terms import NO_LOW_PRECISION, Choice, Hardware, LowPrecision, Workload
+from hf_autotp.planner.terms import NO_LOW_PRECISION, OFFLOADS, Choice, LowPrecision, Workload
 from hf_autotp.planner.wire import Traffic, traffic
 from hf_autotp.sharding.capabilities import ALL_EXTRAS, Extras
 from hf_autotp.sharding.plan import build_plan
@@ -21,6 +24,9 @@ from hf_autotp.sharding.quantization import is_four_bit
 ZEROS = (1, "none"), (2, "none"), (3, "none"), (3, "optimizer"), (3, "all")  # stages, and what they offload
 _LONG_ROW = 2**14  # tokens, from which a layout may offload activations or keep attention's output unasked
 _AS_FAST = 0.97  # of the fastest layout's speed: the estimates cannot tell such layouts apart
+# Offload was timed with one rank, which had the host's cores and memory to itself. So it has to win by more.
+_TRUST_BY_OFFLOAD = {"none": 1, "optimizer": 0.8, "all": 0.8}
+_MOST_ROWS = 1024  # in a micro-batch
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,11 @@ class Estimate:
     tokens_per_second: float  # of a GPU
     fits: bool
     save_buffer_bytes: float = 0  # among the host bytes. A layout fits without room for them, but its saves stop it.
+    unmeasured: tuple[str, ...] = ()  # the terms of this estimate that are assumed, or that no GPU run has checked
+
+    @property
+    def step_seconds(self) -> float:
+        return self.compute_seconds + self.wire_seconds
 
     @property
     def required_host_bytes(self) -> float:
@@ -41,17 +52,16 @@ class Estimate:
 
 
 def estimate(sizes: ShardSizes, workload: Workload, choice: Choice, hardware: Hardware) -> Estimate:
-    in_rows = replace(choice, micro_batch=2 * choice.micro_batch) if workload.method.pairs else choice
-    memory, host = (
-        peak_memory(sizes, workload, in_rows),
-        hardware.gpus_per_node * host_bytes(sizes, workload, in_rows),
-    )
+    in_rows = workload.in_rows(choice)
+    memory = peak_memory(sizes, workload, in_rows)
+    host = hardware.gpus_per_node * host_bytes(sizes, workload, in_rows)
     sent = traffic(sizes, workload, in_rows)
     compute, wire = step_seconds(sizes, workload, in_rows, hardware, sent)
     tokens = in_rows.micro_batch * choice.accumulation * workload.seq_len / choice.tp_size
     fits = memory.total <= hardware.usable_bytes and hardware.has_host_for(choice, host)
     buffers = save_buffer_bytes(sizes, workload, choice, hardware.gpus_per_node)
-    return Estimate(choice, memory, host + buffers, sent, compute, wire, tokens / (compute + wire), fits, buffers)
+    speed, unmeasured = tokens / (compute + wire), unmeasured_terms(sizes, workload, choice, hardware)
+    return Estimate(choice, memory, host + buffers, sent, compute, wire, speed, fits, buffers, unmeasured)
 
 
 def sizes_by_tp(
@@ -100,14 +110,21 @@ def estimates_of(
 
 
 def best_of(estimates: Iterable[Estimate]) -> Estimate | None:
-    """Picks, of the fastest that fit, the one that relies least on assumed link rates, and then the smallest."""
+    """Picks the simplest of the layouts that fit and are about as fast as the fastest."""
     fitting = [each for each in estimates if each.fits]
-    enough = _AS_FAST * max((each.tokens_per_second for each in fitting), default=0)
-    return min((each for each in fitting if each.tokens_per_second >= enough), key=_reliance, default=None)
+    enough = _AS_FAST * max(map(_trusted_speed, fitting), default=0)
+    return min((each for each in fitting if _trusted_speed(each) >= enough), key=_complexity, default=None)
 
 
-def _reliance(estimate: Estimate) -> tuple[bool, int, float]:
-    return estimate.choice.uses_host, estimate.choice.tp_size, estimate.memory.total
+def _trusted_speed(estimate: Estimate) -> float:
+    return estimate.tokens_per_second * _TRUST_BY_OFFLOAD[estimate.choice.offload]
+
+
+def _complexity(estimate: Estimate) -> tuple[float, ...]:
+    """Orders layouts by what can go wrong in them. ZeRO-3 refuses some scripts, and TP relies on the links."""
+    choice = estimate.choice
+    on_host = OFFLOADS.index(choice.offload), choice.offload_activations
+    return *on_host, choice.zero_stage == 3, choice.tp_size, len(estimate.unmeasured), estimate.memory.total
 
 
 def total_memory(estimate: Estimate) -> float:
@@ -115,7 +132,8 @@ def total_memory(estimate: Estimate) -> float:
 
 
 def divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+    small = [divisor for divisor in range(1, isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
 
 
 def _replays(sizes: ShardSizes, workload: Workload, asked: Replay) -> list[Replay | None]:
@@ -140,7 +158,8 @@ def _choices(
     if workload.global_batch % dp_size:
         return
     rows = workload.global_batch // dp_size
-    for (stage, offload), replay, micro_batch in product(zeros, replays, divisors(rows)):
+    micro_batches = [each for each in divisors(rows) if each <= _MOST_ROWS]
+    for (stage, offload), replay, micro_batch in product(zeros, replays, micro_batches):
         if stage == 3 and any(each.packed for each in (sizes, *sizes.frozen)):  # which cannot partition them
             continue
         if workload.generated_rows % (micro_batch * dp_size):

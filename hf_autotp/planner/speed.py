@@ -7,34 +7,40 @@ from dataclasses import replace
 
 from hf_autotp.parallel.matmul.pieces import FP8_TIME, Sizes, gather_overlap, scatter_overlap
 from hf_autotp.planner.layers import Layer
+from hf_autotp.planner.machines import MATMUL_USE, Hardware
 from hf_autotp.planner.memory import layer_bytes, logit_bytes, offloaded_bytes
 from hf_autotp.planner.sizes import ShardSizes
-from hf_autotp.planner.terms import Choice, Hardware, Workload
+from hf_autotp.planner.terms import Choice, Workload
 from hf_autotp.planner.wire import Traffic, gathered_share
 
-_MATMUL_USE, _ATTENTION_USE = 0.72, 0.47  # of the peak
+_ATTENTION_USE = 0.47  # of the peak
 _ATTENTION_BACKWARD = 2.5  # forward passes, since it computes the scores again
 _FLOPS_PER_BYTE = 330  # the peak over the memory's bandwidth
 _PASSES_OVER_ACTIVATIONS = 10
 _PASSES_OF_ADAPTERS, _PASSES_OF_DROPOUT = 4, 16  # over the features of the layers that have them
 _CASTS_OF_ACTIVATIONS = 4  # further passes in FP8, which transposes them for the weights' gradients
 _BYTES_PER_UPDATE = 60  # moved for each weight that a rank steps
-_LAUNCH_SECONDS_PER_LAYER = {1: 0.0036, 2: 0.0043, 3: 0.025}  # for a micro-batch, by ZeRO stage
+_LAUNCH_SECONDS_PER_LAYER = {1: 0.0036, 2: 0.0043, 3: 0.02}  # for a micro-batch, by ZeRO stage
 _LAUNCH_SECONDS_OF_DEALING = 0.005  # for a layer, whose host also waits for the counts of its rows
+_LAUNCH_SECONDS_OF_DECODING = 0.0017  # for a layer and a token
 _LAUNCH_FACTOR_OF_LORA, _LAUNCH_FACTOR_OF_FUSED_LORA, _LAUNCH_FACTOR_OF_REPLAY = 2.6, 1.4, 1.4
+_HOST_UPDATES_PER_SECOND, _TO_HOST_BYTES_PER_SECOND = 3e9, 2e10  # of a rank with 16 cores to itself
 # Assumed, not measured:
 _FORWARD_SHARE = 1 / 3  # of a training pass, which is all that a frozen model runs
 _PASSES_OF_EXPANSION = 3  # over a 4-bit weight in 16 bits: it is written, and joined with its neighbours
-_HOST_UPDATES_PER_SECOND, _TO_HOST_BYTES_PER_SECOND = 5e8, 2e10
 
 
 def step_seconds(
     sizes: ShardSizes, workload: Workload, choice: Choice, hardware: Hardware, sent: Traffic
 ) -> tuple[float, float]:
     """Returns a step's time without the wire, and the time that the wire adds to that."""
-    in_group, between_replicas = sent.seconds(hardware)
+    in_group, between_replicas = sent.seconds(hardware, choice.tp_size)
     operations, launches = _operations(sizes, workload, choice), _launch_seconds(sizes, choice)
-    for frozen in sizes.frozen:
+    if (tower := sizes.tower) is not None and workload.patches:
+        share = 1 if tower.trained else _FORWARD_SHARE
+        operations += share * _operations(tower, replace(workload, seq_len=workload.patches), choice)
+        launches += share * _launch_seconds(tower, choice)
+    for frozen in sizes.forward_only(workload):
         as_if_trained, plainly = replace(frozen, trained=frozen.weights), replace(choice, checkpointing=False)
         operations += _FORWARD_SHARE * _operations(as_if_trained, workload, plainly)
         launches += _FORWARD_SHARE * _launch_seconds(as_if_trained, plainly)
@@ -42,10 +48,13 @@ def step_seconds(
     copies = 2 * choice.accumulation * offloaded_bytes(sizes, workload, choice) / _TO_HOST_BYTES_PER_SECOND
     kernels = max(kernels, copies)  # which run side by side
     hidden = sum(_hidden_seconds(layer, sizes, workload, choice, hardware) for layer in sizes.layers)
-    with_wire = max(launches, kernels + in_group - choice.accumulation * hidden)  # a slow host hides it too
+    in_passes = in_group - choice.accumulation * hidden
+    if choice.zero_stage == 3:  # which sends layer by layer
+        in_passes, between_replicas = in_passes + between_replicas, 0
+    with_wire = max(launches, kernels + in_passes)  # a slow host hides it too
     without_wire = max(launches, kernels)
-    update = _update_seconds(sizes, workload, choice, hardware)
-    return without_wire + update, with_wire - without_wire + between_replicas
+    apart = _update_seconds(sizes, workload, choice, hardware) + _generation_seconds(sizes, workload, choice, hardware)
+    return without_wire + apart, with_wire - without_wire + between_replicas
 
 
 def _launch_seconds(sizes: ShardSizes, choice: Choice) -> float:
@@ -67,13 +76,24 @@ def _update_seconds(sizes: ShardSizes, workload: Workload, choice: Choice, hardw
     return copies + own / _HOST_UPDATES_PER_SECOND
 
 
+def _generation_seconds(sizes: ShardSizes, workload: Workload, choice: Choice, hardware: Hardware) -> float:
+    """Returns a step's share of the time to generate. A token takes its launches or its reads."""
+    if not workload.method.holds_cache:
+        return 0
+    cache = workload.generated_rows / choice.dp_size * workload.seq_len * sum(each.cached for each in sizes.layers)
+    reading = workload.value_bytes * (sizes.weights + 3 / 4 * cache) * _FLOPS_PER_BYTE / (1e12 * hardware.tflops)
+    launching = len(sizes.layers) * _LAUNCH_SECONDS_OF_DECODING
+    tokens = workload.method.completion_len or workload.seq_len / 2
+    return workload.global_batch / workload.generated_rows * tokens * max(reading, launching)
+
+
 def _hidden_seconds(layer: Layer, sizes: ShardSizes, workload: Workload, choice: Choice, hardware: Hardware) -> float:
     """Returns the time of a layer's collectives that its matmuls hide in a micro-batch, as in `parallel/matmul/`."""
     if choice.zero_stage == 3:
         return 0
     ranks, tokens = choice.tp_size, -(-choice.micro_batch * workload.seq_len // choice.tp_size)
-    wire = workload.value_bytes * tokens * (ranks - 1) * layer.width / (1e9 * hardware.interconnect)
-    by_feature = 2 * tokens * ranks * layer.width / (_MATMUL_USE * 1e12 * hardware.tflops)
+    wire = workload.value_bytes * tokens * (ranks - 1) * layer.width / (1e9 * hardware.rate_among(ranks))
+    by_feature = 2 * tokens * ranks * layer.width / (MATMUL_USE * 1e12 * hardware.tflops)
     by_feature *= _time_of_matmuls(sizes)
     bare, gathering = Sizes(tokens, layer.width, 0, ranks), wire * gathered_share(sizes, workload, choice)
 
@@ -117,7 +137,7 @@ def _operations(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
     moved = _PASSES_OVER_ACTIVATIONS * touched + workload.value_bytes * (by_adapters + 3 * sizes.trained)
     moved += _CASTS_OF_ACTIVATIONS * sizes.fp8_share * touched
     moved += (forwards + 1) * _PASSES_OF_EXPANSION * workload.value_bytes * sizes.packed
-    return matmuls / _MATMUL_USE + attention / _ATTENTION_USE + moved * _FLOPS_PER_BYTE
+    return matmuls / MATMUL_USE + attention / _ATTENTION_USE + moved * _FLOPS_PER_BYTE
 
 
 def _time_of_matmuls(sizes: ShardSizes) -> float:

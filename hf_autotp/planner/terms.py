@@ -1,18 +1,16 @@
-"""Defines what the planner is asked about: a workload on some hardware, and a layout to run it in."""
+"""Defines what the planner is asked about: a workload, and a layout to run it in."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from math import inf, isfinite
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from hf_autotp.config.reduction import zero2_reduces_once
-from hf_autotp.errors import RefusalError
+from hf_autotp.planner.limits import require_count
+from hf_autotp.planner.optimizers import ADAMW, Optimizer
 
 GIB = 2**30
 OFFLOADS = "none", "optimizer", "all"
-INTERCONNECTS = {"nvlink": 300.0, "pcie": 16.0}  # GB/s that collectives are assumed to reach
 USUAL_LORA_RANK = 16
-_USABLE_PART, _SET_ASIDE_GIB = 0.9, 1.5  # the rest goes to the allocator's gaps, the CUDA context and NCCL
 
 
 class Method(NamedTuple):
@@ -22,6 +20,8 @@ class Method(NamedTuple):
     pairs: bool = False  # whether each of the batch's rows is two, a chosen and a rejected one
     generation_batch: int | None = None  # the rows that all replicas generate at a time, if not the global batch
     holds_cache: bool = False  # whether the model itself generates them, and not a server
+    own_passes: int = 0  # further forward passes of the trained model, without gradients
+    completion_len: int | None = None  # the tokens that it generates for a row, if not half of them
 
 
 PLAIN_TRAINING = Method()
@@ -34,15 +34,25 @@ class Workload:
     value_bytes: int = 2  # of a weight, a gradient and an activation
     method: Method = PLAIN_TRAINING
     async_save: bool = False
+    optimizer: Optimizer = ADAMW
+    patches: int = 0  # of a row's pictures, which are the tokens of a vision tower
 
     def __post_init__(self) -> None:
-        _require_positive(self)
-        if not (isinstance(self.generated_rows, int) and self.generated_rows > 0):
-            raise RefusalError(f"generation_batch is {self.generated_rows!r}. Give a whole number above 0.")
+        require_count("seq_len", self.seq_len)
+        require_count("global_batch", self.global_batch)
+        require_count("generation_batch", self.generated_rows)
+        if self.method.completion_len is not None:
+            require_count("completion_len", self.method.completion_len)
+        if self.patches != 0:
+            require_count("patches", self.patches)
 
     @property
     def generated_rows(self) -> int:
         return self.global_batch if self.method.generation_batch is None else self.method.generation_batch
+
+    def in_rows(self, choice: "Choice") -> "Choice":
+        """Returns a layout with its micro-batch counted in rows, of which a pair has two."""
+        return replace(choice, micro_batch=2 * choice.micro_batch) if self.method.pairs else choice
 
 
 class LowPrecision(NamedTuple):
@@ -53,39 +63,6 @@ class LowPrecision(NamedTuple):
 
 
 NO_LOW_PRECISION = LowPrecision()
-
-
-@dataclass(frozen=True)
-class Hardware:
-    gpus: int  # on all nodes
-    gpu_memory: float  # GiB
-    nodes: int = 1
-    interconnect: float = INTERCONNECTS["nvlink"]  # a GPU's GB/s inside a node
-    network: float = 25  # and between nodes
-    tflops: float = 989  # a GPU's peak in 16 bits
-    host_memory: float = inf  # GiB a node
-
-    def __post_init__(self) -> None:
-        _require_positive(self)
-        if self.gpus % self.nodes:
-            raise RefusalError(f"gpus is {self.gpus}, which {self.nodes} nodes cannot share. Count those of all nodes.")
-        if not (isfinite(self.gpu_memory) and isfinite(self.tflops)):
-            raise RefusalError("gpu_memory and tflops must be finite. Give those of one GPU.")
-
-    @property
-    def gpus_per_node(self) -> int:
-        return self.gpus // self.nodes
-
-    @property
-    def usable_bytes(self) -> float:
-        return max(_USABLE_PART * self.gpu_memory - _SET_ASIDE_GIB, self.gpu_memory / 2) * GIB
-
-    @staticmethod
-    def memory_for(usable_bytes: float) -> float:
-        return min((usable_bytes / GIB + _SET_ASIDE_GIB) / _USABLE_PART, 2 * usable_bytes / GIB)
-
-    def has_host_for(self, choice: "Choice", host_bytes: float) -> bool:
-        return not choice.uses_host or host_bytes <= self.host_memory * GIB
 
 
 @dataclass(frozen=True)
@@ -113,13 +90,13 @@ class Choice:
             return self.accumulation > 1 and zero2_reduces_once(self.dp_size, is_offloaded=self.offload != "none")
         return self.zero_stage == 1
 
-    @property
-    def scatters_gradients(self) -> bool:
-        """Tells whether gradients are reduce-scattered in place, where DeepSpeed would all-reduce copies of them.
+    def steps_in_slices(self, optimizer: Optimizer) -> bool:
+        """Tells whether `engine/sliced_zero.py` applies, which spares DeepSpeed's copies of the gradients."""
+        return self.zero_stage < 3 and self.offload == "none" and optimizer.is_sliced
 
-        See `engine/sliced_zero.py`.
-        """
-        return self.holds_full_gradients and self.offload == "none"
+    def scatters_gradients(self, optimizer: Optimizer) -> bool:
+        """Tells whether gradients are reduce-scattered in place, where DeepSpeed would all-reduce copies of them."""
+        return self.holds_full_gradients and self.steps_in_slices(optimizer)
 
     def zero_optimization(self) -> dict[str, Any]:
         offloaded = ["offload_optimizer", "offload_param"][: OFFLOADS.index(self.offload)]
@@ -140,13 +117,3 @@ class Choice:
         if self.offload != "none":
             phrases.append(f"offload: {self.offload}")
         return ", ".join(phrases)
-
-
-def _require_positive(settings: Workload | Hardware) -> None:
-    for field in fields(settings):
-        if field.type in (Method, bool):
-            continue
-        value, is_count = getattr(settings, field.name), field.type is int
-        if isinstance(value, bool) or not isinstance(value, int if is_count else int | float) or not value > 0:
-            kind = "whole number" if is_count else "number"
-            raise RefusalError(f"{field.name} is {value!r}. Give a {kind} above 0.")

@@ -1,42 +1,56 @@
 """Counts what a rank sends in a step, under ring algorithms. A gather or a scatter sends (n - 1) / n of the tensor."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
+from hf_autotp.config.resolve import ZERO3_DEFAULTS
+from hf_autotp.planner.machines import Hardware
 from hf_autotp.planner.sizes import ShardSizes
-from hf_autotp.planner.terms import Choice, Hardware, Workload
+from hf_autotp.planner.terms import Choice, Workload
 
+_REUSE_DISTANCE = ZERO3_DEFAULTS["stage3_max_reuse_distance"]
 _ALL_REDUCE = 2  # a scatter and a gather
 _AROUND_THE_LAYERS = 2 * _ALL_REDUCE  # after the embedding, and for the head's input in backward
 _SCATTER_AND_GATHER = 2  # at the two ends of a sequence-parallel stack
 
 
 class Traffic(NamedTuple):
-    """Bytes."""
+    """The bytes that a rank sends in a step."""
 
     tp: float
     dp: float
 
-    def seconds(self, hardware: Hardware) -> tuple[float, float]:
+    def seconds(self, hardware: Hardware, tp_size: int) -> tuple[float, float]:
         """Returns a step's time on the wire, within a TP group and between replicas. A group stays inside a node."""
-        between_replicas = hardware.interconnect if hardware.nodes == 1 else hardware.network
-        return self.tp / hardware.interconnect / 1e9, self.dp / between_replicas / 1e9
+        return self.tp / hardware.rate_among(tp_size) / 1e9, self.dp / hardware.rate_between_replicas(tp_size) / 1e9
 
 
 def traffic(sizes: ShardSizes, workload: Workload, choice: Choice) -> Traffic:
-    tokens = choice.micro_batch * choice.accumulation * workload.seq_len
-    by_token, by_step = _sent_for_a_token(sizes, workload, choice), _sent_to_replicas(sizes, choice)
-    for frozen in sizes.frozen:  # one forward pass each
-        by_token += _ALL_REDUCE * sum(layer.blocks * layer.width for layer in frozen.layers)
-        by_step += choice.accumulation * frozen.weights if choice.zero_stage == 3 else 0
-    in_group, between_replicas = tokens * by_token * (1 - 1 / choice.tp_size), by_step * (1 - 1 / choice.dp_size)
+    rows = choice.micro_batch * choice.accumulation
+    by_row = workload.seq_len * _sent_for_a_token(sizes, workload, choice)
+    by_step = _sent_to_replicas(sizes, workload, choice)
+    if (tower := sizes.tower) is not None and tower.tp_size > 1 and workload.patches:
+        trained = _sent_in_layers(tower, replace(workload, seq_len=workload.patches), choice)
+        by_row += workload.patches * (trained if tower.trained else _sent_without_gradients(tower))
+    for model in sizes.forward_only(workload):
+        by_row += workload.seq_len * _sent_without_gradients(model)
+        by_step += choice.accumulation * model.weights if choice.zero_stage == 3 else 0
+    in_group, between_replicas = rows * by_row * (1 - 1 / choice.tp_size), by_step * (1 - 1 / choice.dp_size)
     return Traffic(workload.value_bytes * in_group, workload.value_bytes * between_replicas)
 
 
+def _sent_without_gradients(sizes: ShardSizes) -> float:
+    return _ALL_REDUCE * sum(layer.blocks * layer.width for layer in sizes.layers)
+
+
 def _sent_for_a_token(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
-    first, tokens = sizes.layers[0], choice.micro_batch * workload.seq_len
-    values: float = first.width * _AROUND_THE_LAYERS
-    if first.token_part < 1:
-        values += first.width * _SCATTER_AND_GATHER
+    first = sizes.layers[0]
+    around = _AROUND_THE_LAYERS + (_SCATTER_AND_GATHER if first.token_part < 1 else 0)
+    return first.width * around + _sent_in_layers(sizes, workload, choice)
+
+
+def _sent_in_layers(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
+    tokens, values = choice.micro_batch * workload.seq_len, 0.0
     for layer in sizes.layers:
         gathers = scatters = 2 * (layer.blocks - layer.unsent)  # forward and backward
         if choice.checkpointing:  # a replay stops short of the last block's sum
@@ -56,9 +70,12 @@ def gathered_share(sizes: ShardSizes, workload: Workload, choice: Choice) -> flo
     return 1 if choice.zero_stage == 3 else 1 - sizes.fp8_share * (1 - 1 / workload.value_bytes)
 
 
-def _sent_to_replicas(sizes: ShardSizes, choice: Choice) -> float:
+def _sent_to_replicas(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
     if choice.zero_stage == 3:  # gathered for forward and for backward
-        return choice.accumulation * (2 * sizes.weights + sizes.trained)
+        gathered = 2 * (sizes.weights + (sizes.head if sizes.is_tied else 0))
+        if choice.checkpointing and sizes.is_adapted:  # a large frozen layer is released after its replay
+            gathered += sum(each.multiplied for each in sizes.layers if each.multiplied > _REUSE_DISTANCE)
+        return choice.accumulation * (gathered + sizes.trained)
     reductions = 1 if choice.holds_full_gradients else choice.accumulation
-    passes = reductions if choice.scatters_gradients else reductions * _ALL_REDUCE
+    passes = reductions if choice.scatters_gradients(workload.optimizer) else reductions * _ALL_REDUCE
     return (passes + 1) * sizes.trained  # and the new weights are gathered

@@ -55,6 +55,8 @@ def job_of(args: TrainingArguments) -> Job | None:
 def put_in_force(job: Job, args: TrainingArguments, model_dtype: torch.dtype | None = None) -> Job:
     """Completes the job from the arguments as they are now, and makes it the one that transformers sees."""
     _check_arguments(args)
+    if getattr(args, "autotp_keep_global_batch", False):
+        job = _keep_global_batch(job, args)
     args.distributed_state = declare_ranks(job.mesh)
     job = job.completed(
         args.per_device_train_batch_size,
@@ -90,6 +92,15 @@ def accelerate_environment() -> AbstractContextManager[None]:
         accelerate_config_ds_fields="",
         accelerate_deepspeed_zero3_init="false",
     )
+
+
+def _keep_global_batch(job: Job, args: TrainingArguments) -> Job:
+    """Multiplies the accumulation by the TP size. It clears the setting, so that a copy of `args` is not multiplied."""
+    args.gradient_accumulation_steps *= job.mesh.tp.size
+    args.autotp_keep_global_batch = False
+    job = job.keeping_global_batch()
+    args.deepspeed, args._autotp_job = deepcopy(job.config), job
+    return job
 
 
 def _tp_size_asked_for(args: TrainingArguments) -> int | str | None:

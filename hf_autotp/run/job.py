@@ -74,6 +74,12 @@ class Job(LeftOutOfCopies):
         """Returns those that the user's settings allow a plan."""
         return ALL_EXTRAS if self.deals_experts else ALL_EXTRAS - {Extra.EXPERT_PARALLEL}
 
+    def keeping_global_batch(self) -> "Job":
+        """Returns the job with the config's accumulation, if that is a number, multiplied by the TP size."""
+        if self.config.get(ACCUMULATION, "auto") == "auto":
+            return self
+        return replace(self, config=self.config | {ACCUMULATION: self.config[ACCUMULATION] * self.mesh.tp.size})
+
     def completed(
         self,
         micro_batch: int,

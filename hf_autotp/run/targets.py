@@ -56,7 +56,7 @@ def takes_own_mean(model: nn.Module) -> bool:
     return "CrossEntropyLoss" in names and names.isdisjoint({"loss_function", "num_items_in_batch"})
 
 
-def has_own_forward(model: nn.Module) -> bool:
+def has_scripts_loss(model: nn.Module) -> bool:
     """Tells whether the model's loss is the script's, and not one of transformers'."""
     core = without_adapters(model)
     if not isinstance(core, PreTrainedModel) or not type(core).forward.__module__.startswith("transformers"):

@@ -32,6 +32,15 @@ def experts_per_token(config: PreTrainedConfig) -> int | None:
     return next((count for name in names if isinstance(count := getattr(config, name, None), int)), None)
 
 
+def positions_of(config: PreTrainedConfig) -> int | None:
+    """Returns the most tokens that a config allows a row, with any scaling of RoPE."""
+    text = text_config_of(config)
+    positions, rope = getattr(text, "max_position_embeddings", None), getattr(text, "rope_parameters", None) or {}
+    if not isinstance(positions, int) or positions < 1:
+        return None
+    return max(positions, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", positions)))
+
+
 # The heads that take token labels.
 _CLASSES = {
     "AutoModelForCausalLM": transformers.MODEL_FOR_CAUSAL_LM_MAPPING,

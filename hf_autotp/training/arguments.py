@@ -15,6 +15,7 @@ from hf_autotp.weights import DEFAULT_SHARD_SIZE
 from hf_autotp.weights.files import check_shard_size
 
 _NEED_ENGINE = "autotp_fp8", "autotp_offload_activations", "autotp_keep_attention", "autotp_async_save"
+_SWITCHES = *_NEED_ENGINE, "autotp_deal_experts", "autotp_keep_global_batch"
 
 
 @dataclass
@@ -57,7 +58,6 @@ class TrainingArguments(transformers.TrainingArguments):
         default=False,
         metadata={"help": "Whether wide layers multiply in FP8 while they are trained. Weights stay as they are."},
     )
-
     autotp_deal_experts: bool = field(
         default=True,
         metadata={"help": "Whether narrow experts are dealt to the ranks whole. Otherwise each is split by features."},
@@ -73,6 +73,14 @@ class TrainingArguments(transformers.TrainingArguments):
     autotp_async_save: bool = field(
         default=False,
         metadata={"help": "Whether checkpoints are copied to host memory, and written while training goes on."},
+    )
+    autotp_keep_global_batch: bool = field(
+        default=False,
+        metadata={"help": "Whether the accumulation is multiplied by the TP size, for the global batch without TP."},
+    )
+    autotp_rates: str | None = field(
+        default=None,
+        metadata={"help": "The file from `hf-autotp doctor --write`, for autotp_size=auto to plan with."},
     )
 
     refuses_stock_trainers = True  # which ours clear
@@ -91,7 +99,9 @@ class TrainingArguments(transformers.TrainingArguments):
         if self.autotp_seq_len is not None and not (isinstance(self.autotp_seq_len, int) and self.autotp_seq_len > 0):
             raise RefusalError(f"autotp_seq_len is {self.autotp_seq_len!r}. Give a whole number above 0.")
         check_shard_size(self.max_shard_size)
-        check_switches({name: getattr(self, name) for name in (*_NEED_ENGINE, "autotp_deal_experts")})
+        check_switches({name: getattr(self, name) for name in _SWITCHES})
+        if self.autotp_rates is not None and self.autotp_size != "auto":
+            raise RefusalError('autotp_rates is only for the planner. Leave it out, or set autotp_size="auto".')
         if (job := job_of(self)) is None:
             for name in filter(partial(getattr, self), _NEED_ENGINE):
                 raise RefusalError(f"{name} needs the engine. Set autotp_size too, to 1 for no tensor parallelism.")

@@ -11,19 +11,20 @@ from torch import Tensor, nn
 from transformers import TrainingArguments
 
 from hf_autotp.config.tp_specs import users_tp_specs
+from hf_autotp.hardware import total_host_bytes
 from hf_autotp.log import logger
+from hf_autotp.planner.machines import Hardware
 from hf_autotp.planner.memory import offloaded_bytes
-from hf_autotp.planner.planning import skeleton_like
 from hf_autotp.planner.search import Estimate, best_of, divisors, estimate, estimates_of, sizes_by_tp, with_frozen
 from hf_autotp.planner.sizes import ShardSizes, measure_shards
-from hf_autotp.planner.terms import GIB, Hardware, Method, Workload
+from hf_autotp.planner.skeletons import skeleton_like
+from hf_autotp.planner.terms import GIB, Method, Workload
 from hf_autotp.run.job import Job
 from hf_autotp.sharding.plan import Plan, build_plan
-from hf_autotp.training.auto_layout import (
+from hf_autotp.training.planner_inputs import (
     choice_of,
     frozen_models_of,
     hardware_at_hand,
-    host_gibibytes,
     longest_row,
     low_precision_of,
     workload_of,
@@ -41,6 +42,7 @@ class Forecast:
     _method: Method
     _sizes: ShardSizes | None = None
     _seq_len = 1  # until more is known, only the weights and their states count
+    _has_checked = False
 
     def study(
         self,
@@ -51,26 +53,36 @@ class Forecast:
         rows: object,
         method: Callable[[], Method],
     ) -> None:
-        """Measures a model that is about to be distributed by `plan`, and warns if it is not expected to fit."""
+        """Measures a model that is about to be distributed by `plan`. If there are `rows` to train on, it checks."""
         if plan is None:  # an earlier trainer has sharded it
             return
-        self._job, self._args, self._model = job, args, model
+        self._job, self._args, self._model, self._has_checked = job, args, model, False
         with _as_advice():
             with_stacks = plan if plan.tp_size > 1 else build_plan(model, 1)
             self._method = method()
             sizes = self._with_liger(measure_shards(model, with_stacks, low_precision_of(job, model)))
             self._sizes = with_frozen(sizes, frozen_models_of(self._method, args), users_tp_specs(job.config))
-            self._seq_len = longest_row(args, rows) or 1
-        if job.mesh.rank == 0 and self._sizes is not None and not self._fits(self._sizes):
-            warnings.warn(f"This run is not expected to fit. {self._advice(self._sizes)}", stacklevel=2)
-        if job.mesh.rank == 0 and self._sizes is not None and job.replay.offload_activations:
+        if rows is not None:
+            self.check(rows)
+
+    def check(self, rows: object) -> None:
+        """Warns, once, if training on `rows` is not expected to fit."""
+        if self._sizes is None or self._has_checked:
+            return
+        self._has_checked = True
+        with _as_advice():
+            self._seq_len = longest_row(self._args, rows) or 1
+        if self._job.mesh.rank == 0 and not self._fits(self._sizes):
+            warnings.warn(f"Training is not expected to fit. {self._advice(self._sizes)}", stacklevel=2)
+        if self._job.mesh.rank == 0 and self._job.replay.offload_activations:
             self._warn_of_small_host(self._estimate(self._sizes).host_bytes / GIB)
 
     def offloaded_bytes(self) -> int:
         """Returns the activations that this rank is expected to hold on the host."""
         if self._sizes is None:
             return 0
-        return int(offloaded_bytes(self._sizes, self._workload, choice_of(self._job, self._args)))
+        workload = self._workload
+        return int(offloaded_bytes(self._sizes, workload, workload.in_rows(choice_of(self._job, self._args))))
 
     def note_batch(self, batch: Mapping[str, Any]) -> None:
         if self._sizes is not None and hasattr(batch, "get") and isinstance(tokens := batch.get("input_ids"), Tensor):
@@ -97,7 +109,7 @@ class Forecast:
 
     @property
     def _workload(self) -> Workload:
-        return workload_of(self._job, self._seq_len, self._method)
+        return workload_of(self._job, self._args, self._seq_len, self._method)
 
     def _with_liger(self, sizes: ShardSizes) -> ShardSizes:
         return replace(sizes, chunked_loss=True) if self._args.use_liger_kernel and sizes.tp_size == 1 else sizes
@@ -110,7 +122,7 @@ class Forecast:
 
     def _warn_of_small_host(self, needed: float) -> None:
         """Warns before the system would end the process, with no error that could be explained."""
-        if needed > (memory := host_gibibytes()):
+        if needed > (memory := total_host_bytes() / GIB):
             warnings.warn(
                 f"autotp_offload_activations is not expected to fit: a node needs about {needed:.3g} GiB of host "
                 f"memory, and has {memory:.3g}. Leave out autotp_keep_attention, or use fewer tokens a micro-batch.",
@@ -126,8 +138,8 @@ class Forecast:
         if smaller is not None:
             way_out = f"Next, try {smaller.choice} ({smaller.memory.total / GIB:.3g} GiB)."
         return (
-            f"With AdamW{rows}, {present.choice} needs about {present.memory}; a device of {hardware.gpu_memory:.3g} "
-            f"GiB has room for {hardware.usable_bytes / GIB:.3g}. {way_out}"
+            f"With {self._workload.optimizer.name}{rows}, {present.choice} needs about {present.memory}; a device of "
+            f"{hardware.gpu_memory:.3g} GiB has room for {hardware.usable_bytes / GIB:.3g}. {way_out}"
         )
 
     def _at_other_tp_sizes(self) -> list[ShardSizes]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hf_autotp.errors import RefusalError
 from hf_autotp.mesh import Mesh
-from hf_autotp.run.targets import count_targets, has_own_forward, shifts_labels, takes_own_mean
+from hf_autotp.run.targets import count_targets, has_scripts_loss, shifts_labels, takes_own_mean
 
 MEANS = "rows", "labels", "shifted_labels"
 
@@ -29,7 +29,7 @@ class LossMean:
         has_own_loss = (
             (overrides(trainer, {"compute_loss", "training_step"}) and not has_plain_loss)
             or trainer.compute_loss_func is not None
-            or has_own_forward(trainer.model)
+            or has_scripts_loss(trainer.model)
         )
         is_declared = self._setting is not None or overrides(trainer, {"_get_num_items_in_batch"})
         self._is_guessed = has_own_loss and not is_declared

@@ -166,6 +166,7 @@ class AutoTPMixin(Steps, Evaluation, Checkpointing, Resuming):
     ) -> tuple[DeepSpeedEngine, GroupLoader]:
         run = self._autotp
         _renew_job(self, self.model)  # the script or a search may have changed the arguments since
+        run.forecast.check(self.train_dataset)
         run.given_optimizer = self.optimizer
         run.given_scheduler = None if self._created_lr_scheduler else self.lr_scheduler
         check_given_once(run.job.config, "The trainer", optimizer=run.given_optimizer, scheduler=run.given_scheduler)

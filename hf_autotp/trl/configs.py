@@ -38,12 +38,16 @@ class DistillationConfig(trl.DistillationConfig, TrainingArguments):
 class _CountingReplicas(TrainingArguments):
     """Gives the replicas as `world_size` to the rest of TRL's `__post_init__`, which sizes the generation batch."""
 
+    steps_per_generation: int | None
     _replicas: int | None = None
 
     def __post_init__(self) -> None:
+        keeps_global_batch = self.autotp_keep_global_batch
         super().__post_init__()
         if (job := job_of(self)) is not None:
             self._replicas = job.mesh.dp.size
+            if keeps_global_batch and self.steps_per_generation is not None:  # it counts micro-batches
+                self.steps_per_generation *= job.mesh.tp.size
 
     @property
     def world_size(self) -> Any:

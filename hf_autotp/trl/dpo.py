@@ -1,4 +1,4 @@
-"""Direct preference optimization."""
+"""Adapts TRL's trainer for direct preference optimization."""
 
 from collections.abc import Mapping
 from functools import wraps
@@ -8,12 +8,12 @@ import trl
 from datasets import Dataset
 from torch import Tensor
 
-from hf_autotp.planner.terms import Method
+from hf_autotp.planner.trainers import TRAINERS
 from hf_autotp.training.state import with_engine
 from hf_autotp.trl.building import building
 from hf_autotp.trl.metrics import Sizes, TrlRunState, TrueMetrics
 from hf_autotp.trl.precomputing import WITHOUT_HASHING, with_reference_columns
-from hf_autotp.trl.reference import planned_reference, reference_stand_ins
+from hf_autotp.trl.reference import reference_stand_ins, with_reference
 
 _REWARDS = "rewards/chosen", "rewards/rejected", "rewards/accuracies", "rewards/margins"
 
@@ -27,8 +27,8 @@ class DPOTrainer(TrueMetrics, trl.DPOTrainer):
     @wraps(trl.DPOTrainer.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, model: Any, ref_model: Any = None, args: Any = None, *others: Any, **options: Any) -> None:
         self._autotp = TrlRunState(self, _sizes_of)
-        self._autotp.method = lambda: Method(
-            planned_reference(self, ref_model, is_needed=not self.args.precompute_ref_log_probs), pairs=True
+        self._autotp.method = lambda: with_reference(
+            TRAINERS["dpo"], self, ref_model, is_needed=not self.args.precompute_ref_log_probs
         )
         with building("dpo_trainer", args, reference_stand_ins(self) | WITHOUT_HASHING):
             super().__init__(model, ref_model, args, *others, **options)

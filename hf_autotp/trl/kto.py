@@ -14,13 +14,13 @@ from datasets import Dataset
 from torch import Tensor, nn
 
 from hf_autotp.overrides import temporarily
-from hf_autotp.planner.terms import Method
+from hf_autotp.planner.trainers import TRAINERS
 from hf_autotp.run.arguments import job_of
 from hf_autotp.training.state import with_engine
 from hf_autotp.trl.building import building, refuse_pictures, refuse_unsupported
 from hf_autotp.trl.metrics import Measured, Sizes, TrlRunState, TrueMetrics
 from hf_autotp.trl.precomputing import WITHOUT_HASHING, with_reference_columns
-from hf_autotp.trl.reference import planned_reference, reference_stand_ins
+from hf_autotp.trl.reference import reference_stand_ins, with_reference
 
 _COLUMNS = "ref_logps", "ref_KL_logps"
 
@@ -49,8 +49,8 @@ class KTOTrainer(TrueMetrics, trl.KTOTrainer):
     def __init__(self, model: Any, ref_model: Any = None, args: Any = None, *others: Any, **options: Any) -> None:
         refuse_unsupported(args)
         self._autotp = KtoRunState(self, _sizes_of)
-        self._autotp.method = lambda: Method(
-            planned_reference(self, ref_model, is_needed=not self.args.precompute_ref_log_probs)
+        self._autotp.method = lambda: with_reference(
+            TRAINERS["kto"], self, ref_model, is_needed=not self.args.precompute_ref_log_probs
         )
         with building("kto_trainer", args, reference_stand_ins(self) | WITHOUT_HASHING):
             super().__init__(model, ref_model, args, *others, **options)

@@ -6,6 +6,8 @@ from typing import Any
 from torch import nn
 
 from hf_autotp.engine.sharded_model import record_of
+from hf_autotp.planner.terms import Method
+from hf_autotp.planner.trainers import with_own_reference
 from hf_autotp.training.frozen import shard_frozen_model
 from hf_autotp.trl.head import add_scoring_head
 from hf_autotp.trl.metrics import TrueMetrics
@@ -27,11 +29,11 @@ def prepare_frozen(trainer: TrueMetrics, model: nn.Module, accelerator: object) 
     return model if is_sharded else shard_frozen_model(model, trainer, freeze=False)
 
 
-def planned_reference(trainer: TrueMetrics, given: nn.Module | None, is_needed: bool) -> list[nn.Module]:
-    """Returns the reference that TRL is going to hold, if any. The policy stands for a copy that is not loaded yet."""
+def with_reference(method: Method, trainer: TrueMetrics, given: nn.Module | None, is_needed: bool) -> Method:
+    """Tells the planner of the reference that TRL is going to run, if any."""
     if given is not None:
-        return [given]
-    return [trainer.model] if is_needed and not hasattr(trainer.model, "peft_config") else []
+        return method._replace(frozen=[given])
+    return with_own_reference(method, trainer.model) if is_needed else method
 
 
 def _shard_and_add_head(trainer: TrueMetrics, model: nn.Module, **options: Any) -> None:

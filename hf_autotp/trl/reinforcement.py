@@ -21,7 +21,7 @@ from hf_autotp.trl.generation_batch import GENERATION_BATCH_NAME, GenerationBatc
 from hf_autotp.trl.leader import run_on_leader
 from hf_autotp.trl.metrics import Sizes
 from hf_autotp.trl.online import Online, OnlineRunState, loss_mask_of
-from hf_autotp.trl.reference import planned_reference, reference_stand_ins
+from hf_autotp.trl.reference import reference_stand_ins, with_reference
 from hf_autotp.trl.replicas import ReplicaAccelerator
 
 _CLIP_MEANS = "clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean", "cispo_clip_ratio"
@@ -42,9 +42,9 @@ class ReinforcementRunState(OnlineRunState):
 
     def _method(self) -> Method:
         trainer, args = self.trainer, self.trainer.args
-        frozen = planned_reference(trainer, None, is_needed=args.beta != 0)
-        frozen += [each for each in trainer.reward_funcs if isinstance(each, nn.Module)]
-        return Method(frozen, generation_batch=args.generation_batch_size, holds_cache=not args.use_vllm)
+        frozen = [each for each in trainer.reward_funcs if isinstance(each, nn.Module)]
+        method = Method(frozen, generation_batch=args.generation_batch_size, holds_cache=not args.use_vllm)
+        return with_reference(method, trainer, None, is_needed=args.beta != 0)
 
     def write_files(self, checkpoint: Path) -> None:
         self.generation_batch.write(checkpoint)

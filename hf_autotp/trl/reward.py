@@ -1,4 +1,4 @@
-"""Reward modelling."""
+"""Adapts TRL's trainer for reward models."""
 
 from collections.abc import Mapping
 from functools import wraps
@@ -7,7 +7,7 @@ from typing import Any
 import trl
 from torch import Tensor
 
-from hf_autotp.planner.terms import Method
+from hf_autotp.planner.trainers import TRAINERS
 from hf_autotp.trl.building import loading_shard_by_shard, refuse_unsupported
 from hf_autotp.trl.metrics import Sizes, TrlRunState, TrueMetrics
 
@@ -19,7 +19,7 @@ class RewardTrainer(TrueMetrics, trl.RewardTrainer):
     def __init__(self, model: Any, args: Any = None, *others: Any, **options: Any) -> None:
         refuse_unsupported(args)
         self._autotp = TrlRunState(self, _sizes_of)
-        self._autotp.method = lambda: Method(pairs=True)
+        self._autotp.method = lambda: TRAINERS["reward"]
         with loading_shard_by_shard(args):
             super().__init__(model, args, *others, **options)
 

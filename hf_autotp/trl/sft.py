@@ -1,4 +1,4 @@
-"""Supervised fine-tuning."""
+"""Adapts TRL's trainer for supervised fine-tuning."""
 
 import warnings
 from collections.abc import Mapping

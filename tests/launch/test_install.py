@@ -1,13 +1,20 @@
 """The package as a newcomer gets it: in a new environment, outside the checkout."""
 
+import ast
+import json
+import os
 import shutil
 import subprocess
 import sys
+from contextlib import chdir
 from importlib.metadata import version
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
-from commands import ROOT, output_of, start, torchrun
-from test_example import held_out_losses, save_base
+from commands import ROOT, output_of, start
+from python_docs import described_functions, write_samples
+from test_example import held_out_losses
 
 pytestmark = pytest.mark.downloads
 
@@ -23,25 +30,52 @@ def wheel(folder):
     return next(folder.glob("*.whl"))
 
 
-@pytest.mark.parametrize("source", [wheel, lambda folder: f"git+{ROOT.as_uri()}"], ids=["wheel", "git"])
-def test_the_last_commit_installs_and_runs_the_example_and_the_command(source, tmp_path, monkeypatch):
-    monkeypatch.delenv("PYTHONPATH", raising=False)
-    monkeypatch.chdir(tmp_path)
-    subprocess.run([sys.executable, "-m", "venv", "env"], check=True)
-    programs = tmp_path / "env/bin"
-    pip(programs / "python", "install", f"torch=={version('torch')}", source(tmp_path))
-    shutil.copytree(ROOT / "examples", "examples")
-    save_base(tmp_path / "base", "smol")
-    flags = ["--autotp_size", 2, "--length", 33, "--max_steps", 20, "--learning_rate", 1e-2, "--output_dir", "out"]
+def commands_in(text):
+    """The lines that start a launcher, Python or our command, joined where they go on."""
+    lines = (line.strip() for line in text.replace("\\\n", "").splitlines())
+    return [line for line in lines if line.startswith(("accelerate ", "hf-autotp ", "python ", "torchrun "))]
 
-    output = output_of(
-        start([programs / "torchrun", *torchrun(2)[1:], "examples/finetune.py", "--model", "base", *flags])
-    )
 
-    before, after = held_out_losses(output)
-    assert after < 0.9 * before
-    command = programs / "hf-autotp"
-    assert "Wrote the model" in output_of(start([command, "export", "out/checkpoint-20", "exported"]))
-    hardware = ["--gpus", 2, "--gpu-memory", 24, "--seq-len", 64]
-    assert "Recommended" in output_of(start([command, "plan", "exported", *hardware]))
-    assert list(tmp_path.glob("env/lib/*/site-packages/hf_autotp/py.typed"))
+def write_users_files():
+    """Makes the files that the examples' commands take a user to have."""
+    write_samples(folder := Path("samples"))
+    for name, sample in {"chats.jsonl": "chats.jsonl", "pairs.jsonl": "preferences.jsonl"}.items():
+        Path(name).write_text("".join((folder / sample).read_text().splitlines(keepends=True)[:5]))
+    notes = (json.dumps({"text": text}) for text in list(described_functions().values())[:120])
+    Path("notes.jsonl").write_text("\n".join(notes))
+
+
+@pytest.fixture(scope="module", params=[wheel, lambda folder: f"git+{ROOT.as_uri()}"], ids=["wheel", "git"])
+def installed(request, tmp_path_factory):
+    """Runs a shell's line in a folder with the examples and an environment that has the last commit."""
+    folder = tmp_path_factory.mktemp("outside")
+    with chdir(folder), patch.dict(os.environ, PYTHONPATH=""):
+        subprocess.run([sys.executable, "-m", "venv", "env"], check=True)
+        pip(folder / "env/bin/python", "install", f"torch=={version('torch')}", request.param(folder), "peft", "trl")
+        shutil.copytree(ROOT / "examples", "examples")
+        write_users_files()
+        yield lambda line: output_of(start(["bash", "-c", f". env/bin/activate && {line}"]))
+
+
+def test_it_is_the_installed_package_with_its_types(installed):
+    folder = installed("python -c 'import hf_autotp; print(hf_autotp.__path__[0])'").strip()
+    assert Path(folder).is_relative_to(Path.cwd() / "env")
+    assert Path(folder, "py.typed").exists()
+
+
+def test_the_readmes_commands_run_as_written(installed):
+    output = "".join(map(installed, commands_in((ROOT / "README.md").read_text())))
+    assert all(said in output for said in ("ok      parity", "Recommended", "global batch 16 "))
+    assert "Wrote the model" in installed("hf-autotp export out/train/checkpoint-8 exported")
+
+
+@pytest.mark.parametrize("names", ["train", "finetune", "lora", "sft dpo", "grpo", "own_loop"])
+def test_an_examples_commands_run_as_written(installed, names):
+    for name in names.split():
+        commands = commands_in(ast.get_docstring(ast.parse(Path(f"examples/{name}.py").read_text())))
+        output = "".join(map(installed, commands))
+        if name in ("train", "grpo"):
+            assert "train_loss" in output
+        else:
+            before, after = held_out_losses(output)
+            assert after < before

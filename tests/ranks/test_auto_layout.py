@@ -1,5 +1,6 @@
 """`autotp_size="auto"`, the warning before a run that will not fit, and the note on one that did not."""
 
+import json
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -10,21 +11,22 @@ import torch
 import trl_cases
 import trl_data
 import trl_jobs
-from cases import Case, Stream, assert_same_run, finish, make_model, make_rows, make_trainer, on, train, zero
+from cases import Case, Stream, assert_same_run, finish, make_model, make_rows, make_trainer, on, rank, train, zero
 from datasets import Dataset
 from processes import Ranks
 from releases import needs_our_trl
 
 import hf_autotp
 from hf_autotp._upstream import CHECKPOINTING
-from hf_autotp.planner.search import estimates_of, sizes_by_tp
-from hf_autotp.planner.terms import Hardware, Workload
+from hf_autotp.planner.machines import Hardware
+from hf_autotp.planner.search import best_of, estimates_of, sizes_by_tp
+from hf_autotp.planner.terms import Workload
 
 AUTO = {"autotp_size": "auto"}
 
 
 def with_memory(size):
-    return patch("hf_autotp.training.auto_layout.device_bytes", return_value=size)
+    return patch("hf_autotp.training.planner_inputs.device_bytes", return_value=size)
 
 
 def train_as_planned(case, folder, memory):
@@ -98,6 +100,8 @@ REFUSED = {
     "Set autotp_seq_len": Case(data=lambda: Stream(make_rows()), arguments={"max_steps": 2}, engine=AUTO),
     "not model_init": Case(engine=AUTO, options=lambda model: {"model": None, "model_init": make_model}),
     "but 2 in the DeepSpeed config": Case(engine=AUTO | {"deepspeed": {"tensor_parallel": {"autotp_size": 2}}}),
+    "missing.json cannot be read": Case(engine=AUTO | {"autotp_rates": "missing.json"}),
+    "autotp_rates is only for the planner": Case(engine={"autotp_rates": "rates.json"}),
     "autotp_seq_len is -1": Case(engine=AUTO | {"autotp_seq_len": -1}),
 }
 
@@ -127,8 +131,41 @@ def test_the_first_rank_warns_of_a_run_that_will_not_fit(tp2, tmp_path):
     assert "Next, try TP 2 x DP 1, ZeRO-1, micro-batch" in warning
 
 
+def warnings_by_stage(folder):
+    rows, counts = make_rows(8, (500,)), []
+    case = Case(options=lambda model: {"train_dataset": None, "eval_dataset": rows}, micro_batch=8)
+    with with_memory(2**16), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer = make_trainer(replace(case, arguments={"optim": "rmsprop"}), folder, 2)
+        trainer.evaluate()
+        counts.append(sum("fit" in str(each.message) for each in caught))
+        trainer.train_dataset = rows
+        trainer.train()
+    return [*counts, sum("fit. With RMSprop and rows of 500 tokens" in str(each.message) for each in caught)]
+
+
+def test_a_trainer_that_only_evaluates_is_not_warned_until_it_trains(tp2, tmp_path):
+    assert tp2.run(warnings_by_stage, tmp_path) == [[0, 1], [0, 0]]
+
+
+def seconds_on_the_wire(rates, folder):
+    (file := folder / f"rates-{rank()}.json").write_text(json.dumps(rates))
+    engine = AUTO | {"autotp_rates": str(file), "autotp_seq_len": 2**12}
+    with patch("hf_autotp.training.auto_layout.best_of", wraps=best_of) as picking, with_memory(2**36):
+        make_trainer(Case(engine=engine), folder, 1)
+    return picking.called and best_of(picking.call_args.args[0]).wire_seconds
+
+
+def test_auto_plans_with_measured_rates(tp2, tmp_path):
+    slow, slower = (
+        tp2.run(seconds_on_the_wire, {"matmul_tflops": 1e-3, "links": {"2": rate}}, tmp_path)[0]
+        for rate in (1e-3, 1e-5)
+    )
+    assert slower > 50 * slow > 0
+
+
 def warnings_of_offload(folder, host):
-    with patch("hf_autotp.training.forecast.host_gibibytes", return_value=host):
+    with patch("hf_autotp.training.forecast.total_host_bytes", return_value=host * 2**30):
         return warnings_while_making(folder, 2**30, {"autotp_offload_activations": True})
 
 

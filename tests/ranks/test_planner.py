@@ -11,17 +11,19 @@ import transformers
 from cases import Case, lora_model, make_model, make_rows, make_trainer, on, zero, zero3
 from commands import ROOT, output_of, plan, start, torchrun
 from models import MODELS
-from predictions import MEASURED, predict
+from planner_runs import JOBS
+from predictions import MEASURED, in_planners_terms, predict
 from shapes import MODELS as SHAPES
 from wire_counter import WireCounter
 
 from hf_autotp import RefusalError, plan_layouts
-from hf_autotp.planner.search import best_of, total_memory
+from hf_autotp.planner.evidence import MEASURED_IN_MEMORY, TIMED, features_in
+from hf_autotp.planner.search import total_memory
 from hf_autotp.planner.sizes import measure_shards
 from hf_autotp.planner.terms import GIB, Choice, Workload
 from hf_autotp.planner.wire import traffic
 from hf_autotp.sharding.plan import build_plan
-from hf_autotp.training.auto_layout import choice_of
+from hf_autotp.training.planner_inputs import choice_of
 
 QWEN = transformers.AutoConfig.for_model(**SHAPES["Qwen2.5-7B"])
 NODE = {"gpus": 8, "gpu_memory": 80, "seq_len": 4096}
@@ -74,7 +76,7 @@ def test_pairs_count_as_two_rows():
     by_choice = {each.choice: each for each in rows.layouts}
     for each in pairs.layouts:
         doubled = by_choice[replace(each.choice, micro_batch=2 * each.choice.micro_batch)]
-        assert each == replace(doubled, choice=each.choice)
+        assert each == replace(doubled, choice=each.choice, unmeasured=each.unmeasured)
 
 
 def test_a_frozen_model_adds_its_shard_of_the_weights_and_a_forward_pass(qwen):
@@ -104,13 +106,16 @@ def test_the_command_takes_the_method(qwen):
     assert json.loads(plan(qwen, *FLAGS, *flags, "--json")) == expected.as_dict()
 
 
-def test_of_one_jobs_measured_layouts_the_fastest_is_picked():
-    records = [each for each in MEASURED if (each["model"], each["lora"]) == ("Qwen2.5-7B", False)]
-    records = [each for each in records if each["choice"]["micro_batch"] * each["choice"]["accumulation"] == 4]
-    records = [record for record in records if "tokens_per_second" in record]
-    estimates = list(map(predict, records))
-    speeds = [record["tokens_per_second"] for record in records]
-    assert speeds[estimates.index(best_of(estimates))] >= 0.9 * max(speeds) > min(speeds)
+@pytest.mark.parametrize("name", JOBS)
+def test_the_recommended_layout_is_within_a_tenth_of_the_fastest_measured(name):
+    speeds = {Choice(**each["choice"]): each["tokens_per_second"] for each in MEASURED if each.get("job") == name}
+    assert speeds[JOBS[name].plan().recommended.choice] >= 0.9 * max(speeds.values()) > min(speeds.values())
+
+
+def test_what_the_planner_calls_measured_is_what_the_runs_have():
+    features = [(set(features_in(*in_planners_terms(each)[:3])), "tokens_per_second" in each) for each in MEASURED]
+    assert set().union(*(names for names, _ in features)) == MEASURED_IN_MEMORY
+    assert set().union(*(names for names, is_timed in features if is_timed)) == TIMED
 
 
 def shard_sizes(model, tp):
@@ -299,7 +304,7 @@ def test_the_command_says_what_would_fit_and_writes_nothing(qwen, tmp_path):
         (["--gpus", 0], "gpus is 0"),
         (["--gpu-memory", "nan"], "gpu_memory is nan"),
         (["--nodes", 3], "3 nodes cannot share"),
-        (["--interconnect", "wifi"], "Give nvlink, pcie, or GB/s"),
+        (["--interconnect", "wifi"], "Give nvlink, pcie, nvlink-pairs, or GB/s"),
         (["--nodes", 4, "--global-batch", 3], "Give a multiple of 4"),
         (["--lora-rank", 0], "lora_rank is 0"),
         (["--quantize", "8bit"], 'Give "4bit"'),

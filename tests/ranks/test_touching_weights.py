@@ -34,7 +34,7 @@ from scripts import (
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from hf_autotp import full_gradients, full_weights
-from hf_autotp.engine.copies import Copies
+from hf_autotp.engine.copies import ReplicatedWeights
 
 CASE = Case(partial(make_model, "smol"), micro_batch=2)
 EMBEDDING, OLD_TOKENS = "model.embed_tokens.weight", 50
@@ -253,7 +253,7 @@ def test_what_a_script_makes_of_a_shard_prints_and_is_stored_as_a_plain_tensor(t
 def test_a_plain_run_looks_for_changed_weights_only_at_its_start(tp2, stage, tmp_path):
     def script():
         case = replace(JOB, engine=ALL_STAGES[stage] | {"bf16": True}, arguments={**JOB.arguments, **EVALUATES})
-        with patch.object(Copies, "find_edited", return_value=()) as search:
+        with patch.object(ReplicatedWeights, "find_edited", return_value=()) as search:
             train(case, tmp_path, 2)
         return search.call_count
 

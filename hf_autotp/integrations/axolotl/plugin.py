@@ -28,6 +28,7 @@ class AutoTPSettings(BaseModel):
     autotp_offload_activations: bool = False
     autotp_keep_attention: bool = False
     autotp_async_save: bool = False
+    autotp_keep_global_batch: bool = False
 
 
 class AutoTPPlugin(BasePlugin):
@@ -63,7 +64,8 @@ class AutoTPPlugin(BasePlugin):
         assert job is not None
         declare_ranks(job.mesh)
         _estimate_packing_as_one_process(job.mesh)
-        cfg.batch_size = cfg.micro_batch_size * cfg.gradient_accumulation_steps * job.mesh.dp.size
+        replicas = job.mesh.size if cfg.autotp_keep_global_batch else job.mesh.dp.size
+        cfg.batch_size = cfg.micro_batch_size * cfg.gradient_accumulation_steps * replicas
         cfg.experimental_skip_move_to_device = True
         self._trains = True
 

@@ -21,6 +21,7 @@ def register(
     autotp_offload_activations: bool = False,
     autotp_keep_attention: bool = False,
     autotp_async_save: bool = False,
+    autotp_keep_global_batch: bool = False,
 ) -> None:
     """Has `swift sft` and `swift pt` train with hf_autotp if they get `--deepspeed_autotp_size` or `--deepspeed`.
 
@@ -35,6 +36,7 @@ def register(
         "autotp_offload_activations": autotp_offload_activations,
         "autotp_keep_attention": autotp_keep_attention,
         "autotp_async_save": autotp_async_save,
+        "autotp_keep_global_batch": autotp_keep_global_batch,
     }
     TrainerFactory.get_training_args = partial(_training_arguments, TrainerFactory.get_training_args, options)
 

@@ -32,6 +32,7 @@ class AutoTPArguments(TrainingArguments, Seq2SeqTrainingArguments):
         if self.gradient_accumulation_steps is None and (job := job_of(self)):  # ms-swift would divide by all ranks
             rows = self.per_device_train_batch_size * job.mesh.dp.size
             self.gradient_accumulation_steps = ceil(_DEFAULT_GLOBAL_BATCH / rows)
+            self.autotp_keep_global_batch = False  # which that has done
         super().__post_init__()
 
 
