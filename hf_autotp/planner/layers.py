@@ -38,6 +38,7 @@ _UNFUSED_ACTIVATIONS = {"NewGELUActivation": 3, "FastGELUActivation": 5, "QuickG
 _EAGER_SCORES, _SCORES_WITH_SINKS = 3, 1  # the softmax in fp32 and its cast; with sinks, it is in 16 bits
 _SCAN = 44  # copies of a mixer's features that its scan keeps in fp32 without a kernel, as measured on the delta rule
 _IMBALANCE = 1.25  # assumed: the routed rows of the fullest rank with dealt experts, over the mean
+_MATRICES_AT_ONCE = 3  # a gated MLP's
 _KEPT_BY_DROPOUT = 1.5  # the mask and the result
 
 
@@ -68,6 +69,7 @@ class Layer(NamedTuple):
     attention_width: int
     cached: int  # keys and values, while the model generates
     multiplied: float  # weights
+    gathered_at_once: float  # of its weights, under ZeRO-3
     adapted: float  # a rank's features of the blocks that have adapters
     dropped: float  # values that their dropout masks
     ends: list[Ends]  # of the blocks that can hide their collectives
@@ -135,6 +137,7 @@ def describe_layers(stack: Stack, sizes: Mapping[Tensor, float], plan: Plan) -> 
         outside = sum(_kept_by_norm(module, setting) for module in outside_blocks)
         outside += sum(2 * features_of(module, dim=0) for module in outside_blocks if is_linear(module))
         kept, ends = total.kept + outside * setting.token_part, _ends_of(parts, setting)
+        weights = sorted(sizes[weight] for weight in layer.parameters())
         yield Layer(
             width,
             setting.token_part,
@@ -152,7 +155,8 @@ def describe_layers(stack: Stack, sizes: Mapping[Tensor, float], plan: Plan) -> 
             window=_window_of(parts) if config._attn_implementation == "sdpa" else inf,
             attention_width=total.attention_width,
             cached=total.cached,
-            multiplied=sum(sizes[weight] for weight in layer.parameters()) - total.idle_weights,
+            multiplied=sum(weights) - total.idle_weights,
+            gathered_at_once=sum(weights[-_MATRICES_AT_ONCE:]),
             adapted=total.adapted,
             dropped=total.dropped,
             ends=ends,

@@ -79,15 +79,20 @@ class Hardware:
         return not choice.uses_host or host_bytes <= self.host_memory * GIB
 
     def rate_among(self, neighbours: int) -> float:
-        """Returns a GPU's GB/s in groups of so many consecutive GPUs of a node."""
+        """Returns a GPU's GB/s in groups of so many consecutive GPUs."""
+        if self.gpus_per_node % neighbours:  # the planner recommends no such group, but a script may have one
+            return self._rate_across_nodes(self.gpus_per_node)
         return next((rate for size, rate in self.bridges if size % neighbours == 0), self.interconnect)
 
     def rate_between_replicas(self, tp_size: int) -> float:
-        """Returns a GPU's GB/s in its DP group. NCCL gives that group a ring through each of its members' NICs."""
-        on_node, members = self.rate_among(self.gpus_per_node), self.gpus_per_node // tp_size
+        """Returns a GPU's GB/s in its DP group."""
         if self.nodes == 1:
-            return on_node
-        return self.network if members == 1 else min(on_node, members * self.network)
+            return self.rate_among(self.gpus)
+        return self._rate_across_nodes(self.gpus_per_node // tp_size)
+
+    def _rate_across_nodes(self, members: int) -> float:
+        """Returns the rate of a group with so many `members` on each node. NCCL has a ring through each one's NIC."""
+        return self.network if members <= 1 else min(self.rate_among(self.gpus_per_node), members * self.network)
 
     def with_rates(self, rates: Rates) -> "Hardware":
         """Takes each rate that was measured in place of the assumed one."""

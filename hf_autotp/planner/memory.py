@@ -170,7 +170,8 @@ def _buffers(sizes: ShardSizes, workload: Workload, choice: Choice) -> tuple[flo
     size, own = workload.value_bytes, sizes.trained / choice.dp_size
     if choice.zero_stage == 3:
         bucket = size * ZERO3_DEFAULTS["reduce_bucket_size"]
-        running = bucket + size * (ZERO3_DEFAULTS["stage3_max_live_parameters"] + sizes.largest)
+        prefetched = ZERO3_DEFAULTS["stage3_max_live_parameters"] + sizes.largest
+        running = bucket + size * max(prefetched, *(layer.gathered_at_once for layer in sizes.layers))
         copies = _FP32 + size if choice.offload == "none" else _FP32
         return (
             running,

@@ -21,7 +21,7 @@ class Traffic(NamedTuple):
     dp: float
 
     def seconds(self, hardware: Hardware, tp_size: int) -> tuple[float, float]:
-        """Returns a step's time on the wire, within a TP group and between replicas. A group stays inside a node."""
+        """Returns a step's time on the wire, within a TP group and between replicas."""
         return self.tp / hardware.rate_among(tp_size) / 1e9, self.dp / hardware.rate_between_replicas(tp_size) / 1e9
 
 
@@ -73,8 +73,9 @@ def gathered_share(sizes: ShardSizes, workload: Workload, choice: Choice) -> flo
 def _sent_to_replicas(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
     if choice.zero_stage == 3:  # gathered for forward and for backward
         gathered = 2 * (sizes.weights + (sizes.head if sizes.is_tied else 0))
-        if choice.checkpointing and sizes.is_adapted:  # a large frozen layer is released after its replay
-            gathered += sum(each.multiplied for each in sizes.layers if each.multiplied > _REUSE_DISTANCE)
+        if choice.checkpointing:  # after its replay, a large layer is released: in part, or all of it under LoRA
+            large = (each.multiplied for each in sizes.layers if each.multiplied > _REUSE_DISTANCE)
+            gathered += sum(size if sizes.is_adapted else size - _REUSE_DISTANCE for size in large)
         return choice.accumulation * (gathered + sizes.trained)
     reductions = 1 if choice.holds_full_gradients else choice.accumulation
     passes = reductions if choice.scatters_gradients(workload.optimizer) else reductions * _ALL_REDUCE

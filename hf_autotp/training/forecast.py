@@ -70,12 +70,13 @@ class Forecast:
         if self._sizes is None or self._has_checked:
             return
         self._has_checked = True
+        reasons: list[str] = []
         with _as_advice():
             self._seq_len = longest_row(self._args, rows) or 1
-        if self._job.mesh.rank == 0 and not self._fits(self._sizes):
-            warnings.warn(f"Training is not expected to fit. {self._advice(self._sizes)}", stacklevel=2)
-        if self._job.mesh.rank == 0 and self._job.replay.offload_activations:
-            self._warn_of_small_host(self._estimate(self._sizes).host_bytes / GIB)
+            if self._job.mesh.rank == 0:
+                reasons += self._shortages(self._sizes)
+        for reason in reasons:
+            warnings.warn(reason, stacklevel=2)
 
     def offloaded_bytes(self) -> int:
         """Returns the activations that this rank is expected to hold on the host."""
@@ -96,7 +97,8 @@ class Forecast:
             yield
         except torch.OutOfMemoryError as error:
             if self._sizes is not None:
-                error.add_note(f"hf_autotp: {self._advice(self._sizes)}")
+                with _as_advice():
+                    error.add_note(f"hf_autotp: {self._advice(self._sizes)}")
             raise
 
     def follow(self, job: Job) -> None:
@@ -117,16 +119,16 @@ class Forecast:
     def _estimate(self, sizes: ShardSizes) -> Estimate:
         return estimate(sizes, self._workload, choice_of(self._job, self._args), self._hardware)
 
-    def _fits(self, sizes: ShardSizes) -> bool:
-        return self._estimate(sizes).memory.total <= self._hardware.usable_bytes
-
-    def _warn_of_small_host(self, needed: float) -> None:
-        """Warns before the system would end the process, with no error that could be explained."""
-        if needed > (memory := total_host_bytes() / GIB):
-            warnings.warn(
-                f"autotp_offload_activations is not expected to fit: a node needs about {needed:.3g} GiB of host "
-                f"memory, and has {memory:.3g}. Leave out autotp_keep_attention, or use fewer tokens a micro-batch.",
-                stacklevel=2,
+    def _shortages(self, sizes: ShardSizes) -> Iterator[str]:
+        present = self._estimate(sizes)
+        if present.memory.total > self._hardware.usable_bytes:
+            yield f"Training is not expected to fit. {self._advice(sizes)}"
+        # On the host, the system would end the process with no error that could be explained.
+        if self._job.replay.offload_activations and present.host_bytes > (memory := total_host_bytes()):
+            yield (
+                f"autotp_offload_activations is not expected to fit: a node needs about {present.host_bytes / GIB:.3g} "
+                f"GiB of host memory, and has {memory / GIB:.3g}. Leave out autotp_keep_attention, or use fewer tokens "
+                "a micro-batch."
             )
 
     def _advice(self, sizes: ShardSizes) -> str:

@@ -131,6 +131,15 @@ def test_the_first_rank_warns_of_a_run_that_will_not_fit(tp2, tmp_path):
     assert "Next, try TP 2 x DP 1, ZeRO-1, micro-batch" in warning
 
 
+def train_with_a_broken_planner(folder):
+    with patch("hf_autotp.training.forecast.estimate", side_effect=ZeroDivisionError) as broken:
+        return len(train(Case(), folder, 2).series("loss")), broken.called
+
+
+def test_a_fault_of_the_forecast_stops_no_run(tp2, tmp_path):
+    assert tp2.run(train_with_a_broken_planner, tmp_path)[0] == (3, True)
+
+
 def warnings_by_stage(folder):
     rows, counts = make_rows(8, (500,)), []
     case = Case(options=lambda model: {"train_dataset": None, "eval_dataset": rows}, micro_batch=8)

@@ -129,6 +129,11 @@ def test_a_ring_between_nodes_has_the_nics_of_its_members(tp_size, rate):
     assert Hardware(16, 80, nodes=2, interconnect=16).rate_between_replicas(tp_size) == (25 if tp_size == 8 else 16)
 
 
+def test_a_tp_group_that_spans_nodes_has_the_networks_rate():
+    hardware = Hardware(8, 80, nodes=4)
+    assert (hardware.rate_among(4), hardware.rate_between_replicas(4)) == (50, 25)
+
+
 def test_only_a_bridged_pair_has_nvlink():
     hardware = plan_layouts(LLAMA, **NODE, interconnect="nvlink-pairs").hardware
     assert [hardware.rate_among(size) for size in (2, 4, 8)] == [300, 16, 16]
