@@ -1,7 +1,8 @@
 """Measures runs for checking the planner, and prints their lines for measured.jsonl.
 
-`fitted` are the runs that, beside compare.py's and big_models.py's, its constants were set by. `held-out` set none.
-`jobs` times the layout that it recommends for each of three jobs, beside the best ones of other kinds.
+`fitted` are the runs that, beside compare.py's and big_models.py's, its constants were set by. `held-out` set none of
+those for memory. `jobs` times the layout that it recommends for each of three jobs, beside the best ones of
+other kinds.
 """
 
 import argparse
@@ -55,6 +56,8 @@ FITTED = [
     Run(MEDIUM, ours(2, 3, "optimizer"), 4096, 2, checkpointing=True),
     Run(MEDIUM, ours(1, 3, "all"), 4096, 1, checkpointing=True, lora_dropout=DROPOUT, link="PCIe", ranks=4),
     Run(MEDIUM, ours(2, 3), 4096, 2, checkpointing=True, lora_dropout=DROPOUT, link="PCIe", ranks=4),
+    Run("Llama-2-70B, 16 layers", ours(1, 3, "all"), 2048, 1, 1, True, DROPOUT, "PCIe", ranks=4),
+    Run("Llama-3-8B", ours(1, 3), 4096, 2, checkpointing=True),
 ]
 MISTRAL, QWEN_3B = "Mistral-7B, 16 layers", "Qwen2.5-3B"
 HELD_OUT = untimed(
@@ -111,7 +114,7 @@ JOBS = {
 def notes_by_run(group: str) -> dict[Run, dict[str, object]]:
     if group == "jobs":
         pairs = ((name, job.run_of(choice)) for name, job in JOBS.items() for choice in job.layouts())
-        return {run: {"held_out": True, "job": name} for name, run in pairs}
+        return {run: {"held_out": run not in FITTED, "job": name} for name, run in pairs}
     return {run: {"held_out": group == "held-out"} for run in (FITTED if group == "fitted" else HELD_OUT)}
 
 

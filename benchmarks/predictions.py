@@ -1,7 +1,7 @@
 """Sets the planner's predictions beside the GPU runs in measured.jsonl.
 
-`held_out` marks the runs that set no constant. `tokens_per_second` is there for those that had the GPU to themselves,
-with a modelled link. `job` names the job in planner_runs.py whose layouts were compared.
+`held_out` marks the runs that set no constant for memory. `tokens_per_second` is there for those that had the GPU to
+themselves, with a modelled link. `job` names the job in planner_runs.py whose layouts were compared.
 """
 
 import argparse

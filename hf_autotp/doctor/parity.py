@@ -1,8 +1,9 @@
 """Trains a tiny Llama on the job's own ranks, and compares it with plain PyTorch in one process."""
 
-from contextlib import redirect_stdout
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
-from io import StringIO
 from math import isclose
 from tempfile import TemporaryDirectory
 
@@ -11,7 +12,7 @@ import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
 
-from hf_autotp.log import quietly
+from hf_autotp.log import logger, quietly
 from hf_autotp.training.arguments import TrainingArguments
 from hf_autotp.training.mixin import Trainer
 from hf_autotp.verify.trial import TOLERANCE, worst_difference
@@ -52,7 +53,7 @@ def _train_alone(model: nn.Module, batches: Tensor) -> list[float]:
 
 
 def _train_on_ranks(model: nn.Module, batches: Tensor, tp_size: int, seconds: int) -> list[float]:
-    with TemporaryDirectory(prefix="hf-autotp-doctor-") as folder, quietly(), redirect_stdout(StringIO()):
+    with TemporaryDirectory(prefix="hf-autotp-doctor-") as folder, quietly(), _without_summary():
         args = TrainingArguments(
             folder,
             autotp_size=tp_size,
@@ -70,5 +71,16 @@ def _train_on_ranks(model: nn.Module, batches: Tensor, tp_size: int, seconds: in
         )
         rows = [{"input_ids": ids, "labels": ids} for ids in batches.flatten(0, 1)]
         trainer = Trainer(model=model, args=args, train_dataset=rows)
+        trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
     return [log["loss"] for log in trainer.state.log_history[:STEPS]]
+
+
+@contextmanager
+def _without_summary() -> Iterator[None]:
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

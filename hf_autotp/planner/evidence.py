@@ -4,8 +4,13 @@ from hf_autotp.planner.machines import Hardware
 from hf_autotp.planner.sizes import ShardSizes
 from hf_autotp.planner.terms import Choice, Workload
 
-TIMED: frozenset[str] = frozenset()
-MEASURED_IN_MEMORY = TIMED
+TIMED = {
+    *("ZeRO-2", "ZeRO-3", "ZeRO-3 with TP", "optimizer offload", "parameter offload", "AdamW"),
+    *("checkpointing", "offloaded activations", "kept attention"),
+    *("LoRA", "LoRA under ZeRO-3", "4-bit weights", "FP8"),
+    *("dealt experts", "experts split by features", "mixers", "pairs", "a frozen model"),
+}
+MEASURED_IN_MEMORY = TIMED | {"8-bit AdamW", "RMSprop", "SGD", "an encoder-decoder", "eager attention", "pictures"}
 
 
 def features_in(sizes: ShardSizes, workload: Workload, choice: Choice) -> list[str]:
@@ -30,8 +35,8 @@ def features_in(sizes: ShardSizes, workload: Workload, choice: Choice) -> list[s
         "FP8 under ZeRO-3": sizes.in_fp8 > 0 and is_partitioned,
         "fp32": workload.value_bytes == 4,
         "dealt experts": dealt,
-        "undealt experts": not dealt and any(layer.copied for layer in sizes.layers),
-        "mixers": any(layer.has_mixer for layer in sizes.layers),
+        "experts split by features": not dealt and any(layer.copied for layer in sizes.layers),
+        "mixers": any(layer.scanned for layer in sizes.layers),
         "eager attention": any(layer.scores for layer in sizes.layers),
         "whole logits": sizes.vocabulary > 0 and not sizes.chunked_loss,
         "an encoder-decoder": sizes.is_encoder_decoder,

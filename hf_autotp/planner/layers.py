@@ -14,7 +14,6 @@ from hf_autotp.parallel.matmul.pieces import Sizes, is_long_row
 from hf_autotp.planner.terms import Choice
 from hf_autotp.sharding.capabilities import Capabilities
 from hf_autotp.sharding.formulas import Formula, RopeFormula
-from hf_autotp.sharding.mixers import is_mixer
 from hf_autotp.sharding.model_configs import experts_per_token, text_config_of
 from hf_autotp.sharding.parts import (
     Attention,
@@ -56,7 +55,7 @@ class Layer(NamedTuple):
     token_part: float  # that a rank holds of them between blocks
     blocks: int  # each of which has collectives at its ends
     deals_experts: bool
-    has_mixer: bool
+    scanned: int  # features, by a mixer
     unsent: float  # the share of one block's traffic that dealt experts save
     kept: float  # for backward
     spared: float  # what fused blocks and the second gather save of that, where they apply
@@ -87,6 +86,10 @@ class Layer(NamedTuple):
         features = sum(each.columns + each.row for each in self.ends) // len(self.ends)
         return Sizes(tokens // choice.tp_size, self.width, features, choice.tp_size).suits_keeping
 
+    def is_masked(self, seq_len: int) -> bool:
+        """Tells whether attention computes all scores, and does not skip those that a causal mask would hide."""
+        return self.eager_heads > 0 or seq_len >= self.window
+
     def kept_by_position(self, seq_len: int) -> float:
         return (self.scores + (seq_len >= self.window)) * seq_len
 
@@ -103,6 +106,7 @@ class Cost(NamedTuple):
     scores: float = 0
     attention_width: int = 0
     cached: int = 0
+    scanned: int = 0
     idle_weights: float = 0  # that a token is not multiplied by
     adapted: float = 0
     dropped: float = 0
@@ -143,7 +147,7 @@ def describe_layers(stack: Stack, sizes: Mapping[Tensor, float], plan: Plan) -> 
             setting.token_part,
             total.blocks,
             any(isinstance(part, Experts) and part.owned is not None for part in parts),
-            any(is_mixer(module) for module in inside),
+            total.scanned,
             total.unsent,
             kept,
             total.spared,
@@ -237,9 +241,8 @@ def _cost_of_mlp(block: Mlp, setting: Setting) -> Cost:
 def _cost_of_mixer(mixer: Mixer, setting: Setting) -> Cost:
     columns, features = _column_outputs(mixer), _row_inputs(mixer)
     kept = 2 * columns + features  # the convolution keeps about as much as the projections give
-    if hasattr(mixer.module, "A_log"):
-        kept += _SCAN * features
-    return _cost_of_block(mixer, setting, kept)
+    scanned = features if hasattr(mixer.module, "A_log") else 0
+    return _cost_of_block(mixer, setting, kept + _SCAN * scanned)._replace(scanned=scanned)
 
 
 @cost_of.register

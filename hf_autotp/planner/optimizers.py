@@ -3,8 +3,6 @@
 import re
 from typing import NamedTuple
 
-from hf_autotp.errors import RefusalError
-
 _MOMENTS = {"AdEMAMix": 3, "AdamW": 2, "Adam": 2, "Lion": 1, "RMSprop": 1, "Adagrad": 1, "SGD": 0}
 _QUANTIZED_BYTES = {8: 1 + 4 / 256, 4: 0.5 + 4 / 128}  # of a moment, with the scale of its block
 _SLICED = re.compile(r"adamw?(_torch(_fused)?)?|(paged_)?adamw?_(bnb_)?(8|32)bit|sgd")
@@ -20,12 +18,10 @@ ADAMW = Optimizer("AdamW", 8, is_sliced=True)
 
 
 def optimizer_named(name: str) -> Optimizer:
-    word = str(name).strip().lower().replace("-", "_")
+    """Describes a value of `optim`, or a DeepSpeed config's `optimizer.type`. An unknown one counts as AdamW."""
+    word = name.lower()
     if (kind := next((each for each in _MOMENTS if each.lower() in word), None)) is None:
-        raise RefusalError(
-            f"optimizer is {name!r}, whose state the planner does not know. Give a value of `optim`, such as "
-            "adamw_torch, adamw_8bit, lion_32bit or sgd."
-        )
+        return ADAMW._replace(name=name, is_sliced=False)
     is_sliced = _SLICED.fullmatch(word) is not None
     for bits, size in _QUANTIZED_BYTES.items():
         if word.endswith(f"{bits}bit"):

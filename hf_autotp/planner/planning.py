@@ -7,12 +7,13 @@ from math import gcd, inf
 from pathlib import Path
 
 from torch import nn
+from transformers.training_args import OptimizerNames
 
 from hf_autotp.engine.optimizers import check_optimizer_name
 from hf_autotp.errors import RefusalError
 from hf_autotp.planner.limits import require_count
 from hf_autotp.planner.machines import NVLINK, PCIE, Hardware, Rates
-from hf_autotp.planner.optimizers import ADAMW, Optimizer, optimizer_named
+from hf_autotp.planner.optimizers import optimizer_named
 from hf_autotp.planner.remedies import any_fits, remedies_for
 from hf_autotp.planner.report import Report
 from hf_autotp.planner.search import best_of, divisors, estimates_of, sizes_by_tp
@@ -86,8 +87,11 @@ def plan_layouts(
     hardware = Hardware(gpus, gpu_memory, nodes, network=network, tflops=tflops)
     hardware = replace(hardware, host_memory=inf if host_memory is None else host_memory)
     hardware = _with_links(replace(hardware, nodes=_node_count(hardware, gpus_per_node)), interconnect, rates)
-    workload = Workload(seq_len, gpus if global_batch is None else global_batch, async_save=async_save, patches=patches)
-    trainer, stepped_by = trainer_named(trainer), _optimizer(optimizer)
+    trainer, optim = trainer_named(trainer), _optim_named(optimizer)
+    rows = gpus if global_batch is None else global_batch
+    workload = Workload(
+        seq_len, rows, async_save=async_save, optimizer=optimizer_named(optim or "adamw"), patches=patches
+    )
     if isinstance(model, nn.Module) and lora_rank is not None:
         raise RefusalError("lora_rank needs a name or a config. A model is planned with the adapters that it has.")
     skeleton = model if isinstance(model, nn.Module) else skeleton_of(model, trust_remote_code, trainer == "reward")
@@ -102,7 +106,7 @@ def plan_layouts(
         method = method._replace(pairs=method.pairs or pairs, holds_cache=generates)
         method = method._replace(generation_batch=generation_batch, completion_len=completion_len)
         beside, tp_sizes = frozen_models(method, trust_remote_code), divisors(hardware.gpus_per_node)
-        return sizes_by_tp(trained, tp_sizes, None, low, beside), replace(workload, method=method, optimizer=stepped_by)
+        return sizes_by_tp(trained, tp_sizes, None, low, beside), replace(workload, method=method)
 
     all_sizes, job = describe(planned, low)
     if not (layouts := estimates_of(all_sizes, job, hardware)):
@@ -113,7 +117,7 @@ def plan_layouts(
         may_adapt = lora_rank is None and skeleton is not model
         remedies += _smaller_training(planned, low, may_adapt, lambda *case: any_fits(*describe(*case), hardware))
     warnings = *_doubts_about_nodes(hardware, nodes, gpus_per_node), *_doubts_about_rows(all_sizes[0], job)
-    return Report(job, hardware, layouts, recommended, remedies, low, warnings, optimizer)
+    return Report(job, hardware, layouts, recommended, remedies, low, warnings, optim)
 
 
 def _node_count(hardware: Hardware, gpus_per_node: int | None) -> int:
@@ -141,11 +145,16 @@ def _with_links(hardware: Hardware, interconnect: str | float, rates: str | Path
     return measured
 
 
-def _optimizer(name: str | None) -> Optimizer:
-    if name is None:
-        return ADAMW
-    check_optimizer_name(str(name), f"The optimizer {name!r}")
-    return optimizer_named(name)
+def _optim_named(optimizer: str | None) -> str | None:
+    """Returns the value of the argument `optim`, which for plain AdamW is left out."""
+    if optimizer is None or (word := str(optimizer).strip().lower().replace("-", "_")) == "adamw":
+        return None
+    check_optimizer_name(word, f"The optimizer {optimizer!r}")
+    if word not in [each.value for each in OptimizerNames]:
+        raise RefusalError(
+            f"optimizer is {optimizer!r}. Give a value of `optim`, such as adamw_8bit, lion_32bit or sgd."
+        )
+    return word
 
 
 def _unshared_batch(workload: Workload, replicas: int) -> RefusalError:

@@ -124,7 +124,8 @@ def _complexity(estimate: Estimate) -> tuple[float, ...]:
     """Orders layouts by what can go wrong in them. ZeRO-3 refuses some scripts, and TP relies on the links."""
     choice = estimate.choice
     on_host = OFFLOADS.index(choice.offload), choice.offload_activations
-    return *on_host, choice.zero_stage == 3, choice.tp_size, len(estimate.unmeasured), estimate.memory.total
+    on_gpus = choice.zero_stage == 3, choice.tp_size, choice.checkpointing
+    return *on_host, *on_gpus, len(estimate.unmeasured), estimate.memory.total
 
 
 def total_memory(estimate: Estimate) -> float:

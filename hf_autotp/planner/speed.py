@@ -15,17 +15,21 @@ from hf_autotp.planner.wire import Traffic, gathered_share
 
 _ATTENTION_USE = 0.47  # of the peak
 _ATTENTION_BACKWARD = 2.5  # forward passes, since it computes the scores again
+_MASKED = 3  # times the time of causal attention
 _FLOPS_PER_BYTE = 330  # the peak over the memory's bandwidth
 _PASSES_OVER_ACTIVATIONS = 10
 _PASSES_OF_ADAPTERS, _PASSES_OF_DROPOUT = 4, 16  # over the features of the layers that have them
+_PASSES_OF_A_SCAN = 1000  # over a mixer's features, without a kernel
 _CASTS_OF_ACTIVATIONS = 4  # further passes in FP8, which transposes them for the weights' gradients
 _BYTES_PER_UPDATE = 60  # moved for each weight that a rank steps
 _LAUNCH_SECONDS_PER_LAYER = {1: 0.0036, 2: 0.0043, 3: 0.02}  # for a micro-batch, by ZeRO stage
 _LAUNCH_SECONDS_OF_DEALING = 0.005  # for a layer, whose host also waits for the counts of its rows
-_LAUNCH_SECONDS_OF_DECODING = 0.0017  # for a layer and a token
 _LAUNCH_FACTOR_OF_LORA, _LAUNCH_FACTOR_OF_FUSED_LORA, _LAUNCH_FACTOR_OF_REPLAY = 2.6, 1.4, 1.4
 _HOST_UPDATES_PER_SECOND, _TO_HOST_BYTES_PER_SECOND = 3e9, 2e10  # of a rank with 16 cores to itself
+_AWAITED_SHARE = 0.5  # of ZeRO-3's traffic, during which the host launches nothing
 # Assumed, not measured:
+_LAUNCH_SECONDS_OF_DECODING = 0.0017  # for a layer and a token
+_LAUNCH_FACTOR_OF_EXPANSION = 2
 _FORWARD_SHARE = 1 / 3  # of a training pass, which is all that a frozen model runs
 _PASSES_OF_EXPANSION = 3  # over a 4-bit weight in 16 bits: it is written, and joined with its neighbours
 
@@ -48,10 +52,10 @@ def step_seconds(
     copies = 2 * choice.accumulation * offloaded_bytes(sizes, workload, choice) / _TO_HOST_BYTES_PER_SECOND
     kernels = max(kernels, copies)  # which run side by side
     hidden = sum(_hidden_seconds(layer, sizes, workload, choice, hardware) for layer in sizes.layers)
-    in_passes = in_group - choice.accumulation * hidden
+    in_passes, waits = in_group - choice.accumulation * hidden, 0.0
     if choice.zero_stage == 3:  # which sends layer by layer
-        in_passes, between_replicas = in_passes + between_replicas, 0
-    with_wire = max(launches, kernels + in_passes)  # a slow host hides it too
+        waits, in_passes, between_replicas = _AWAITED_SHARE * between_replicas, in_passes + between_replicas, 0
+    with_wire = max(launches + waits, kernels + in_passes)  # a slow host hides it too
     without_wire = max(launches, kernels)
     apart = _update_seconds(sizes, workload, choice, hardware) + _generation_seconds(sizes, workload, choice, hardware)
     return without_wire + apart, with_wire - without_wire + between_replicas
@@ -63,6 +67,8 @@ def _launch_seconds(sizes: ShardSizes, choice: Choice) -> float:
     if sizes.is_adapted:
         is_fused = choice.zero_stage < 3 and any(layer.ends for layer in sizes.layers)
         seconds *= _LAUNCH_FACTOR_OF_FUSED_LORA if is_fused else _LAUNCH_FACTOR_OF_LORA
+    if sizes.packed:
+        seconds *= _LAUNCH_FACTOR_OF_EXPANSION
     return seconds * _LAUNCH_FACTOR_OF_REPLAY if choice.checkpointing else seconds
 
 
@@ -129,12 +135,14 @@ def _operations(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
     passes = forwards + 1 + sizes.trained / sizes.weights  # and the inputs' and the weights' gradients
     head = sizes.vocabulary * sizes.layers[-1].width / sizes.tp_size
     matmuls = 2 * passes * tokens * (head + _time_of_matmuls(sizes) * sum(layer.multiplied for layer in sizes.layers))
-    attended = tokens * workload.seq_len * sum(each.attention_width for each in sizes.layers)
+    widths = (each.attention_width * (_MASKED if each.is_masked(workload.seq_len) else 1) for each in sizes.layers)
+    attended = tokens * workload.seq_len * sum(widths)
     attention = 2 * ((1 if choice.keep_attention else forwards) + _ATTENTION_BACKWARD) * attended
     touched = logit_bytes(sizes, workload, choice) + sum(layer_bytes(layer, workload, choice) for layer in sizes.layers)
     touched += workload.value_bytes * tokens * sum(layer.copied for layer in sizes.layers) / 2
     by_adapters = tokens * sum(map(_moved_by_adapters, sizes.layers))
     moved = _PASSES_OVER_ACTIVATIONS * touched + workload.value_bytes * (by_adapters + 3 * sizes.trained)
+    moved += _PASSES_OF_A_SCAN * workload.value_bytes * tokens * sum(layer.scanned for layer in sizes.layers)
     moved += _CASTS_OF_ACTIVATIONS * sizes.fp8_share * touched
     moved += (forwards + 1) * _PASSES_OF_EXPANSION * workload.value_bytes * sizes.packed
     return matmuls / MATMUL_USE + attention / _ATTENTION_USE + moved * _FLOPS_PER_BYTE

@@ -73,7 +73,7 @@ def gathered_share(sizes: ShardSizes, workload: Workload, choice: Choice) -> flo
 def _sent_to_replicas(sizes: ShardSizes, workload: Workload, choice: Choice) -> float:
     if choice.zero_stage == 3:  # gathered for forward and for backward
         gathered = 2 * (sizes.weights + (sizes.head if sizes.is_tied else 0))
-        if choice.checkpointing:  # after its replay, a large layer is released: in part, or all of it under LoRA
+        if choice.checkpointing and choice.tp_size == 1:  # a large layer is released after its replay, or a part is
             large = (each.multiplied for each in sizes.layers if each.multiplied > _REUSE_DISTANCE)
             gathered += sum(size if sizes.is_adapted else size - _REUSE_DISTANCE for size in large)
         return choice.accumulation * (gathered + sizes.trained)

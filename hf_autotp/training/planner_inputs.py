@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from math import gcd
 
@@ -15,11 +14,10 @@ from transformers import TrainingArguments
 from hf_autotp._upstream import CHECKPOINTING, selected_rows
 from hf_autotp.config.normalise import Config
 from hf_autotp.config.resolve import lookup
-from hf_autotp.errors import RefusalError
 from hf_autotp.hardware import device_bytes, known_tflops, nvlink_reach, total_host_bytes
 from hf_autotp.mesh import Mesh
 from hf_autotp.planner.machines import NVLINK, PCIE, Hardware
-from hf_autotp.planner.optimizers import ADAMW, Optimizer, optimizer_named
+from hf_autotp.planner.optimizers import Optimizer, optimizer_named
 from hf_autotp.planner.skeletons import frozen_models
 from hf_autotp.planner.terms import GIB, Choice, LowPrecision, Method, Workload
 from hf_autotp.run.job import Job
@@ -80,9 +78,6 @@ def offload_of(config: Config) -> str:
 
 
 def _optimizer_of(job: Job, args: TrainingArguments) -> Optimizer:
-    """Returns the optimizer that the config or `optim` names. One that the planner does not know counts as AdamW."""
-    with suppress(RefusalError):
-        if configured := lookup(job.config, "optimizer.type"):
-            return optimizer_named(configured)._replace(is_sliced=False)
-        return optimizer_named(args.optim.value)
-    return ADAMW
+    if configured := lookup(job.config, "optimizer.type"):
+        return optimizer_named(configured)._replace(is_sliced=False)
+    return optimizer_named(args.optim.value)

@@ -34,7 +34,9 @@ class DistillationTrainer(Online, trl.DistillationTrainer):
         run = self._autotp = OnlineRunState(self, partial(_sizes_of, self), "distillation_trainer")
         teachers = teacher_model.values() if isinstance(teacher_model, dict) else [teacher_model]
         distinct = [each for each in dict.fromkeys(teachers) if each is not None]
-        run.method = lambda: Method(distinct, holds_cache=not self.args.use_vllm)
+        run.method = lambda: Method(
+            distinct, holds_cache=not self.args.use_vllm, completion_len=self.args.max_completion_length
+        )
         with run.building(args, {"prepare_deepspeed": partial(_prepare_teacher, self)}):
             super().__init__(model, teacher_model, args, *others, **options)
 

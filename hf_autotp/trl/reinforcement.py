@@ -44,6 +44,7 @@ class ReinforcementRunState(OnlineRunState):
         trainer, args = self.trainer, self.trainer.args
         frozen = [each for each in trainer.reward_funcs if isinstance(each, nn.Module)]
         method = Method(frozen, generation_batch=args.generation_batch_size, holds_cache=not args.use_vllm)
+        method = method._replace(completion_len=args.max_completion_length)
         return with_reference(method, trainer, None, is_needed=args.beta != 0)
 
     def write_files(self, checkpoint: Path) -> None:

@@ -74,8 +74,7 @@ def test_an_examples_commands_run_as_written(installed, names):
     for name in names.split():
         commands = commands_in(ast.get_docstring(ast.parse(Path(f"examples/{name}.py").read_text())))
         output = "".join(map(installed, commands))
-        if name in ("train", "grpo"):
-            assert "train_loss" in output
-        else:
+        assert "train_loss" in output or name == "own_loop"
+        if name in ("finetune", "lora", "own_loop"):  # the others have too few rows or steps to learn from
             before, after = held_out_losses(output)
             assert after < before
