@@ -3,7 +3,7 @@
 import pytest
 from background_saves import ASYNC
 from commands import torchrun
-from frameworks import NOT_REENTRANT, SGD, Framework
+from frameworks import KEEPS_GLOBAL_BATCH, NOT_REENTRANT, SGD, Framework
 from long_rows import KEPT, OFFLOADED
 
 from hf_autotp.integrations.axolotl.features import AXOLOTL
@@ -77,6 +77,11 @@ def test_streamed_pretraining_with_packing(axolotl):
     axolotl.in_one_piece = False
     settings = FULL | STREAM | {"sample_packing": True, "sequence_len": 32, "micro_batch_size": 1}
     axolotl.assert_equals_one_process(settings, tp=2, also=TOKENS)
+
+
+def test_it_keeps_the_global_batch(axolotl):
+    axolotl.keeps_global_batch = True
+    axolotl.assert_equals_one_process(FULL | KEEPS_GLOBAL_BATCH, tp=2)
 
 
 def test_saves_in_the_background(axolotl):

@@ -6,7 +6,7 @@ import tarfile
 import pytest
 from background_saves import ASYNC
 from commands import output_of, start, torchrun
-from frameworks import SGD, Framework
+from frameworks import KEEPS_GLOBAL_BATCH, SGD, Framework
 from long_rows import KEPT, OFFLOADED
 
 from hf_autotp.integrations.llamafactory.features import LLAMA_FACTORY
@@ -86,6 +86,11 @@ def test_pretraining(factory):
     (factory.folder / "out/chat/dataset_info.json").write_text(json.dumps(texts))
     settings = {"stage": "pt", "dataset_dir": "out/chat", "dataset": "texts", "cutoff_len": 24}
     factory.assert_equals_one_process(FULL | settings, tp=2)
+
+
+def test_it_keeps_the_global_batch(factory):
+    factory.keeps_global_batch = True
+    factory.assert_equals_one_process(FULL | KEEPS_GLOBAL_BATCH, tp=2)
 
 
 def test_saves_in_the_background(factory):

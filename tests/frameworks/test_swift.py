@@ -72,6 +72,13 @@ def test_the_default_global_batch_counts_replicas(swift):
     assert "global batch 16 = micro-batch 4 x accumulation 4" in swift.run("ranks", settings, ranks=2).output
 
 
+def test_it_keeps_the_global_batch(swift):
+    plugin = swift.folder / swift.example["external_plugins"]
+    plugin.write_text(plugin.read_text().replace("register()", "register(autotp_keep_global_batch=True)"))
+    swift.keeps_global_batch = True
+    swift.assert_equals_one_process(FULL, tp=2)
+
+
 def test_saves_in_the_background(swift):
     plugin = swift.folder / swift.example["external_plugins"]
     plugin.write_text(plugin.read_text().replace("register()", "register(autotp_async_save=True)"))

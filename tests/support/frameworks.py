@@ -23,6 +23,7 @@ from safetensors.torch import load_file
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATS = 41  # a tenth is held out, and the last step is short
 SGD = {"learning_rate": 0.5, "max_grad_norm": 0.5, "weight_decay": 0.0, "logging_steps": 1, "save_steps": 2}
+KEEPS_GLOBAL_BATCH = {"autotp_keep_global_batch": True}
 NOT_REENTRANT = {"gradient_checkpointing_kwargs": {"use_reentrant": False}}
 
 
@@ -78,6 +79,7 @@ class Framework:
     tiny: dict  # the settings that replace the example's
     tuned_path = "sequence parallelism is on, the chunked loss is on, fused ops: norms, RoPE, gated MLPs"
     saves_final_model = True
+    keeps_global_batch = False  # whether the ranks get the accumulation that they would have without TP
     in_one_piece = True  # how one process takes a global batch. Otherwise it has the ranks' micro-batches.
 
     def __init__(self, folder):
@@ -96,10 +98,14 @@ class Framework:
     def train(self, label, settings, tp=None, dp=1, succeeds=True):
         """Trains the tiny model, without `tp` in one process."""
         micro_batch = GLOBAL_BATCH if tp is None and self.in_one_piece else settings.get(self.micro_batch, 2)
-        batching = {self.micro_batch: micro_batch, "gradient_accumulation_steps": GLOBAL_BATCH // (micro_batch * dp)}
+        sharers = dp * tp if tp and self.keeps_global_batch else dp
+        batching = {
+            self.micro_batch: micro_batch,
+            "gradient_accumulation_steps": GLOBAL_BATCH // (micro_batch * sharers),
+        }
         settings = self.example | self.tiny | {self.tp_size: tp} | settings | batching
         if tp is None:
-            settings |= self.alone | dict.fromkeys(["deepspeed", *OFFLOADED, *KEPT, *ASYNC])
+            settings |= self.alone | dict.fromkeys(["deepspeed", *OFFLOADED, *KEPT, *ASYNC, *KEEPS_GLOBAL_BATCH])
         return self.run(label, settings, None if tp is None else tp * dp, succeeds)
 
     def run(self, label, settings, ranks, succeeds=True):
