@@ -42,6 +42,7 @@ def plan(
     vllm: Annotated[bool, typer.Option("--vllm", help="A server generates, and not the model itself.")] = False,
     completion_len: Annotated[int | None, typer.Option(help="The generated tokens of a row.")] = None,
     patches: Annotated[int, typer.Option(help="Those of a row's pictures, for the vision tower.")] = 0,
+    deal_experts: Annotated[bool, typer.Option(help="As autotp_deal_experts.")] = True,
     gpus_per_node: Annotated[int | None, typer.Option(help="In place of --nodes.")] = None,
     rates: Annotated[Path | None, typer.Option(help="The file from `hf-autotp doctor --write`.")] = None,
 ) -> None:
@@ -75,6 +76,7 @@ def plan(
                 vllm=vllm,
                 completion_len=completion_len,
                 patches=patches,
+                deal_experts=deal_experts,
                 gpus_per_node=gpus_per_node,
                 rates=rates,
             )

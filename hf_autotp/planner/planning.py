@@ -13,7 +13,7 @@ from hf_autotp.engine.optimizers import check_optimizer_name
 from hf_autotp.errors import RefusalError
 from hf_autotp.planner.limits import require_count
 from hf_autotp.planner.machines import NVLINK, PCIE, Hardware, Rates
-from hf_autotp.planner.optimizers import optimizer_named
+from hf_autotp.planner.optimizers import ADAMW, optimizer_named
 from hf_autotp.planner.remedies import any_fits, remedies_for
 from hf_autotp.planner.report import Report
 from hf_autotp.planner.search import best_of, divisors, estimates_of, sizes_by_tp
@@ -21,6 +21,7 @@ from hf_autotp.planner.sizes import ShardSizes
 from hf_autotp.planner.skeletons import Source, frozen_models, skeleton_of, with_lora
 from hf_autotp.planner.terms import USUAL_LORA_RANK, LowPrecision, Workload
 from hf_autotp.planner.trainers import method_of, trainer_named
+from hf_autotp.sharding.capabilities import ALL_EXTRAS, Extra
 from hf_autotp.sharding.peft import adapter_configs
 from hf_autotp.sharding.quantization import is_four_bit
 
@@ -53,6 +54,7 @@ def plan_layouts(
     vllm: bool = False,
     completion_len: int | None = None,
     patches: int = 0,
+    deal_experts: bool = True,
     gpus_per_node: int | None = None,
     rates: str | Path | None = None,
 ) -> Report:
@@ -81,6 +83,7 @@ def plan_layouts(
         vllm: Whether a server generates, and not the model itself.
         completion_len: The tokens that it generates for a row; by default half of `seq_len`.
         patches: Those of a row's pictures, for a vision tower's activations.
+        deal_experts: As `autotp_deal_experts`.
         gpus_per_node: In place of `nodes`.
         rates: The file from `hf-autotp doctor --write`, in place of `interconnect`, `network` and `tflops`.
     """
@@ -89,9 +92,8 @@ def plan_layouts(
     hardware = _with_links(replace(hardware, nodes=_node_count(hardware, gpus_per_node)), interconnect, rates)
     trainer, optim = trainer_named(trainer), _optim_named(optimizer)
     rows = gpus if global_batch is None else global_batch
-    workload = Workload(
-        seq_len, rows, async_save=async_save, optimizer=optimizer_named(optim or "adamw"), patches=patches
-    )
+    stepped_by = ADAMW if optim is None else optimizer_named(optim)
+    workload = Workload(seq_len, rows, async_save=async_save, optimizer=stepped_by, patches=patches)
     if isinstance(model, nn.Module) and lora_rank is not None:
         raise RefusalError("lora_rank needs a name or a config. A model is planned with the adapters that it has.")
     skeleton = model if isinstance(model, nn.Module) else skeleton_of(model, trust_remote_code, trainer == "reward")
@@ -99,6 +101,7 @@ def plan_layouts(
     if low.four_bit and lora_rank is None and skeleton is not model:
         lora_rank = USUAL_LORA_RANK
     planned = skeleton if lora_rank is None else with_lora(skeleton, lora_rank)
+    extras = ALL_EXTRAS if deal_experts else ALL_EXTRAS - {Extra.EXPERT_PARALLEL}
 
     def describe(trained: nn.Module, low: LowPrecision) -> tuple[list[ShardSizes], Workload]:
         method = method_of(trainer, trained, frozen if isinstance(frozen, list | tuple) else [frozen])
@@ -106,7 +109,7 @@ def plan_layouts(
         method = method._replace(pairs=method.pairs or pairs, holds_cache=generates)
         method = method._replace(generation_batch=generation_batch, completion_len=completion_len)
         beside, tp_sizes = frozen_models(method, trust_remote_code), divisors(hardware.gpus_per_node)
-        return sizes_by_tp(trained, tp_sizes, None, low, beside), replace(workload, method=method)
+        return sizes_by_tp(trained, tp_sizes, None, low, beside, extras), replace(workload, method=method)
 
     all_sizes, job = describe(planned, low)
     if not (layouts := estimates_of(all_sizes, job, hardware)):
@@ -117,7 +120,7 @@ def plan_layouts(
         may_adapt = lora_rank is None and skeleton is not model
         remedies += _smaller_training(planned, low, may_adapt, lambda *case: any_fits(*describe(*case), hardware))
     warnings = *_doubts_about_nodes(hardware, nodes, gpus_per_node), *_doubts_about_rows(all_sizes[0], job)
-    return Report(job, hardware, layouts, recommended, remedies, low, warnings, optim)
+    return Report(job, hardware, layouts, recommended, remedies, low, warnings, optim, deal_experts)
 
 
 def _node_count(hardware: Hardware, gpus_per_node: int | None) -> int:

@@ -24,6 +24,7 @@ class Report:
     low_precision: LowPrecision = NO_LOW_PRECISION
     warnings: tuple[str, ...] = ()  # about the question, whatever the layout
     optim: str | None = None  # the argument for the optimizer that was asked about
+    deals_experts: bool = True
 
     def deepspeed_config(self) -> Config:
         choice = self._chosen().choice
@@ -45,6 +46,8 @@ class Report:
         flags |= dict.fromkeys(Replay(choice.offload_activations, choice.keep_attention).names, "true")
         if self.optim is not None:
             flags["optim"] = self.optim
+        if not self.deals_experts:
+            flags["autotp_deal_experts"] = "false"
         if self.low_precision.fp8:
             flags["autotp_fp8"] = "true"
         if self.job.async_save:

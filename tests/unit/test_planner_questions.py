@@ -116,6 +116,12 @@ def test_a_row_beyond_the_models_positions_is_warned_of(llama):
     assert plan_layouts(scaled, **NODE | {"seq_len": 32768}).warnings == ()
 
 
+def test_experts_that_are_not_dealt_cost_more_and_are_in_the_command():
+    model = config_of("Qwen3-30B-A3B, 4 layers")
+    assert sum(estimate_of(model=model, deal_experts=False).traffic) > sum(estimate_of(model=model).traffic)
+    assert "--autotp_deal_experts false" in plan_layouts(model, **NODE, deal_experts=False).launch_command()
+
+
 def test_pictures_count_only_if_their_patches_are_given():
     model = config_of("Qwen3-VL-2B")
     assert "give --patches" in plan_layouts(model, **NODE).warnings[0]
