@@ -52,7 +52,7 @@ from hf_autotp.planner.sizes import measure_shards
 from hf_autotp.planner.terms import Workload
 from hf_autotp.sharding.plan import build_plan
 from hf_autotp.training.async_saving import _obstacle_in
-from hf_autotp.training.auto_layout import choice_of
+from hf_autotp.training.planner_inputs import choice_of
 
 EVALUATED = changed(DROPPING_JOB, **EVALUATES)
 BACKGROUND = in_mode(EVALUATED)

@@ -84,11 +84,12 @@ def test_the_answer_has_the_step_the_host_and_what_was_never_measured(llama):
     assert said.rstrip().endswith("--optim lion_8bit")
 
 
-def test_70b_lora_on_four_cards_of_48_gib_is_split_and_not_offloaded():
-    for link in ("pcie", "nvlink-pairs", "nvlink"):
-        job = {"gpus": 4, "gpu_memory": 48, "seq_len": 2048, "lora_rank": 16, "tflops": 362, "interconnect": link}
-        choice = plan_layouts(config_of("Llama-2-70B"), **job).recommended.choice
-        assert (choice.tp_size, choice.zero_stage, choice.offload) == (4, 1, "none")
+@pytest.mark.parametrize("link", ["pcie", "nvlink-pairs", "nvlink"])
+@pytest.mark.covering("pcie")
+def test_70b_lora_on_four_cards_of_48_gib_is_split_and_not_offloaded(link):
+    job = {"gpus": 4, "gpu_memory": 48, "seq_len": 2048, "lora_rank": 16, "tflops": 362, "interconnect": link}
+    choice = plan_layouts(config_of("Llama-2-70B"), **job).recommended.choice
+    assert (choice.tp_size, choice.zero_stage, choice.offload) == (4, 1, "none")
 
 
 @pytest.mark.parametrize(
